@@ -1,0 +1,25 @@
+# What builds Ferrule on every system. ./run adds the compiler and oneDNN for the system at hand,
+# and creates the environment outside the checkout.
+name: ferrule
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - cmake=4
+  - ninja=1
+  - ccache=4
+  - pkg-config
+  - clang-tools=22.1
+  - libhwy=1.4
+  - pcre2=10.47
+  - libutf8proc=2.11
+  - nlohmann_json=3.12
+  - yaml-cpp=0.8
+  - libcurl=8
+  - openssl=3
+  - xxhash=0.8
+  - cli11=2.7
+  - fmt=12.1
+  - indicators=2.3
+  - gtest=1.17
+  - rapidcheck=2023.4

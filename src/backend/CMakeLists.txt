@@ -1,0 +1,3 @@
+ferrule_layer(backend USES core)
+add_subdirectory(cpu)
+add_subdirectory(cuda)

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <variant>
+
+#include "backend/kernels/attention.h"
+#include "backend/kernels/elementwise.h"
+#include "backend/kernels/logits.h"
+#include "backend/kernels/matmul.h"
+#include "backend/kernels/norm.h"
+#include "backend/kernels/optimizer.h"
+#include "backend/kernels/rope.h"
+#include "backend/kernels/rows.h"
+
+namespace ferrule {
+
+// One call on a device, as plain data: it can be listed, compared, counted and captured.
+//
+// Unless a kernel says otherwise, its float tensors share one type (float32, bfloat16 or float16), arithmetic
+// is in float32, outputs do not overlap inputs, and any size from 1, stride and element alignment works.
+// Shapes were checked by the op that made the call.
+using Kernel = std::variant<kernel::Matmul, kernel::Lora, kernel::LoraBackward,                    //
+                            kernel::Zero, kernel::Copy, kernel::Add, kernel::Dropout,              //
+                            kernel::SwiGlu, kernel::SwiGluBackward,                                //
+                            kernel::GatherRows, kernel::ScatterAddRows, kernel::SumRows,           //
+                            kernel::AddRmsNorm, kernel::AddRmsNormBackward,                        //
+                            kernel::RopeTable, kernel::NormRope, kernel::NormRopeBackward,         //
+                            kernel::Attention, kernel::AttentionBackward, kernel::PagedAttention,  //
+                            kernel::TokenLogProbs, kernel::BestTokens, kernel::SumSquares, kernel::AdamW>;
+
+}  // namespace ferrule

@@ -1,0 +1,31 @@
+#pragma once
+
+#include "core/tensor.h"
+
+namespace ferrule::kernel {
+
+// out[i] = table[indices[i]], or zeros where the index is -1. Callers have checked the indices.
+struct GatherRows {
+  Tensor table;
+  Tensor indices;  // int32 [1, out.rows]
+  Tensor out;
+  bool operator==(const GatherRows&) const = default;
+};
+
+// table[indices[i]] += x[i], except where the index is -1.
+// The table has x's type or float32. Indices may repeat only if it is float32.
+struct ScatterAddRows {
+  Tensor x;
+  Tensor indices;  // int32 [1, x.rows]
+  Tensor table;
+  bool operator==(const ScatterAddRows&) const = default;
+};
+
+// total += the sum of x's rows.
+struct SumRows {
+  Tensor x;
+  Tensor total;  // float32 [1, x.cols]
+  bool operator==(const SumRows&) const = default;
+};
+
+}  // namespace ferrule::kernel

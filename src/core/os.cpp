@@ -1,0 +1,307 @@
+#include "core/os.h"
+
+#include <dlfcn.h>
+#include <fcntl.h>
+#include <sys/file.h>
+#include <sys/ioctl.h>
+#include <sys/mman.h>
+#include <sys/resource.h>
+#include <sys/stat.h>
+#include <unistd.h>
+#ifdef __APPLE__
+#include <mach-o/dyld.h>
+#include <mach/mach.h>
+#include <sys/sysctl.h>
+#else
+#include <malloc.h>
+#include <sched.h>
+#endif
+
+#include <algorithm>
+#include <atomic>
+#include <cerrno>
+#include <csignal>
+#include <cstdlib>
+#include <fstream>
+#include <set>
+#include <system_error>
+#include <utility>
+#include <vector>
+
+#include "core/error.h"
+
+namespace ferrule::os {
+namespace {
+
+namespace fs = std::filesystem;
+
+std::atomic<bool> stop_flag = false;
+
+std::string last_error() { return std::generic_category().message(errno); }
+
+template <class Call>
+auto retried(Call call) {
+  auto result = call();
+  while (result < 0 && errno == EINTR) result = call();
+  return result;
+}
+
+size_t page_size() { return static_cast<size_t>(sysconf(_SC_PAGESIZE)); }
+
+#ifndef __APPLE__
+// What follows `label` on the first line of a kernel file that starts with it.
+std::string field_of(const fs::path& file, std::string_view label = "") {
+  std::ifstream stream(file);
+  for (std::string line; std::getline(stream, line);) {
+    if (line.starts_with(label)) return line.substr(label.size());
+  }
+  return "";
+}
+
+// 0 where the field is absent or no number, such as a limit of "max".
+size_t number_of(const fs::path& file, std::string_view label = "") {
+  return static_cast<size_t>(std::max(0LL, std::strtoll(field_of(file, label).c_str(), nullptr, 10)));
+}
+
+// The process's cgroup and its ancestors, in both versions of the hierarchy; the limits of all apply.
+std::vector<fs::path> cgroup_folders(const std::string& controller) {
+  std::vector<fs::path> folders;
+  std::ifstream stream("/proc/self/cgroup");
+  for (std::string line; std::getline(stream, line);) {
+    const size_t first = line.find(':') + 1;
+    const size_t second = line.find(':', first);
+    const std::string controllers = line.substr(first, second - first);
+    if (!controllers.empty() && ("," + controllers + ",").find("," + controller + ",") == std::string::npos) continue;
+    const fs::path root = fs::path("/sys/fs/cgroup") / controllers;
+    for (auto group = fs::path(line.substr(second + 1)).relative_path();; group = group.parent_path()) {
+      folders.push_back(root / group);
+      if (group.empty()) break;
+    }
+  }
+  return folders;
+}
+#endif
+
+}  // namespace
+
+File::File(fs::path path, Mode mode) : path_(std::move(path)) {
+  const int writing = O_WRONLY | O_CREAT | (mode == Mode::Append ? O_APPEND : O_TRUNC);
+  descriptor_ =
+      retried([&] { return open(path_.c_str(), O_CLOEXEC | (mode == Mode::Read ? O_RDONLY : writing), 0666); });
+  if (descriptor_ >= 0) return;
+  const std::string reason = last_error();
+  if (mode == Mode::Read) throw InputError("cannot open {}: {}", path_.string(), reason);
+  throw Error("cannot write {}: {}", path_.string(), reason);
+}
+
+File::File(File&& other) noexcept : path_(std::move(other.path_)), descriptor_(std::exchange(other.descriptor_, -1)) {}
+
+File::~File() {
+  if (descriptor_ >= 0) close(descriptor_);
+}
+
+uint64_t File::size() const {
+  struct stat status{};
+  if (fstat(descriptor_, &status) != 0) throw Error("cannot read {}: {}", path_.string(), last_error());
+  return static_cast<uint64_t>(status.st_size);
+}
+
+void File::read_at(uint64_t offset, std::span<std::byte> target) const {
+  while (!target.empty()) {
+    const size_t wanted = std::min(target.size(), size_t{1} << 30);
+    const auto got = retried([&] { return pread(descriptor_, target.data(), wanted, static_cast<off_t>(offset)); });
+    if (got < 0) throw InputError("cannot read {}: {}", path_.string(), last_error());
+    if (got == 0) throw InputError("{} is cut short: it ends at byte {}", path_.string(), offset);
+    offset += static_cast<uint64_t>(got);
+    target = target.subspan(static_cast<size_t>(got));
+  }
+}
+
+size_t File::read_some(std::span<std::byte> target) {
+  const auto got = retried([&] { return read(descriptor_, target.data(), target.size()); });
+  if (got < 0) throw InputError("cannot read {}: {}", path_.string(), last_error());
+  return static_cast<size_t>(got);
+}
+
+void File::write(std::span<const std::byte> bytes) {
+  while (!bytes.empty()) {
+    const auto done =
+        retried([&] { return ::write(descriptor_, bytes.data(), std::min(bytes.size(), size_t{1} << 30)); });
+    if (done < 0) throw Error("cannot write {}: {}", path_.string(), last_error());
+    bytes = bytes.subspan(static_cast<size_t>(done));
+  }
+}
+
+void File::sync() {
+  // Some file systems cannot sync a folder, and say EINVAL.
+  if (retried([&] { return fsync(descriptor_); }) != 0 && errno != EINVAL) {
+    throw Error("cannot write {}: {}", path_.string(), last_error());
+  }
+}
+
+bool File::try_lock() {
+  // On a file system without locks the work goes on unguarded.
+  return retried([&] { return flock(descriptor_, LOCK_EX | LOCK_NB); }) == 0 || errno != EWOULDBLOCK;
+}
+
+void sync_folder(const fs::path& folder) { File(folder.empty() ? "." : folder, File::Mode::Read).sync(); }
+
+std::span<std::byte> reserve_pages(size_t bytes) {
+  void* address = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (address == MAP_FAILED) return {};
+#ifdef MADV_HUGEPAGE
+  madvise(address, bytes, MADV_HUGEPAGE);
+#endif
+  const size_t page = page_size();
+  for (size_t offset = 0; offset < bytes; offset += page) static_cast<volatile char*>(address)[offset] = 0;
+  return {static_cast<std::byte*>(address), bytes};
+}
+
+void release_pages(std::span<std::byte> pages) {
+  if (!pages.empty()) munmap(pages.data(), pages.size());
+}
+
+size_t total_memory() { return static_cast<size_t>(sysconf(_SC_PHYS_PAGES)) * page_size(); }
+
+#ifdef __APPLE__
+
+void trim_heap() {}
+
+size_t available_memory() {
+  vm_statistics64_data_t pages{};
+  mach_msg_type_number_t count = HOST_VM_INFO64_COUNT;
+  host_statistics64(mach_host_self(), HOST_VM_INFO64, reinterpret_cast<host_info64_t>(&pages), &count);
+  return (size_t{pages.free_count} + pages.inactive_count) * page_size();
+}
+
+static mach_task_basic_info task_memory() {
+  mach_task_basic_info info{};
+  mach_msg_type_number_t count = MACH_TASK_BASIC_INFO_COUNT;
+  task_info(mach_task_self(), MACH_TASK_BASIC_INFO, reinterpret_cast<task_info_t>(&info), &count);
+  return info;
+}
+
+size_t resident_memory() { return task_memory().resident_size; }
+size_t peak_resident_memory() { return task_memory().resident_size_max; }
+
+int usable_cores() {
+  int cores = 1;
+  size_t size = sizeof(cores);
+  sysctlbyname("hw.perflevel0.physicalcpu", &cores, &size, nullptr, 0);
+  return cores;
+}
+
+std::string processor_name() {
+  char name[256] = {};
+  size_t size = sizeof(name) - 1;
+  sysctlbyname("machdep.cpu.brand_string", name, &size, nullptr, 0);
+  return name;
+}
+
+fs::path program_path() {
+  char path[PATH_MAX] = {};
+  uint32_t size = sizeof(path);
+  _NSGetExecutablePath(path, &size);
+  return fs::canonical(path);
+}
+
+#else
+
+void trim_heap() { malloc_trim(0); }
+
+size_t available_memory() {
+  size_t available = number_of("/proc/meminfo", "MemAvailable:") * 1024;
+  const auto bound = [&](size_t limit, size_t used) {
+    if (limit > 0) available = std::min(available, limit - std::min(limit, used));
+  };
+  for (const auto& group : cgroup_folders("memory")) {
+    // The group's use includes cached files, which the kernel gives up on demand.
+    const auto used = [&](const char* counter, const std::string& prefix) {
+      const size_t all = number_of(group / counter);
+      const size_t cached = number_of(group / "memory.stat", prefix + "inactive_file ") +
+                            number_of(group / "memory.stat", prefix + "active_file ");
+      return all - std::min(all, cached);
+    };
+    bound(number_of(group / "memory.max"), used("memory.current", ""));
+    bound(number_of(group / "memory.limit_in_bytes"), used("memory.usage_in_bytes", "total_"));
+  }
+  if (rlimit limit{}; getrlimit(RLIMIT_AS, &limit) == 0 && limit.rlim_cur != RLIM_INFINITY) {
+    bound(limit.rlim_cur, number_of("/proc/self/status", "VmSize:") * 1024);
+  }
+  return available;
+}
+
+size_t resident_memory() { return number_of("/proc/self/status", "VmRSS:") * 1024; }
+
+size_t peak_resident_memory() { return std::max(resident_memory(), number_of("/proc/self/status", "VmHWM:") * 1024); }
+
+int usable_cores() {
+  std::set<std::string> cores;
+  cpu_set_t allowed;
+  if (sched_getaffinity(0, sizeof(allowed), &allowed) != 0) return static_cast<int>(sysconf(_SC_NPROCESSORS_ONLN));
+  for (int cpu = 0; cpu < CPU_SETSIZE; ++cpu) {
+    if (!CPU_ISSET(cpu, &allowed)) continue;
+    const auto siblings = field_of(format_text("/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list", cpu));
+    cores.insert(siblings.empty() ? std::to_string(cpu) : siblings);
+  }
+  size_t count = cores.size();
+  const auto bound = [&](size_t quota, size_t period) {
+    if (quota > 0 && period > 0) count = std::min(count, std::max<size_t>(1, quota / period));
+  };
+  for (const auto& group : cgroup_folders("cpu")) {
+    const size_t quota = number_of(group / "cpu.max");
+    bound(quota, number_of(group / "cpu.max", format_text("{} ", quota)));
+    bound(number_of(group / "cpu.cfs_quota_us"), number_of(group / "cpu.cfs_period_us"));
+  }
+  return static_cast<int>(count);
+}
+
+std::string processor_name() {
+  const std::string name = field_of("/proc/cpuinfo", "model name\t: ");
+  return name.empty() ? "unnamed processor" : name;
+}
+
+fs::path program_path() { return fs::read_symlink("/proc/self/exe"); }
+
+#endif
+
+void* load_symbol(const fs::path& library, const char* symbol) {
+  void* handle = dlopen(library.c_str(), RTLD_NOW | RTLD_LOCAL);
+  void* address = handle != nullptr ? dlsym(handle, symbol) : nullptr;
+  if (address == nullptr) throw Error("{}", dlerror());
+  return address;
+}
+
+std::optional<std::string> environment(const char* name) {
+  const char* value = std::getenv(name);
+  if (value == nullptr || *value == '\0') return std::nullopt;
+  return value;
+}
+
+bool is_terminal(Console console) { return isatty(static_cast<int>(console)) != 0; }
+
+int terminal_columns() {
+  winsize size{};
+  return ioctl(STDERR_FILENO, TIOCGWINSZ, &size) == 0 && size.ws_col > 0 ? size.ws_col : 80;
+}
+
+void catch_stop_signals() {
+  struct sigaction action{};
+  action.sa_handler = [](int) { stop_flag = true; };
+  for (const int signal : {SIGINT, SIGTERM, SIGHUP}) {
+    // nohup starts a program with SIGHUP ignored, and means it.
+    struct sigaction before{};
+    sigaction(signal, nullptr, &before);
+    if (signal != SIGHUP || before.sa_handler != SIG_IGN) sigaction(signal, &action, nullptr);
+  }
+}
+
+bool stop_requested() { return stop_flag; }
+void clear_stop_request() { stop_flag = false; }
+
+void ignore_write_signals() {
+  std::signal(SIGPIPE, SIG_IGN);
+  std::signal(SIGXFSZ, SIG_IGN);
+}
+
+}  // namespace ferrule::os
