@@ -1,0 +1,49 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <filesystem>
+#include <string>
+#include <vector>
+
+#include "text/chat_template.h"
+#include "text/tokenizer.h"
+
+namespace ferrule {
+
+// Ends with a trained token.
+struct Sequence {
+  std::vector<int32_t> ids;
+  std::vector<uint8_t> trained;  // trained[i]: token i is predicted and counted. trained[0] is always 0.
+};
+
+struct Record {
+  std::vector<Sequence> sequences;  // several where the chat template rewrites earlier turns
+  size_t line = 0;                  // where it starts in its file, from 1
+};
+
+struct DataOptions {
+  size_t max_seq_len = 0;         // longer sequences are cut; 0 cuts nothing
+  size_t vocab_size = 0;          // the model's; ids from here on are refused. 0 checks nothing
+  std::vector<int32_t> stop_ids;  // the model's end-of-sequence ids; the tokenizer's own is always added
+  std::string text_column;
+  std::vector<std::string> text_columns;
+  std::string column_separator = "\n\n";
+  std::string prompt_column;
+  std::string response_column;
+  int threads = 1;
+};
+
+struct Dataset {
+  std::vector<Record> records;
+  size_t cut = 0;            // records that max_seq_len shortened, dropped ones included
+  size_t dropped = 0;        // records left with nothing to train on
+  uint64_t fingerprint = 0;  // of all ids and masks, to tell whether a resumed run has the same data
+};
+
+// Reads JSON Lines or a JSON array. `chat_template` may be null. Throws InputError that names the file and
+// line of a bad record, or if no record is left; throws Interrupted once a stop is requested.
+Dataset load_dataset(const std::filesystem::path& path, const Tokenizer& tokenizer, const ChatTemplate* chat_template,
+                     const DataOptions& options);
+
+}  // namespace ferrule

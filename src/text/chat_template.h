@@ -1,0 +1,36 @@
+#pragma once
+
+#include <filesystem>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "core/json.h"
+
+namespace ferrule {
+
+// A model's Jinja chat template, rendered as transformers does. Several threads may use one at once.
+class ChatTemplate {
+ public:
+  // Reads chat_template.jinja, else the template in tokenizer_config.json. Empty if the model has none.
+  // Throws InputError that names the line of any syntax, filter or test it does not support.
+  static std::optional<ChatTemplate> load(const std::filesystem::path& folder);
+
+  ChatTemplate(ChatTemplate&&) noexcept;
+  ChatTemplate& operator=(ChatTemplate&&) noexcept;
+  ~ChatTemplate();
+
+  // The request is an object of the template's variables: `messages`, optionally `tools` and
+  // `add_generation_prompt`, and extras such as `enable_thinking`. Encode the result without special tokens.
+  // Throws InputError if the template fails or rejects the request.
+  std::string render(const Json& request) const;
+
+ private:
+  struct Parts;
+
+  explicit ChatTemplate(std::unique_ptr<const Parts> parts);
+
+  std::unique_ptr<const Parts> parts_;
+};
+
+}  // namespace ferrule

@@ -1,0 +1,66 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <filesystem>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace ferrule {
+
+// A BPE tokenizer in Hugging Face's format. Several threads may use one at once.
+class Tokenizer {
+ public:
+  // Reads tokenizer.json, and tokenizer_config.json and special_tokens_map.json where they exist.
+  // Throws InputError that names any component it does not support.
+  static Tokenizer load(const std::filesystem::path& folder);
+
+  Tokenizer(Tokenizer&&) noexcept;
+  Tokenizer& operator=(Tokenizer&&) noexcept;
+  ~Tokenizer();
+
+  // `add_special_tokens` adds what the model expects around plain text, such as BOS. A rendered chat has its own.
+  // Throws InputError if the text is not UTF-8.
+  std::vector<int32_t> encode(std::string_view text, bool add_special_tokens) const;
+  // Keeps special tokens. Ids that have no token give nothing, since an embedding may have spare rows.
+  // Bytes that are not UTF-8 become U+FFFD.
+  std::string decode(std::span<const int32_t> ids) const;
+
+  std::optional<int32_t> id_of(std::string_view token) const;
+  // The largest id plus one.
+  size_t size() const;
+  std::optional<int32_t> eos_id() const;
+
+ private:
+  friend class StreamDecoder;
+  struct Parts;
+
+  explicit Tokenizer(std::unique_ptr<const Parts> parts);
+
+  std::unique_ptr<const Parts> parts_;
+};
+
+// Decodes one token at a time, holding back the bytes of an incomplete character. The pieces add up to
+// Tokenizer::decode of all the ids. The tokenizer must outlive it.
+class StreamDecoder {
+ public:
+  explicit StreamDecoder(const Tokenizer& tokenizer);
+  StreamDecoder(StreamDecoder&&) noexcept;
+  StreamDecoder& operator=(StreamDecoder&&) noexcept;
+  ~StreamDecoder();
+
+  std::string push(int32_t id);
+  // What was still held back. The decoder then starts a new text.
+  std::string finish();
+
+ private:
+  struct State;
+
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace ferrule
