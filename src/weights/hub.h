@@ -1,0 +1,24 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <string>
+#include <string_view>
+
+namespace ferrule {
+
+enum class ModelFiles : uint8_t {
+  Description,  // configs, tokenizer and chat template
+  All,          // and the safetensors weights, of a model or of a PEFT adapter
+};
+
+// Called often, on the caller's thread. A file's last call has done == total.
+using DownloadProgress = std::function<void(std::string_view file, uint64_t done, uint64_t total)>;
+
+// The folder that holds the model. A hub id, "org/name" or "org/name@revision", is downloaded into the Hugging Face
+// cache as far as it is not there yet. Throws Interrupted on a stop signal; the next call goes on from there.
+std::filesystem::path resolve_model(const std::string& folder_or_hub_id, ModelFiles wanted,
+                                    const DownloadProgress& progress = {});
+
+}  // namespace ferrule

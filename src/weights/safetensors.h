@@ -1,0 +1,71 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <map>
+#include <memory>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "core/dtype.h"
+#include "core/os.h"
+
+namespace ferrule {
+
+// A tensor in a safetensors file. It lives as long as the TensorFiles that lists it.
+struct StoredTensor {
+  std::string name;
+  std::string dtype;  // as stored, such as "BF16"
+  std::vector<int64_t> shape;
+  const os::File* file = nullptr;
+  uint64_t offset = 0;  // from the start of the file
+
+  int64_t count() const;
+  // Throws InputError, naming the tensor, unless it is stored as F32, BF16 or F16.
+  DType float_dtype() const;
+  // Copies elements [first, first + count) to `target`, converting floats to `as`; I32 is read as I32 only.
+  // Several threads may read at once. Nothing is mapped, so a file that shrinks is an error and not a SIGBUS.
+  void read(int64_t first, int64_t count, void* target, DType as) const;
+};
+
+// "[576, 1536]", for messages.
+std::string shape_text(std::span<const int64_t> shape);
+
+// The tensors of one or more open safetensors files. Opening checks all that a header can get wrong.
+class TensorFiles {
+ public:
+  static TensorFiles open_file(const std::filesystem::path& path);
+  // The folder's model.safetensors, or else the shards that model.safetensors.index.json names.
+  static TensorFiles open_model(const std::filesystem::path& folder);
+
+  // Null if there is no such tensor.
+  const StoredTensor* find(std::string_view name) const;
+  // Sorted by name.
+  const std::vector<StoredTensor>& tensors() const { return tensors_; }
+  const std::map<std::string, std::string>& metadata() const { return metadata_; }
+
+ private:
+  void add_file(const std::filesystem::path& path);
+  void sort_by_name();
+
+  std::vector<std::unique_ptr<os::File>> files_;
+  std::vector<StoredTensor> tensors_;
+  std::map<std::string, std::string> metadata_;
+};
+
+struct TensorToWrite {
+  std::string name;
+  DType dtype = DType::F32;
+  std::vector<int64_t> shape;
+  // Puts elements [first, first + count), in `dtype`, at `target`. Called in order, for at most 8 MiB at a time.
+  std::function<void(int64_t first, int64_t count, void* target)> produce;
+};
+
+// Replaces the file whole or not at all. Transformers wants the metadata {"format", "pt"}.
+void write_safetensors(const std::filesystem::path& path, std::span<const TensorToWrite> tensors,
+                       const std::map<std::string, std::string>& metadata);
+
+}  // namespace ferrule
