@@ -17,7 +17,7 @@ class Arena {
 
   // Ends counting: empties the arena and serves from `memory`.
   void assign(std::span<std::byte> memory);
-  bool counting() const { return counting_; }
+  std::span<std::byte> memory() const { return memory_; }
 
   // Throws MemoryError past the assigned memory.
   Tensor take(DType dtype, int64_t rows, int64_t cols);

@@ -1,0 +1,1 @@
+ferrule_layer(models USES ops)

@@ -1,0 +1,62 @@
+#include "models/linear.h"
+
+#include <utility>
+
+#include "ops/linear.h"
+
+namespace ferrule {
+namespace {
+
+using Role = Parameter::Role;
+
+const Parameter* declare_joined(Parameters& parameters, Role role, const std::vector<Linear::Projection>& projections,
+                                const char* suffix, int64_t width) {
+  Parameter& parameter = parameters.emplace_back(Parameter{.role = role, .width = width});
+  for (const auto& [module, outputs] : projections) parameter.slices.push_back({module + suffix, outputs});
+  return &parameter;
+}
+
+}  // namespace
+
+std::string lora_a_name(const std::string& module) { return "base_model.model." + module + ".lora_A.weight"; }
+std::string lora_b_name(const std::string& module) { return "base_model.model." + module + ".lora_B.weight"; }
+
+Linear::Linear(Parameters& parameters, std::vector<Projection> projections, int64_t inputs, bool bias)
+    : projections_(std::move(projections)),
+      weight_(declare_joined(parameters, Role::Matrix, projections_, ".weight", inputs)),
+      dropout_site_(static_cast<uint32_t>(random_key(0, projections_.front().module))) {
+  if (bias) bias_ = declare_joined(parameters, Role::Bias, projections_, ".bias", 1);
+}
+
+void Linear::add_adapter(Parameters& parameters, const LoraChoice& choose, float dropout) {
+  Parameter a{.role = Role::LoraA, .width = weight_->width};
+  int64_t first_output = 0;
+  for (const auto& [module, outputs] : projections_) {
+    if (const auto shape = choose(module)) {
+      a.slices.push_back({lora_a_name(module), shape->rank});
+      parameters.push_back({.role = Role::LoraB, .slices = {{lora_b_name(module), outputs}}, .width = shape->rank});
+      adapted_.push_back({first_output, shape->scale, &parameters.back()});
+    }
+    first_output += outputs;
+  }
+  if (!adapted_.empty()) lora_a_ = &parameters.emplace_back(std::move(a));
+  dropout_ = dropout;
+}
+
+Var Linear::operator()(Context& context, const Var& x) const {
+  ops::LinearWeights weights{.weight = weight_->weight, .lora_dropout = dropout_, .dropout_site = dropout_site_};
+  if (bias_ != nullptr) weights.bias = bias_->weight;
+  if (lora_a_ != nullptr) {
+    kernel::LoraWeights& lora = weights.lora;
+    lora.a = lora_a_->weight.value;
+    lora.da = lora_a_->weight.grad;
+    int64_t first_rank = 0;
+    for (const auto& [first_output, scale, b] : adapted_) {
+      lora.slices.at(lora.slice_count++) = {first_output, first_rank, scale, b->weight.value, b->weight.grad};
+      first_rank += b->width;
+    }
+  }
+  return ops::linear(context, x, weights);
+}
+
+}  // namespace ferrule

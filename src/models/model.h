@@ -1,0 +1,69 @@
+#pragma once
+
+#include <deque>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "models/config.h"
+#include "models/linear.h"
+#include "ops/attention.h"
+
+namespace ferrule {
+
+// An architecture: its parameters, and one forward function that serves training, prefill, decode and planning.
+// Constructing one takes no device memory.
+class Model {
+ public:
+  Model(const Model&) = delete;
+  Model& operator=(const Model&) = delete;
+  virtual ~Model() = default;
+
+  // The hidden states that the head reads.
+  Var forward(Context& context, const Batch& batch) const;
+
+  virtual Bundle embed(Context& context, const Batch& batch) const = 0;
+  virtual Bundle run_layers(Context& context, const Batch& batch, Bundle state, size_t first, size_t last) const = 0;
+  virtual Var finish(Context& context, const Bundle& state) const = 0;
+
+  Parameters& parameters() { return parameters_; }
+  const Parameters& parameters() const { return parameters_; }
+  const Weight& head() const { return head_->weight; }
+  bool head_is_tied() const { return head_ == embedding_; }
+  int64_t vocab_size() const { return head_->rows(); }
+  int64_t max_context() const { return max_context_; }
+  // The elements that each token mixer caches for a token.
+  const std::vector<int64_t>& state_widths() const { return state_widths_; }
+
+  // The modules that can take an adapter.
+  std::vector<std::string> linear_modules() const;
+  void add_adapter(const LoraChoice& choose, float dropout);
+
+  static constexpr const char* kEmbeddingName = "model.embed_tokens.weight";
+  static constexpr const char* kHeadName = "lm_head.weight";
+
+ protected:
+  // Declares the embedding and the head.
+  explicit Model(const Config& config);
+
+  const Linear* declare_linear(std::vector<Linear::Projection> projections, int64_t inputs, bool bias);
+  const Parameter* declare_norm(const std::string& module, int64_t width);
+  const Parameter* declare_constant(const std::string& name, std::vector<float> values);
+  // Returns the index of the mixer's cache.
+  size_t declare_state(int64_t width);
+
+  const Parameter* embedding_;
+  size_t layer_count_;
+  int64_t max_context_ = 0;
+
+ private:
+  Parameters parameters_;
+  std::deque<Linear> linears_;
+  const Parameter* head_;
+  std::vector<int64_t> state_widths_;
+};
+
+// The architecture that model_type names. Throws InputError for any setting that we would not honour.
+std::unique_ptr<Model> make_model(const Config& config);
+
+}  // namespace ferrule

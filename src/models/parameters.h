@@ -1,0 +1,50 @@
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <string>
+#include <vector>
+
+#include "ops/context.h"
+
+namespace ferrule {
+
+// One matrix or vector of a model. Its rows may join several tensors of a checkpoint.
+struct Parameter {
+  enum class Role : uint8_t { Matrix, Embedding, Norm, Bias, LoraA, LoraB, Constant };
+  struct Slice {
+    std::string name;  // in the checkpoint
+    int64_t size = 0;  // its rows; of a vector, its elements
+  };
+
+  Role role = Role::Matrix;
+  std::vector<Slice> slices;
+  int64_t width = 1;
+  std::vector<float> constant;  // the values of a Constant, which no file holds
+
+  Weight weight;
+  Tensor master;  // the float32 values, while it is trained
+
+  bool is_vector() const { return role == Role::Norm || role == Role::Bias || role == Role::Constant; }
+  bool is_adapter() const { return role == Role::LoraA || role == Role::LoraB; }
+  int64_t rows() const { return is_vector() ? 1 : joined_size(); }
+  int64_t cols() const { return is_vector() ? joined_size() : width; }
+  int64_t joined_size() const;
+};
+
+// A slice of a parameter as files hold it.
+struct NamedTensor {
+  std::string name;
+  std::vector<int64_t> shape;
+  Parameter::Role role;
+  Tensor view;  // one flat row
+};
+
+// The slices of `storage`, which has the parameter's shape, or is absent before the parameter has a place.
+std::vector<NamedTensor> named_slices(const Parameter& parameter, const Tensor& storage);
+
+// Layers declare their parameters here, once; loading, saving, counting and placing all walk this list.
+// A deque, since layers keep pointers into it.
+using Parameters = std::deque<Parameter>;
+
+}  // namespace ferrule

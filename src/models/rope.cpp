@@ -1,0 +1,90 @@
+#include "models/rope.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numbers>
+
+namespace ferrule {
+namespace {
+
+constexpr double kTurn = 2 * std::numbers::pi;
+
+// Slows each frequency by `factor` to the degree that slowed(index, frequency) gives, from 0 to 1.
+template <class Slowed>
+void stretch(Rope& rope, double factor, Slowed slowed) {
+  for (size_t i = 0; i < rope.frequencies.size(); ++i) {
+    const double frequency = rope.frequencies[i];
+    const double share = std::clamp(slowed(static_cast<double>(i), frequency), 0.0, 1.0);
+    rope.frequencies[i] = static_cast<float>(frequency * (1 - share) + frequency / factor * share);
+  }
+}
+
+void apply_llama3(Rope& rope, const Config& scaling, double original) {
+  const double low = scaling.positive("low_freq_factor");
+  const double high = scaling.positive("high_freq_factor");
+  if (high <= low) scaling.refuse("high_freq_factor", "but must be above low_freq_factor");
+  stretch(rope, scaling.positive("factor"),
+          [&](double, double frequency) { return 1 - (original * frequency / kTurn - low) / (high - low); });
+}
+
+void apply_yarn(Rope& rope, const Config& scaling, double original, double theta) {
+  const double factor = scaling.positive("factor", static_cast<double>(rope.context) / original);
+  const double dims = 2 * static_cast<double>(rope.frequencies.size());
+  const auto index_at = [&](double turns) {
+    return dims * std::log(original / (turns * kTurn)) / (2 * std::log(theta));
+  };
+  double low = index_at(scaling.positive("beta_fast", 32));
+  double high = index_at(scaling.positive("beta_slow", 1));
+  if (scaling.flag("truncate", true)) {
+    low = std::floor(low);
+    high = std::ceil(high);
+  }
+  low = std::max(low, 0.0);
+  high = std::min(high, dims - 1);
+  stretch(rope, factor, [&](double index, double) { return (index - low) / (high == low ? 0.001 : high - low); });
+
+  const auto gain = [&](double weight) { return factor <= 1 ? 1 : 1 + 0.1 * weight * std::log(factor); };
+  const double upper = scaling.number("mscale", 0);
+  const double lower = scaling.number("mscale_all_dim", 0);
+  const double magnitude = upper != 0 && lower != 0 ? gain(upper) / gain(lower) : gain(1);
+  rope.magnitude = static_cast<float>(scaling.positive("attention_factor", magnitude));
+  rope.context = std::max(rope.context, static_cast<int64_t>(std::min(original * factor, 0x1p30)));
+}
+
+}  // namespace
+
+Rope read_rope(const Config& config, int64_t head_dim) {
+  const Config scaling = config.section(config.has("rope_scaling") ? "rope_scaling" : "rope_parameters");
+  for (const Config* source : {&config, &scaling}) {
+    if (source->number("partial_rotary_factor", 1) != 1)
+      source->refuse("partial_rotary_factor", "but only 1 is supported");
+  }
+  for (const char* layer_type : {"full_attention", "sliding_attention"}) {
+    if (scaling.has(layer_type)) scaling.refuse(layer_type, "but RoPE settings per layer type are not supported");
+  }
+  const double theta = scaling.positive(
+      "rope_theta", config.section("rope_parameters").positive("rope_theta", config.positive("rope_theta", 10000)));
+
+  Rope rope{.context = config.size("max_position_embeddings", 2048)};
+  for (int64_t i = 0; i < head_dim; i += 2) {
+    // In float32 steps like transformers, since far positions magnify the last bit.
+    const float exponent = static_cast<float>(i) / static_cast<float>(head_dim);
+    rope.frequencies.push_back(1 / std::pow(static_cast<float>(theta), exponent));
+  }
+
+  const char* type_key = scaling.has("rope_type") ? "rope_type" : "type";
+  const std::string type = scaling.text(type_key, "default");
+  const auto original = static_cast<double>(scaling.size("original_max_position_embeddings", rope.context));
+  if (type == "linear") {
+    stretch(rope, scaling.positive("factor"), [](double, double) { return 1.0; });
+  } else if (type == "llama3") {
+    apply_llama3(rope, scaling, original);
+  } else if (type == "yarn") {
+    apply_yarn(rope, scaling, original, theta);
+  } else if (type != "default") {
+    scaling.refuse(type_key, "but only default, linear, llama3 and yarn are supported");
+  }
+  return rope;
+}
+
+}  // namespace ferrule

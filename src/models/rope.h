@@ -1,0 +1,19 @@
+#pragma once
+
+#include <vector>
+
+#include "models/config.h"
+
+namespace ferrule {
+
+struct Rope {
+  std::vector<float> frequencies;  // head_dim / 2
+  float magnitude = 1;
+  int64_t context = 0;  // the positions that the model, with its scaling, is made for
+};
+
+// From the old keys (rope_theta, rope_scaling) or the new (rope_parameters). Other scalings than linear,
+// llama3 and yarn are refused.
+Rope read_rope(const Config& config, int64_t head_dim);
+
+}  // namespace ferrule

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <span>
+
+#include "ops/context.h"
+
+namespace ferrule {
+
+// Where the sequences of a generation batch keep their state; see kernel::PagedAttention.
+struct PagedLayout {
+  std::span<const Tensor> caches;  // one for each token mixer
+  Tensor offsets;
+  Tensor block_table;
+  int64_t max_queries = 0;
+  int64_t max_context = 0;
+};
+
+// Tokens packed end to end. Only token mixers look at more than their number.
+struct Batch {
+  Tensor ids;  // int32 [1, tokens], as are the positions
+  Tensor positions;
+  const PagedLayout* paged = nullptr;  // null when the batch holds whole sequences
+};
+
+namespace ops {
+
+struct AttentionShape {
+  int64_t heads = 0;
+  int64_t kv_heads = 0;
+  int64_t head_dim = 0;
+  int64_t window = 0;  // 0 for none
+};
+
+struct QkNorm {
+  Weight q;  // both or neither
+  Weight k;
+  float eps = 0;
+};
+
+// The cosines and sines that all layers of a pass share.
+Tensor rope_table(Context& context, const Batch& batch, const Tensor& frequencies, float magnitude);
+
+// QK-norm, RoPE and causal attention on [q | k | v], which it may overwrite. `state` picks the layer's cache.
+Var self_attention(Context& context, const Var& qkv, const AttentionShape& shape, const QkNorm& norm,
+                   const Tensor& rotation, const Batch& batch, size_t state);
+
+}  // namespace ops
+}  // namespace ferrule

@@ -1,0 +1,102 @@
+#include "ops/context.h"
+
+#include <algorithm>
+#include <bit>
+#include <ranges>
+#include <utility>
+
+namespace ferrule {
+
+Context::Context(Workspace& workspace, Compile compile) : workspace_(workspace), stream_(workspace, compile) {}
+
+void Context::begin_pass(PassOptions options) {
+  options_ = options;
+  recording_ = options.gradients;
+  dropout_keys = {};
+  tape_.clear();
+  workspace_[Region::Activations].release_to(0);
+  block_region_ = Region::OddBlocks;
+  next_block();
+}
+
+int64_t Context::bucket(int64_t tokens) const {
+  // At most 32 sizes from one power of two to the next, which wastes at most 3% on fillers.
+  const auto octave = static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(tokens)));
+  const int64_t smallest = workspace_.device().info().token_bucket;
+  return round_up(tokens, std::max(smallest, octave / 32));
+}
+
+Tensor Context::lasting(DType dtype, int64_t rows, int64_t cols) {
+  return workspace_[Region::Activations].take(dtype, rows, cols);
+}
+
+Tensor Context::result(DType dtype, int64_t rows, int64_t cols) {
+  return recording_ ? lasting(dtype, rows, cols) : temporary(dtype, rows, cols);
+}
+
+Tensor Context::temporary(DType dtype, int64_t rows, int64_t cols) {
+  return workspace_[block_region_].take(dtype, rows, cols);
+}
+
+Var Context::tracked(const Tensor& value, bool trained) const {
+  return {value, recording_ && trained ? std::make_shared<Tensor>() : nullptr};
+}
+
+void Context::add_gradient(const Var& var, const Tensor& gradient) {
+  if (!var.needs_grad()) return;
+  if (!*var.grad) {
+    *var.grad = gradient;
+    return;
+  }
+  const Tensor sum = temporary_like(gradient);
+  launch(kernel::Add{.a = *var.grad, .b = gradient, .out = sum});
+  *var.grad = sum;
+}
+
+void Context::next_block() {
+  block_region_ = block_region_ == Region::EvenBlocks ? Region::OddBlocks : Region::EvenBlocks;
+  workspace_[block_region_].release_to(0);
+}
+
+Bundle Context::block(const Bundle& inputs, const std::function<Bundle(const Bundle&)>& layer) {
+  next_block();
+  if (recording_ && options_.recompute) return recomputed_block(inputs, layer);
+  Bundle outputs = layer(inputs);
+  if (recording_) tape_.emplace_back([this] { next_block(); });
+  return outputs;
+}
+
+Bundle Context::recomputed_block(const Bundle& inputs, const std::function<Bundle(const Bundle&)>& layer) {
+  Bundle kept = inputs;
+  for (Var& input : kept) {
+    if (!input.value) continue;
+    const Tensor copy = lasting(input.value.dtype, input.value.rows, input.value.cols);
+    launch(kernel::Copy{.x = input.value, .out = copy});
+    input.value = copy;
+  }
+  recording_ = false;
+  Bundle outputs = layer(kept);
+  recording_ = true;
+  for (Var& output : outputs) output = tracked(output.value, true);
+
+  tape_.emplace_back([this, kept, outputs, layer] {
+    next_block();
+    Arena& stack = workspace_[Region::Activations];
+    const size_t mark = stack.mark();
+    const Bundle again = layer(kept);
+    for (size_t i = 0; i < again.size(); ++i) {
+      if (*outputs[i].grad) add_gradient(again[i], *outputs[i].grad);
+    }
+    backward();
+    stack.release_to(mark);
+  });
+  return outputs;
+}
+
+void Context::backward() {
+  // Taken out first, so that a recomputed block records a tape of its own.
+  const Tape steps = std::exchange(tape_, {});
+  for (const auto& step : std::views::reverse(steps)) step();
+}
+
+}  // namespace ferrule

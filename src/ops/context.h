@@ -1,0 +1,96 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <vector>
+
+#include "ops/stream.h"
+
+namespace ferrule {
+
+// An activation. `grad` is null unless something trained lies before it, and empty until a gradient arrives.
+struct Var {
+  Tensor value;
+  std::shared_ptr<Tensor> grad;
+
+  bool needs_grad() const { return grad != nullptr; }
+};
+
+// What a range of layers takes and returns.
+using Bundle = std::vector<Var>;
+
+// A parameter as ops see it. Gradients are added to `grad`, which is float32, and absent if it is frozen.
+struct Weight {
+  Tensor value;
+  Tensor grad;
+};
+
+struct PassOptions {
+  bool gradients = false;
+  bool recompute = false;  // keep only each block's inputs, and run it again for its gradients
+};
+
+// One pass over a model: its memory, and the tape of its backward steps.
+//
+// What the tape needs lives on a stack until the next pass. All else lives in one of two arenas that blocks
+// use in turn, and so lasts until the block after the next begins. Both grow with the token count alone,
+// so the largest batch of a job bounds every other.
+class Context {
+ public:
+  Context(Workspace& workspace, Compile compile);
+
+  Workspace& workspace() { return workspace_; }
+  Stream& stream() { return stream_; }
+  void launch(const Kernel& call) { stream_.launch(call); }
+
+  // Frees all that the last pass held.
+  void begin_pass(PassOptions options = {});
+  // `tokens` rounded up so that a job sees few distinct sizes.
+  int64_t bucket(int64_t tokens) const;
+
+  // Lives until the next pass.
+  Tensor lasting(DType dtype, int64_t rows, int64_t cols);
+  // A forward result: kept for the backward step if one is being recorded.
+  Tensor result(DType dtype, int64_t rows, int64_t cols);
+  // A gradient, or a value that no backward step reads.
+  Tensor temporary(DType dtype, int64_t rows, int64_t cols);
+  Tensor temporary_like(const Tensor& shape) { return temporary(shape.dtype, shape.rows, shape.cols); }
+
+  // The output of an op. If it is `trained` and gradients are on, `backward` later gets its gradient.
+  template <class Backward>
+  Var output(const Tensor& value, bool trained, Backward backward) {
+    Var var = tracked(value, trained);
+    if (var.needs_grad()) {
+      tape_.emplace_back([grad = var.grad, backward = std::move(backward)] {
+        if (*grad) backward(*grad);
+      });
+    }
+    return var;
+  }
+  // A further output of an op, whose gradient the backward step of the first reads.
+  Var tracked(const Tensor& value, bool trained) const;
+  // Gradients are never changed once added, so two variables may share one.
+  void add_gradient(const Var& var, const Tensor& gradient);
+
+  // Runs one layer. `layer` must stay callable until backward().
+  Bundle block(const Bundle& inputs, const std::function<Bundle(const Bundle&)>& layer);
+  void backward();
+
+  // int32 [1, tokens] while training with dropout: each token's random key.
+  Tensor dropout_keys;
+
+ private:
+  using Tape = std::vector<std::function<void()>>;
+
+  void next_block();
+  Bundle recomputed_block(const Bundle& inputs, const std::function<Bundle(const Bundle&)>& layer);
+
+  Workspace& workspace_;
+  Stream stream_;
+  PassOptions options_;
+  bool recording_ = false;
+  Region block_region_ = Region::EvenBlocks;
+  Tape tape_;
+};
+
+}  // namespace ferrule

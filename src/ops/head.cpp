@@ -1,0 +1,60 @@
+#include "ops/head.h"
+
+#include <algorithm>
+
+#include "ops/shapes.h"
+
+namespace ferrule::ops {
+
+void target_log_probs(Context& context, const Var& hidden, const Weight& head, const HeadTargets& targets,
+                      int64_t chunk_rows, const Tensor& log_probs) {
+  const DType dtype = head.value.dtype;
+  const int64_t vocab = head.value.rows;
+  const int64_t width = head.value.cols;
+  const int64_t count = targets.rows.cols;
+  check_shape("the head's input", hidden.value, dtype, hidden.value.rows, width);
+  check_shape("the list of log-probabilities", log_probs, DType::F32, 1, count);
+
+  const Tensor dhidden = targets.weights && hidden.needs_grad() ? context.temporary_like(hidden.value) : Tensor{};
+  if (dhidden) context.launch(kernel::Zero{dhidden});
+
+  // Released before the backward pass, whose addresses must not depend on the number of targets.
+  Arena& stack = context.workspace()[Region::Activations];
+  const size_t mark = stack.mark();
+  const int64_t largest = std::min(count, chunk_rows);
+  const Tensor picked_rows = stack.take(dtype, largest, width);
+  // Tensor cores want rows that start on 16 bytes, whatever the vocabulary.
+  const Tensor logit_rows = stack.take(dtype, largest, round_up<int64_t>(vocab, 64)).col_range(0, vocab);
+
+  // Even chunks: each reads the whole head, so a short last one would cost as much as a full one.
+  const int64_t step = std::min(largest, context.bucket(ceil_div(count, ceil_div(count, largest))));
+  for (int64_t first = 0; first < count; first += step) {
+    const int64_t length = std::min(step, count - first);
+    const Tensor rows = targets.rows.col_range(first, length);
+    const Tensor picked = picked_rows.row_range(0, length);
+    const Tensor logits = logit_rows.row_range(0, length);
+    context.launch(kernel::GatherRows{.table = hidden.value, .indices = rows, .out = picked});
+    context.launch(kernel::Matmul{.a = picked, .b = head.value, .c = logits, .transpose_b = true});
+    context.launch(kernel::TokenLogProbs{logits, targets.ids.col_range(first, length),
+                                         targets.weights ? targets.weights.col_range(first, length) : Tensor{},
+                                         log_probs.col_range(first, length)});
+    if (targets.weights && head.grad) {
+      context.launch(kernel::Matmul{.a = logits, .b = picked, .c = head.grad, .transpose_a = true, .accumulate = true});
+    }
+    if (dhidden) {
+      context.launch(kernel::Matmul{.a = logits, .b = head.value, .c = picked});
+      context.launch(kernel::ScatterAddRows{.x = picked, .indices = rows, .table = dhidden});
+    }
+  }
+  stack.release_to(mark);
+  if (dhidden) context.add_gradient(hidden, dhidden);
+}
+
+Tensor logits(Context& context, const Tensor& hidden, const Weight& head) {
+  check_shape("the head's input", hidden, head.value.dtype, hidden.rows, head.value.cols);
+  const Tensor out = context.lasting(DType::F32, hidden.rows, head.value.rows);
+  context.launch(kernel::Matmul{.a = hidden, .b = head.value, .c = out, .transpose_b = true});
+  return out;
+}
+
+}  // namespace ferrule::ops

@@ -1,0 +1,23 @@
+#pragma once
+
+#include "ops/context.h"
+
+namespace ferrule::ops {
+
+// The tokens to score: hidden state rows[i] predicts ids[i]. A row appears once; -1 in both marks a filler.
+struct HeadTargets {
+  Tensor rows;  // int32 [1, targets], as are the ids
+  Tensor ids;
+  Tensor weights;  // float32 [1, targets], for gradients
+};
+
+// Writes each target's log-probability, holding the logits of at most `chunk_rows` tokens at a time.
+// With weights it also gives `hidden` and `head` the gradient of -sum(weights * log_probs) straight away,
+// while the logits are there; Context::backward() carries it on.
+void target_log_probs(Context& context, const Var& hidden, const Weight& head, const HeadTargets& targets,
+                      int64_t chunk_rows, const Tensor& log_probs);
+
+// The float32 logits of the given hidden states.
+Tensor logits(Context& context, const Tensor& hidden, const Weight& head);
+
+}  // namespace ferrule::ops

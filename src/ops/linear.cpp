@@ -1,0 +1,71 @@
+#include "ops/linear.h"
+
+#include "ops/shapes.h"
+
+namespace ferrule::ops {
+namespace {
+
+struct LoraRecord {
+  kernel::Lora call;
+  kernel::Dropout dropout;  // absent unless its `out` is set
+};
+
+LoraRecord add_lora(Context& context, const Tensor& x, const Tensor& y, const LinearWeights& weights) {
+  check_shape("an adapter's A", weights.lora.a, x.dtype, weights.lora.a.rows, x.cols);
+  LoraRecord record{.call = {weights.lora, x, context.result(x.dtype, x.rows, weights.lora.a.rows), y}};
+  if (weights.lora_dropout > 0 && context.dropout_keys) {
+    record.call.x = context.result(x.dtype, x.rows, x.cols);
+    record.dropout = {x, context.dropout_keys, weights.dropout_site, weights.lora_dropout, record.call.x};
+    context.launch(record.dropout);
+  }
+  context.launch(record.call);
+  return record;
+}
+
+void lora_backward(Context& context, const LoraRecord& record, const Tensor& dy, const Tensor& dx) {
+  kernel::LoraBackward call{record.call.weights, record.call.x, record.call.low, dy, dx};
+  if (!record.dropout.out || !dx) {
+    context.launch(call);
+    return;
+  }
+  kernel::Dropout dropout = record.dropout;
+  dropout.x = dropout.out = call.dx = context.temporary_like(dx);
+  context.launch(kernel::Zero{call.dx});
+  context.launch(call);
+  context.launch(dropout);
+  context.launch(kernel::Add{.a = dx, .b = call.dx, .out = dx});
+}
+
+}  // namespace
+
+Var linear(Context& context, const Var& x, const LinearWeights& weights) {
+  const Weight weight = weights.weight;
+  const Weight bias = weights.bias;
+  check_shape("a linear layer's input", x.value, weight.value.dtype, x.value.rows, weight.value.cols);
+  const Tensor y = context.result(x.value.dtype, x.value.rows, weight.value.rows);
+  context.launch(kernel::Matmul{.a = x.value, .b = weight.value, .c = y, .transpose_b = true, .bias = bias.value});
+  const LoraRecord lora = weights.lora.a ? add_lora(context, x.value, y, weights) : LoraRecord{};
+
+  const bool trained = x.needs_grad() || weight.grad || weights.lora.da;
+  return context.output(y, trained, [&context, x, weight, bias, lora](const Tensor& dy) {
+    const Tensor dx = x.needs_grad() ? context.temporary_like(x.value) : Tensor{};
+    if (dx) context.launch(kernel::Matmul{.a = dy, .b = weight.value, .c = dx});
+    if (lora.call.low) lora_backward(context, lora, dy, dx);
+    if (weight.grad) {
+      context.launch(kernel::Matmul{.a = dy, .b = x.value, .c = weight.grad, .transpose_a = true, .accumulate = true});
+    }
+    if (bias.grad) context.launch(kernel::SumRows{.x = dy, .total = bias.grad});
+    context.add_gradient(x, dx);
+  });
+}
+
+Var embedding(Context& context, const Tensor& ids, const Weight& table) {
+  check_shape("the list of token ids", ids, DType::I32, 1, ids.cols);
+  const Tensor out = context.result(table.value.dtype, ids.cols, table.value.cols);
+  context.launch(kernel::GatherRows{.table = table.value, .indices = ids, .out = out});
+  return context.output(out, static_cast<bool>(table.grad), [&context, ids, table](const Tensor& dout) {
+    context.launch(kernel::ScatterAddRows{.x = dout, .indices = ids, .table = table.grad});
+  });
+}
+
+}  // namespace ferrule::ops

@@ -1,0 +1,15 @@
+#pragma once
+
+#include "ops/context.h"
+
+namespace ferrule::ops {
+
+struct Normed {
+  Var sum;
+  Var normed;
+};
+
+// Adds the last layer's update, if there is one, to the residual stream, and norms the sum.
+Normed add_rms_norm(Context& context, const Var& x, const Var& update, const Weight& weight, float eps);
+
+}  // namespace ferrule::ops
