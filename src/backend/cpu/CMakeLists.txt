@@ -1,0 +1,1 @@
+target_sources(ferrule_backend PRIVATE cpu_device.cpp)

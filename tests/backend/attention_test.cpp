@@ -1,0 +1,374 @@
+#include <algorithm>
+#include <numeric>
+
+#include "backend/rig.h"
+#include "core/error.h"
+
+namespace ferrule::testing {
+namespace {
+
+using kernel::kCacheBlockTokens;
+
+struct Estimate {
+  double value;
+  double slack;
+};
+
+Estimate dot(const double* a, const double* b, int64_t size) {
+  double sum = 0;
+  double magnitude = 0;
+  for (int64_t i = 0; i < size; ++i) {
+    sum += a[i] * b[i];
+    magnitude += std::abs(a[i] * b[i]);
+  }
+  return {sum, sum_error(size) * magnitude};
+}
+
+// Adds factor * x to one head of a row.
+void add_scaled(Outcome& total, int64_t row, int64_t first, Estimate factor, const double* x, int64_t size) {
+  double* value = total.value[row] + first;
+  double* slack = total.slack[row] + first;
+  for (int64_t i = 0; i < size; ++i) {
+    value[i] += factor.value * x[i];
+    slack[i] += factor.slack * std::abs(x[i]);
+  }
+}
+
+// Tensor cores take a sum's factors rounded to the inputs' type.
+Estimate as_factor(Estimate exact, DType dtype, int64_t terms) {
+  return {exact.value, exact.slack + (roundoff(dtype) + sum_error(terms)) * std::abs(exact.value) + underflow(dtype)};
+}
+
+int64_t first_visible(int64_t position, int64_t window) {
+  return window == 0 ? 0 : std::max<int64_t>(0, position + 1 - window);
+}
+
+int64_t key_column(const kernel::AttentionInputs& in, int64_t head) {
+  return head / (in.q.cols / in.k.cols) * in.head_dim;
+}
+
+// One query head's attention over the given rows of keys and values. Returns the log of its divisor.
+Estimate attend(const kernel::AttentionInputs& in, const Matrix& q, const Matrix& k, const Matrix& v, int64_t token,
+                int64_t head, const std::vector<int64_t>& rows, Outcome& out) {
+  const int64_t size = in.head_dim;
+  std::vector<double> scores;
+  double score_slack = 0;
+  for (const int64_t row : rows) {
+    const Estimate product = dot(q[token] + head * size, k[row] + key_column(in, head), size);
+    scores.push_back(in.scale * product.value);
+    score_slack = std::max(score_slack, in.scale * product.slack + exp_error(scores.back()));
+  }
+  const double largest = std::ranges::max(scores);
+  double divisor = 0;
+  for (const double score : scores) divisor += std::exp(score - largest);
+  const double divisor_slack = score_slack + sum_error(std::ssize(rows));
+  for (size_t i = 0; i < rows.size(); ++i) {
+    const double share = std::exp(scores[i] - largest) / divisor;
+    add_scaled(out, token, head * size,
+               as_factor({share, share * (score_slack + divisor_slack)}, in.q.dtype, std::ssize(rows)),
+               v[rows[i]] + key_column(in, head), size);
+  }
+  return {largest + std::log(divisor), divisor_slack + exp_error(largest)};
+}
+
+std::vector<int64_t> visible_rows(int64_t token, double position, int64_t window) {
+  const auto last = static_cast<int64_t>(position);
+  std::vector<int64_t> rows(last + 1 - first_visible(last, window));
+  std::iota(rows.begin(), rows.end(), token + 1 - std::ssize(rows));
+  return rows;
+}
+
+}  // namespace
+
+Outcomes twin(const kernel::Attention& call, const Reader& read) {
+  const Matrix q = read(call.in.q);
+  const Matrix k = read(call.in.k);
+  const Matrix v = read(call.in.v);
+  const Matrix positions = read(call.in.positions);
+  Outcome out("out", call.out);
+  Outcome log_sum_exp("log_sum_exp", call.log_sum_exp);
+  for (int64_t head = 0; head < q.cols / call.in.head_dim; ++head) {
+    for (int64_t token = 0; token < q.rows; ++token) {
+      const auto rows = visible_rows(token, positions[0][token], call.in.window);
+      const Estimate divisor = attend(call.in, q, k, v, token, head, rows, out);
+      log_sum_exp.set(head, token, divisor.value, divisor.slack);
+    }
+  }
+  return {out, log_sum_exp};
+}
+
+// It starts from the forward call's stored results, as the devices do.
+Outcomes twin(const kernel::AttentionBackward& call, const Reader& read) {
+  const kernel::AttentionInputs& in = call.forward.in;
+  const Matrix q = read(in.q);
+  const Matrix k = read(in.k);
+  const Matrix v = read(in.v);
+  const Matrix positions = read(in.positions);
+  const Matrix out = read(call.forward.out);
+  const Matrix log_sum_exp = read(call.forward.log_sum_exp);
+  const Matrix dout = read(call.dout);
+  const int64_t size = in.head_dim;
+  Outcome dq("dq", call.dq);
+  Outcome dk("dk", call.dk);
+  Outcome dv("dv", call.dv);
+  for (int64_t head = 0; head < q.cols / size; ++head) {
+    const int64_t q_col = head * size;
+    const int64_t k_col = key_column(in, head);
+    for (int64_t token = 0; token < q.rows; ++token) {
+      const Estimate mean = dot(dout[token] + q_col, out[token] + q_col, size);
+      const double divisor = log_sum_exp[head][token];
+      for (const int64_t row : visible_rows(token, positions[0][token], in.window)) {
+        const Estimate product = dot(q[token] + q_col, k[row] + k_col, size);
+        const double score = in.scale * product.value;
+        const double exact = std::exp(score - divisor);
+        const double error = in.scale * product.slack + exp_error(score) + exp_error(divisor);
+        const Estimate share = as_factor({exact, exact * error}, in.q.dtype, q.rows);
+        add_scaled(dv, row, k_col, share, dout[token] + q_col, size);
+        const Estimate dshare = dot(dout[token] + q_col, v[row] + k_col, size);
+        const double excess = dshare.value - mean.value;
+        const double slack = share.slack * std::abs(excess) + exact * (dshare.slack + mean.slack);
+        const Estimate dscore = as_factor({in.scale * exact * excess, in.scale * slack}, in.q.dtype, q.rows);
+        add_scaled(dq, token, q_col, dscore, k[row] + k_col, size);
+        add_scaled(dk, row, k_col, dscore, q[token] + q_col, size);
+      }
+    }
+  }
+  return {dq, dk, dv};
+}
+
+Outcomes twin(const kernel::PagedAttention& call, const Reader& read) {
+  const kernel::AttentionInputs& in = call.in;
+  const Matrix q = read(in.q);
+  const Matrix positions = read(in.positions);
+  const Matrix offsets = read(call.offsets);
+  const Matrix blocks = read(call.block_table);
+  const std::array<Tensor, 2> halves = {call.cache.col_range(0, in.k.cols), call.cache.col_range(in.k.cols, in.v.cols)};
+  const std::array<Matrix, 2> fresh = {read(in.k), read(in.v)};
+  std::array<Matrix, 2> cached = {read(halves[0]), read(halves[1])};
+  Outcomes outcomes;
+  Outcome out("out", call.out);
+  for (int64_t sequence = 0; sequence < blocks.rows; ++sequence) {
+    const auto cache_row = [&](int64_t position) {
+      return static_cast<int64_t>(blocks[sequence][position / kCacheBlockTokens]) * kCacheBlockTokens +
+             position % kCacheBlockTokens;
+    };
+    const auto end = static_cast<int64_t>(offsets[0][sequence + 1]);
+    for (auto token = static_cast<int64_t>(offsets[0][sequence]); token < end; ++token) {
+      const auto position = static_cast<int64_t>(positions[0][token]);
+      for (size_t half = 0; half < 2; ++half) {
+        Outcome& stored = outcomes.emplace_back("a cache row", halves[half].row_range(cache_row(position), 1));
+        std::copy_n(fresh[half][token], in.k.cols, stored.value[0]);
+        std::copy_n(fresh[half][token], in.k.cols, cached[half][cache_row(position)]);
+      }
+      std::vector<int64_t> rows;
+      for (int64_t seen = first_visible(position, in.window); seen <= position; ++seen) rows.push_back(cache_row(seen));
+      for (int64_t head = 0; head < q.cols / in.head_dim; ++head) {
+        attend(in, q, cached[0], cached[1], token, head, rows, out);
+      }
+    }
+  }
+  outcomes.push_back(out);
+  return outcomes;
+}
+
+namespace {
+
+struct Heads {
+  int64_t queries;
+  int64_t keys;
+  int64_t size;
+  int64_t window = 0;
+  Layout layout = Layout::Dense;
+
+  int64_t joined_cols() const { return (queries + 2 * keys) * size; }
+  Tensor q(const Tensor& qkv) const { return qkv.col_range(0, queries * size); }
+  Tensor k(const Tensor& qkv) const { return qkv.col_range(queries * size, keys * size); }
+  Tensor v(const Tensor& qkv) const { return qkv.col_range((queries + keys) * size, keys * size); }
+
+  // Scores spread by 2, so that a few keys matter much and an error in any of them shows.
+  kernel::AttentionInputs inputs(const Tensor& qkv, const Tensor& positions) const {
+    return {q(qkv), k(qkv), v(qkv), positions, size, 2 / std::sqrt(static_cast<float>(size)), window};
+  }
+  std::string describe() const { return format_text("{}/{} heads of {}, window {}", queries, keys, size, window); }
+};
+
+std::vector<int32_t> packed_positions(const std::vector<int32_t>& lengths) {
+  std::vector<int32_t> positions;
+  for (const int32_t length : lengths) {
+    for (int32_t position = 0; position < length; ++position) positions.push_back(position);
+  }
+  return positions;
+}
+
+TEST_P(KernelTest, AttentionForwardAndBackward) {
+  const std::vector<std::pair<Heads, std::vector<int32_t>>> cases = {
+      {{1, 1, 1}, {1}},
+      {{4, 2, 2, 0, Layout::Ragged}, {3, 1, 9}},
+      {{3, 1, 7, 4, Layout::Ragged}, {70, 2}},
+      {{2, 2, 16, 1}, {20}},
+      {{2, 1, 64, 0, Layout::Ragged}, {67, 5}},
+      {{3, 1, 64}, {1, 63, 64, 65, 1, 1, 200}},
+      {{4, 2, 128, 0, Layout::Padded}, {129, 1, 17, 128}},
+      {{2, 1, 128}, {3, 330, 1, 1, 1}},
+      {{2, 2, 64, 100}, {300, 40}},
+      {{2, 1, 128, 33, Layout::Padded}, {10, 200}},
+      {{2, 1, 64}, std::vector<int32_t>(150, 1)},
+      {{2, 1, 80}, {70}},
+      {{2, 1, 256}, {5, 70}},
+      {{1, 1, 8}, {1100, 30}},
+      {{1, 1, 8, 600}, {7, 1100}},
+  };
+  for (const auto& [heads, lengths] : cases) {
+    const std::vector<int32_t> positions = packed_positions(lengths);
+    const int64_t tokens = std::ssize(positions);
+    SCOPED_TRACE(format_text("{}, {} tokens", heads.describe(), tokens));
+    start_case(heads.layout);
+    const kernel::Attention forward = {heads.inputs(random(tokens, heads.joined_cols()), integers(positions)),
+                                       output(tokens, heads.queries * heads.size),
+                                       output(1, heads.queries * tokens, DType::F32).reshaped(heads.queries, tokens)};
+    check(forward);
+    const Tensor dqkv = output(tokens, heads.joined_cols());
+    check(kernel::AttentionBackward{forward, random(tokens, forward.out.cols), heads.q(dqkv), heads.k(dqkv),
+                                    heads.v(dqkv)});
+  }
+}
+
+TEST_P(KernelTest, AttentionTakesItsSequencesFromDeviceMemory) {
+  const Heads heads = {2, 1, 64};
+  start_case(Layout::Dense);
+  const Tensor positions = integers(packed_positions({100, 60}));
+  const auto pack = [&](const std::vector<int32_t>& lengths) {
+    write(positions, [values = packed_positions(lengths)](int64_t, int64_t token) { return values[token]; });
+  };
+  const kernel::Attention forward = {heads.inputs(random(160, heads.joined_cols()), positions), output(160, 128),
+                                     output(2, 160, DType::F32)};
+  check_again_after(forward, [&] { pack({5, 150, 1, 1, 3}); });
+  const Tensor dqkv = output(160, heads.joined_cols());
+  check_again_after(kernel::AttentionBackward{forward, random(160, 128), heads.q(dqkv), heads.k(dqkv), heads.v(dqkv)},
+                    [&] {
+                      pack({160});
+                      check(forward);
+                    });
+}
+
+TEST_P(KernelTest, AttentionWithScoresWhoseExponentialsOverflow) {
+  const Heads heads = {2, 1, 64};
+  start_case(Layout::Dense);
+  const kernel::Attention forward = {heads.inputs(random(90, heads.joined_cols(), 6), integers(packed_positions({90}))),
+                                     output(90, 128), output(2, 90, DType::F32)};
+  check(forward);
+  const Tensor dqkv = output(90, heads.joined_cols());
+  check(kernel::AttentionBackward{forward, random(90, 128), heads.q(dqkv), heads.k(dqkv), heads.v(dqkv)});
+}
+
+struct PagedCase {
+  Heads heads;
+  std::vector<int32_t> cached;              // tokens that each sequence starts with
+  std::vector<std::vector<int32_t>> steps;  // its new tokens in each call
+};
+
+// Gives each sequence the blocks that it will need, out of order, and -1 past those. The last block stays free.
+std::vector<int32_t> shuffled_blocks(const PagedCase& test, int64_t table_cols) {
+  std::vector<int32_t> table(test.cached.size() * table_cols, -1);
+  std::vector<size_t> slots;
+  for (size_t sequence = 0; sequence < test.cached.size(); ++sequence) {
+    int64_t length = test.cached[sequence];
+    for (const auto& step : test.steps) length += step[sequence];
+    for (int64_t i = 0; i < ceil_div(length, kCacheBlockTokens); ++i) slots.push_back(sequence * table_cols + i);
+  }
+  std::ranges::sort(slots, {}, [](size_t slot) { return random_bits(9, slot); });
+  for (size_t block = 0; block < slots.size(); ++block) table[slots[block]] = static_cast<int32_t>(block);
+  return table;
+}
+
+TEST_P(KernelTest, PagedAttention) {
+  constexpr int64_t kTableCols = 40;
+  const std::vector<PagedCase> cases = {
+      {{1, 1, 1}, {0}, {{1}, {1}}},
+      {{4, 2, 2, 0, Layout::Ragged}, {0, 0, 62}, {{5, 0, 3}, {1, 1, 1}}},
+      {{3, 1, 7, 5, Layout::Ragged}, {0, 130}, {{70, 2}, {1, 1}}},
+      {{3, 1, 64}, {0}, {{100}, {28}, {1}, {70}}},
+      {{4, 2, 128, 0, Layout::Padded}, {0, 63, 10, 200}, {{130, 1, 0, 17}, {1, 1, 1, 1}, {0, 1, 1, 0}}},
+      {{4, 2, 128}, {1100}, {{1}, {9}}},
+      {{9, 3, 64}, {1023, 0, 300}, {{1, 1, 1}, {1, 1, 1}}},
+      {{2, 1, 128, 100}, {1030, 20}, {{1, 1}, {70, 100}, {1, 1}}},
+      {{2, 2, 64, 64}, {2200}, {{1}, {3}}},
+      {{16, 1, 64}, {150}, {{1}, {2}}},
+      {{7, 1, 80}, {70}, {{20}, {1}}},
+      {{2, 1, 256}, {70}, {{20}, {1}}},
+      {{1, 1, 8}, {700}, {{600}}},
+  };
+  for (const PagedCase& test : cases) {
+    const Heads& heads = test.heads;
+    SCOPED_TRACE(heads.describe());
+    start_case(heads.layout);
+    const std::vector<int32_t> table = shuffled_blocks(test, kTableCols);
+    const Tensor block_table = integers(table, std::ssize(test.cached));
+    const Tensor cache = output((std::ranges::max(table) + 2) * kCacheBlockTokens, 2 * heads.keys * heads.size);
+    std::vector<int32_t> lengths = test.cached;
+    for (size_t sequence = 0; sequence < lengths.size(); ++sequence) {
+      for (int64_t first = 0; first < lengths[sequence]; first += kCacheBlockTokens) {
+        const int64_t block = table[sequence * kTableCols + first / kCacheBlockTokens];
+        write(cache.row_range(block * kCacheBlockTokens, std::min(kCacheBlockTokens, lengths[sequence] - first)),
+              [&](int64_t row, int64_t col) { return 3.5 * (random_uniform(block, row * cache.cols + col) - 0.5); });
+      }
+    }
+    for (const std::vector<int32_t>& step : test.steps) {
+      std::vector<int32_t> positions;
+      std::vector<int32_t> offsets = {0};
+      for (size_t sequence = 0; sequence < lengths.size(); ++sequence) {
+        for (int32_t i = 0; i < step[sequence]; ++i) positions.push_back(lengths[sequence]++);
+        offsets.push_back(static_cast<int32_t>(positions.size()));
+      }
+      const int64_t tokens = offsets.back();
+      SCOPED_TRACE(format_text("{} tokens from position {}", tokens, positions.front()));
+      check(kernel::PagedAttention{heads.inputs(random(tokens, heads.joined_cols()), integers(positions)), cache,
+                                   integers(offsets), block_table, std::ranges::max(step), std::ranges::max(lengths),
+                                   output(tokens, heads.queries * heads.size)});
+    }
+  }
+}
+
+TEST_P(KernelTest, DecodingTakesItsPositionFromDeviceMemory) {
+  const Heads heads = {4, 2, 64};
+  start_case(Layout::Dense);
+  const Tensor position = integers({3});
+  const kernel::PagedAttention call = {.in = heads.inputs(random(1, heads.joined_cols()), position),
+                                       .cache = random(8 * kCacheBlockTokens, 256),
+                                       .offsets = integers({0, 1}),
+                                       .block_table = integers({5, 2, 7, 0, 1, 6, 3, 4}),
+                                       .max_queries = 1,
+                                       .max_context = 8 * kCacheBlockTokens,
+                                       .out = output(1, 256)};
+  check_again_after(call, [&] { write(position, 0, 0, 500); });
+}
+
+TEST_P(KernelTest, AttentionScratchGrowsWithSizes) {
+  for (const Heads heads : {Heads{16, 8, 128}, Heads{3, 1, 10}}) {
+    const auto forward = [&](int64_t tokens) {
+      return kernel::Attention{heads.inputs(shape(tokens, heads.joined_cols()), shape(1, tokens, DType::I32)),
+                               shape(tokens, heads.queries * heads.size), shape(heads.queries, tokens, DType::F32)};
+    };
+    expect_scratch_grows_with(10000, forward);
+    expect_scratch_grows_with(10000, [&](int64_t tokens) {
+      const kernel::Attention call = forward(tokens);
+      return kernel::AttentionBackward{call, call.out, call.in.q, call.in.k, call.in.v};
+    });
+    const auto paged = [&](int64_t sequences, int64_t queries, int64_t context) {
+      const kernel::Attention call = forward(sequences * queries);
+      return kernel::PagedAttention{call.in,
+                                    shape(1 << 20, 2 * call.in.k.cols),
+                                    shape(1, sequences + 1, DType::I32),
+                                    shape(sequences, ceil_div(context, kCacheBlockTokens), DType::I32),
+                                    queries,
+                                    context,
+                                    call.out};
+    };
+    expect_scratch_grows_with(300, [&](int64_t sequences) { return paged(sequences, 1, 4096); });
+    expect_scratch_grows_with(4096, [&](int64_t queries) { return paged(1, queries, 4096); });
+    expect_scratch_grows_with(40000, [&](int64_t context) { return paged(2, 1, context); });
+  }
+}
+
+}  // namespace
+}  // namespace ferrule::testing

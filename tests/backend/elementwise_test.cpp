@@ -1,0 +1,234 @@
+#include <limits>
+
+#include "backend/rig.h"
+#include "core/error.h"
+
+namespace ferrule::testing {
+namespace {
+
+double sigmoid(double x) { return 1 / (1 + std::exp(-x)); }
+
+}  // namespace
+
+Outcomes twin(const kernel::Zero& call, const Reader& /*read*/) { return {Outcome("out", call.out)}; }
+
+Outcomes twin(const kernel::Copy& call, const Reader& read) {
+  Outcome out("out", call.out);
+  out.value = read(call.x);
+  return {out};
+}
+
+Outcomes twin(const kernel::Add& call, const Reader& read) {
+  const Matrix a = read(call.a);
+  const Matrix b = read(call.b);
+  Outcome out("out", call.out);
+  for (size_t i = 0; i < a.values.size(); ++i) out.value.values[i] = static_cast<float>(a.values[i] + b.values[i]);
+  return {out};
+}
+
+Outcomes twin(const kernel::Dropout& call, const Reader& read) {
+  const Matrix x = read(call.x);
+  const Matrix keys = read(call.row_keys);
+  Outcome out("out", call.out);
+  for (int64_t row = 0; row < x.rows; ++row) {
+    for (int64_t col = 0; col < x.cols; ++col) {
+      if (!kernel::dropout_keeps(static_cast<int32_t>(keys[0][row]), call.site, col, call.probability)) continue;
+      const double value = x[row][col] / (1.0 - call.probability);
+      out.set(row, col, value, kFormulaError * std::abs(value));
+    }
+  }
+  return {out};
+}
+
+Outcomes twin(const kernel::SwiGlu& call, const Reader& read) {
+  const Matrix gate_up = read(call.gate_up);
+  Outcome out("out", call.out);
+  for (int64_t row = 0; row < call.out.rows; ++row) {
+    for (int64_t col = 0; col < call.out.cols; ++col) {
+      const double gate = gate_up[row][col];
+      const double value = gate * sigmoid(gate) * gate_up[row][call.out.cols + col];
+      out.set(row, col, value, exp_error(gate) * std::abs(value));
+    }
+  }
+  return {out};
+}
+
+Outcomes twin(const kernel::SwiGluBackward& call, const Reader& read) {
+  const Matrix gate_up = read(call.gate_up);
+  const Matrix dout = read(call.dout);
+  Outcome result("dgate_up", call.dgate_up);
+  for (int64_t row = 0; row < dout.rows; ++row) {
+    for (int64_t col = 0; col < dout.cols; ++col) {
+      const double gate = gate_up[row][col];
+      const double share = sigmoid(gate);
+      const double outer = dout[row][col] * gate_up[row][dout.cols + col] * share;
+      // 1 - share cancels, so its error is absolute.
+      result.set(row, col, outer * (1 + gate * (1 - share)), exp_error(gate) * std::abs(outer) * (1 + std::abs(gate)));
+      const double dup = dout[row][col] * gate * share;
+      result.set(row, dout.cols + col, dup, exp_error(gate) * std::abs(dup));
+    }
+  }
+  return {result};
+}
+
+Outcomes twin(const kernel::GatherRows& call, const Reader& read) {
+  const Matrix table = read(call.table);
+  const Matrix indices = read(call.indices);
+  Outcome out("out", call.out);
+  for (int64_t row = 0; row < call.out.rows; ++row) {
+    if (indices[0][row] >= 0) std::copy_n(table[static_cast<int64_t>(indices[0][row])], table.cols, out.value[row]);
+  }
+  return {out};
+}
+
+Outcomes twin(const kernel::ScatterAddRows& call, const Reader& read) {
+  const Matrix x = read(call.x);
+  const Matrix indices = read(call.indices);
+  Outcome table("table", call.table);
+  table.value = read(call.table);
+  for (int64_t row = 0; row < x.rows; ++row) {
+    const auto index = static_cast<int64_t>(indices[0][row]);
+    for (int64_t col = 0; index >= 0 && col < x.cols; ++col) {
+      table.slack[index][col] += kFormulaError * (std::abs(table.value[index][col]) + std::abs(x[row][col]));
+      table.value[index][col] += x[row][col];
+    }
+  }
+  return {table};
+}
+
+Outcomes twin(const kernel::SumRows& call, const Reader& read) {
+  const Matrix x = read(call.x);
+  Outcome total("total", call.total);
+  total.value = read(call.total);
+  for (int64_t col = 0; col < x.cols; ++col) {
+    double magnitude = std::abs(total.value[0][col]);
+    for (int64_t row = 0; row < x.rows; ++row) {
+      total.value[0][col] += x[row][col];
+      magnitude += std::abs(x[row][col]);
+    }
+    total.slack[0][col] = sum_error(x.rows) * magnitude;
+  }
+  return {total};
+}
+
+namespace {
+
+struct Size {
+  int64_t rows;
+  int64_t cols;
+  Layout layout;
+};
+
+constexpr std::array<Size, 7> kSizes = {{{1, 1, Layout::Dense},
+                                         {3, 7, Layout::Dense},
+                                         {5, 16, Layout::Ragged},
+                                         {9, 131, Layout::Ragged},
+                                         {70, 576, Layout::Dense},
+                                         {33, 1032, Layout::Padded},
+                                         {1, 40003, Layout::Dense}}};
+
+std::string describe(const Size& size) { return format_text("{} x {}", size.rows, size.cols); }
+
+TEST_P(KernelTest, ZeroAndCopy) {
+  for (const Size& size : kSizes) {
+    SCOPED_TRACE(describe(size));
+    start_case(size.layout);
+    check(kernel::Zero{output(size.rows, size.cols)});
+    const Tensor x = random(size.rows, size.cols);
+    for (const DType type : {DType::F32, DType::BF16, DType::F16}) {
+      check(kernel::Copy{x, output(size.rows, size.cols, type)});
+    }
+  }
+}
+
+TEST_P(KernelTest, CopyKeepsWhatIsNotFinite) {
+  start_case(Layout::Dense);
+  const Tensor x = random(1, 40, 1, DType::F32);
+  write(x, 0, 1, std::numeric_limits<double>::quiet_NaN());
+  write(x, 0, 2, std::numeric_limits<double>::infinity());
+  write(x, 0, 39, -std::numeric_limits<double>::infinity());
+  const Tensor narrow = output(1, 40);
+  check(kernel::Copy{x, narrow});
+  check(kernel::Copy{narrow, output(1, 40, DType::F32)});
+  // This NaN has all its bits set, so rounding it as an integer would wrap around.
+  check(kernel::Copy{output(1, 40, DType::F32), narrow});
+}
+
+TEST_P(KernelTest, Add) {
+  for (const Size& size : kSizes) {
+    SCOPED_TRACE(describe(size));
+    start_case(size.layout);
+    const Tensor a = random(size.rows, size.cols);
+    const Tensor b = random(size.rows, size.cols);
+    for (const Tensor& out : {output(size.rows, size.cols), a, b}) check(kernel::Add{a, b, out});
+  }
+}
+
+TEST_P(KernelTest, Dropout) {
+  for (const Size& size : kSizes) {
+    SCOPED_TRACE(describe(size));
+    start_case(size.layout);
+    std::vector<int32_t> keys(size.rows);
+    for (int64_t row = 0; row < size.rows; ++row) keys[row] = static_cast<int32_t>(random_bits(7, row));
+    const Tensor x = random(size.rows, size.cols);
+    check(kernel::Dropout{x, integers(keys), 3, 0.1F, output(size.rows, size.cols)});
+    check(kernel::Dropout{x, integers(keys), 0xFFFFFFF0, 0.5F, x});
+  }
+}
+
+TEST_P(KernelTest, SwiGluForwardAndBackward) {
+  for (const Size& size : kSizes) {
+    SCOPED_TRACE(describe(size));
+    start_case(size.layout);
+    const Tensor gate_up = random(size.rows, 2 * size.cols, 3);
+    // Gates whose exponentials overflow.
+    write(gate_up, 0, size.cols / 2, 300);
+    if (size.cols > 1) write(gate_up, 0, 0, -300);
+    check(kernel::SwiGlu{gate_up, output(size.rows, size.cols)});
+    check(kernel::SwiGluBackward{gate_up, random(size.rows, size.cols), output(size.rows, 2 * size.cols)});
+  }
+}
+
+TEST_P(KernelTest, GatherAndScatterRows) {
+  for (const Size& size : kSizes) {
+    SCOPED_TRACE(describe(size));
+    start_case(size.layout);
+    std::vector<int32_t> repeating(size.rows);
+    std::vector<int32_t> distinct(size.rows);
+    for (int64_t row = 0; row < size.rows; ++row) {
+      repeating[row] = row % 5 == 2 ? -1 : static_cast<int32_t>(random_bits(3, row) % (size.rows / 3 + 1));
+      distinct[row] = row % 5 == 2 ? -1 : static_cast<int32_t>(size.rows - row);
+    }
+    const Tensor table = random(size.rows + 1, size.cols);
+    check(kernel::GatherRows{table, integers(repeating), output(size.rows, size.cols)});
+    const Tensor x = random(size.rows, size.cols);
+    check(kernel::ScatterAddRows{x, integers(distinct), table});
+    check(kernel::ScatterAddRows{x, integers(repeating), random(size.rows + 1, size.cols, 1, DType::F32)});
+  }
+}
+
+TEST_P(KernelTest, SumRows) {
+  for (const Size& size : kSizes) {
+    SCOPED_TRACE(describe(size));
+    start_case(size.layout);
+    check(kernel::SumRows{random(size.rows, size.cols), random(1, size.cols, 1, DType::F32)});
+  }
+  check(kernel::SumRows{random(3001, 24), random(1, 24, 1, DType::F32)});
+  expect_scratch_grows_with(
+      10000, [](int64_t rows) { return kernel::SumRows{shape(rows, 1024), shape(1, 1024, DType::F32)}; });
+}
+
+TEST_P(KernelTest, CallsTakeEffectInOrder) {
+  start_case(Layout::Dense);
+  const Tensor x = random(40, 64);
+  const Tensor gate_up = output(40, 256);
+  const Tensor hidden = output(40, 128);
+  const Tensor update = output(40, 64);
+  check_as_list({kernel::Matmul{.a = x, .b = random(256, 64, 0.1), .c = gate_up, .transpose_b = true},
+                 kernel::SwiGlu{gate_up, hidden},
+                 kernel::Matmul{.a = hidden, .b = random(64, 128, 0.1), .c = update, .transpose_b = true},
+                 kernel::Add{x, update, x}, kernel::Zero{update}});
+}
+
+}  // namespace
+}  // namespace ferrule::testing

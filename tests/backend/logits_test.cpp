@@ -1,0 +1,145 @@
+#include <algorithm>
+#include <limits>
+
+#include "backend/rig.h"
+#include "core/error.h"
+
+namespace ferrule::testing {
+namespace {
+
+constexpr double kInfinity = std::numeric_limits<double>::infinity();
+constexpr double kNan = std::numeric_limits<double>::quiet_NaN();
+
+struct LogSumExp {
+  LogSumExp(const double* logits, int64_t size) {
+    const double largest = *std::max_element(logits, logits + size);
+    double sum = 0;
+    for (int64_t i = 0; i < size; ++i) sum += std::exp(logits[i] - largest);
+    value = largest + std::log(sum);
+    slack = sum_error(size) + exp_error(value) + exp_error(largest);
+  }
+
+  double value;  // NaN if a logit is NaN or +infinity
+  double slack;
+};
+
+}  // namespace
+
+Outcomes twin(const kernel::TokenLogProbs& call, const Reader& read) {
+  const Matrix logits = read(call.logits);
+  const Matrix targets = read(call.targets);
+  const Matrix weights = call.weights ? read(call.weights) : Matrix(0, 0);
+  Outcomes outcomes = {Outcome("log_probs", call.log_probs)};
+  if (call.weights) outcomes.emplace_back("gradient", call.logits);
+  for (int64_t row = 0; row < logits.rows; ++row) {
+    const auto target = static_cast<int64_t>(targets[0][row]);
+    if (target < 0) continue;
+    const LogSumExp divisor(logits[row], logits.cols);
+    outcomes[0].set(0, row, logits[row][target] - divisor.value, divisor.slack + exp_error(logits[row][target]));
+    for (int64_t col = 0; call.weights && col < logits.cols; ++col) {
+      const double share = std::exp(logits[row][col] - divisor.value);
+      const double one_hot = col == target ? 1 : 0;
+      const double slack = share == 0 ? 0 : share * (divisor.slack + exp_error(logits[row][col]));
+      outcomes[1].set(row, col, weights[0][row] * (share - one_hot),
+                      std::abs(weights[0][row]) * (slack + kFormulaError * one_hot + underflow(DType::F32)));
+    }
+  }
+  return outcomes;
+}
+
+Outcomes twin(const kernel::BestTokens& call, const Reader& read) {
+  const Matrix logits = read(call.logits);
+  Outcome tokens("tokens", call.tokens);
+  Outcome log_probs("log_probs", call.log_probs);
+  for (int64_t row = 0; row < logits.rows; ++row) {
+    const LogSumExp divisor(logits[row], logits.cols);
+    const double* best = std::max_element(logits[row], logits[row] + logits.cols);
+    log_probs.set(0, row, *best - divisor.value, divisor.slack);
+    const double middle = static_cast<double>(logits.cols - 1) / 2;
+    if (std::isnan(divisor.value)) {
+      tokens.set(0, row, middle, middle);
+    } else {
+      tokens.set(0, row, static_cast<double>(best - logits[row]));
+    }
+  }
+  return {tokens, log_probs};
+}
+
+namespace {
+
+struct Size {
+  int64_t rows;
+  int64_t vocabulary;
+  Layout layout;
+};
+
+constexpr std::array<Size, 7> kSizes = {{{1, 1, Layout::Dense},
+                                         {4, 7, Layout::Ragged},
+                                         {70, 259, Layout::Dense},
+                                         {9, 4096, Layout::Padded},
+                                         {3, 49152, Layout::Dense},
+                                         {3, 50257, Layout::Dense},
+                                         {1, 151936, Layout::Dense}}};
+
+TEST_P(KernelTest, TokenLogProbs) {
+  for (const auto [rows, vocabulary, layout] : kSizes) {
+    SCOPED_TRACE(format_text("{} x {}", rows, vocabulary));
+    start_case(layout);
+    std::vector<int32_t> targets(rows);
+    for (int64_t row = 0; row < rows; ++row) {
+      targets[row] = row % 4 == 1 ? -1 : static_cast<int32_t>(random_bits(5, row) % vocabulary);
+    }
+    targets[0] = static_cast<int32_t>(vocabulary - 1);
+    kernel::TokenLogProbs call = {
+        .logits = random(rows, vocabulary, 4), .targets = integers(targets), .log_probs = output(1, rows, DType::F32)};
+    if (rows > 2) write(call.logits, 2, vocabulary / 2, 200);
+    check(call);
+    call.weights = random(1, rows, 1, DType::F32);
+    call.log_probs = output(1, rows, DType::F32);
+    check(call);
+  }
+}
+
+TEST_P(KernelTest, TokenLogProbsOfLogitsThatAreNotFinite) {
+  for (const int64_t vocabulary : {37, 5000}) {
+    start_case(Layout::Dense);
+    const Tensor logits = random(6, vocabulary);
+    write(logits, 0, 3, kNan);
+    write(logits, 1, vocabulary - 1, kNan);
+    write(logits, 2, 20, kInfinity);
+    write(logits.row_range(3, 1).col_range(0, vocabulary - 4), [](int64_t, int64_t) { return -kInfinity; });
+    write(logits, 4, 0, kNan);
+    const Tensor targets = integers({1, 1, 1, static_cast<int32_t>(vocabulary - 2), -1, 1});
+    check(kernel::TokenLogProbs{logits, targets, random(1, 6, 1, DType::F32), output(1, 6, DType::F32)});
+  }
+}
+
+TEST_P(KernelTest, BestTokens) {
+  for (const auto [rows, vocabulary, layout] : kSizes) {
+    SCOPED_TRACE(format_text("{} x {}", rows, vocabulary));
+    start_case(layout);
+    const Tensor logits = random(rows, vocabulary, 4, DType::F32);
+    for (const int64_t tie : {vocabulary / 3, vocabulary / 2, vocabulary - 1}) write(logits, 0, tie, 9);
+    if (rows > 1) write(logits, 1, vocabulary - 1, 200);
+    if (rows > 8) {
+      write(logits, 4, 5, kNan);
+      write(logits, 5, 100, kInfinity);
+      write(logits.row_range(6, 1), [](int64_t, int64_t) { return kNan; });
+      write(logits.row_range(7, 1).col_range(0, 200), [](int64_t, int64_t) { return -kInfinity; });
+    }
+    check(kernel::BestTokens{logits, output(1, rows, DType::I32), output(1, rows, DType::F32)});
+  }
+}
+
+TEST_P(KernelTest, LogitsScratchGrowsWithRows) {
+  expect_scratch_grows_with(2000, [](int64_t rows) {
+    const Tensor floats = shape(1, rows, DType::F32);
+    return kernel::TokenLogProbs{shape(rows, 151936), shape(1, rows, DType::I32), floats, floats};
+  });
+  expect_scratch_grows_with(2000, [](int64_t rows) {
+    return kernel::BestTokens{shape(rows, 151936, DType::F32), shape(1, rows, DType::I32), shape(1, rows, DType::F32)};
+  });
+}
+
+}  // namespace
+}  // namespace ferrule::testing

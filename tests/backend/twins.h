@@ -1,0 +1,90 @@
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <functional>
+#include <vector>
+
+#include "backend/kernel.h"
+
+// A twin computes a kernel's results plainly, in double precision, and says how far off a correct device may be.
+namespace ferrule::testing {
+
+struct Matrix {
+  Matrix(int64_t rows, int64_t cols) : rows(rows), cols(cols), values(rows * cols) {}
+
+  double* operator[](int64_t row) { return values.data() + row * cols; }
+  const double* operator[](int64_t row) const { return values.data() + row * cols; }
+
+  int64_t rows;
+  int64_t cols;
+  std::vector<double> values;
+};
+
+// What a call leaves in one tensor. A device may miss each value by its slack, and then round to the tensor's type.
+struct Outcome {
+  Outcome(const char* name, const Tensor& tensor)
+      : name(name), tensor(tensor), value(tensor.rows, tensor.cols), slack(tensor.rows, tensor.cols) {}
+
+  void set(int64_t row, int64_t col, double exact, double allowed = 0) {
+    value[row][col] = exact;
+    slack[row][col] = allowed;
+  }
+
+  const char* name;
+  Tensor tensor;
+  Matrix value;
+  Matrix slack;
+};
+
+using Outcomes = std::vector<Outcome>;
+// Gives a tensor's values from before the call.
+using Reader = std::function<Matrix(const Tensor&)>;
+
+// The largest relative error of rounding to the type.
+constexpr double roundoff(DType dtype) {
+  if (dtype == DType::BF16) return 0x1p-8;
+  return dtype == DType::F16 ? 0x1p-11 : 0x1p-24;
+}
+
+// The largest absolute error near zero: float16 rounds to its subnormals, and the others may flush theirs.
+constexpr double underflow(DType dtype) { return dtype == DType::F16 ? 0x1p-25 : 0x1p-126; }
+
+// The relative error of a short float32 formula: up to eight operations, or library functions good to a few units.
+constexpr double kFormulaError = 16 * roundoff(DType::F32);
+
+// The error of a float32 sum in any order, relative to the sum of its terms' magnitudes. The roundings add up as a
+// random walk, and each is doubled since tensor cores truncate.
+inline double sum_error(int64_t terms) {
+  return (8 + 2 * std::sqrt(static_cast<double>(terms))) * roundoff(DType::F32);
+}
+
+// The relative error of exp(x) in float32, where x is itself rounded and may be rescaled to base 2.
+inline double exp_error(double x) { return kFormulaError + 4 * std::abs(x) * roundoff(DType::F32); }
+
+Outcomes twin(const kernel::Matmul& call, const Reader& read);
+Outcomes twin(const kernel::Lora& call, const Reader& read);
+Outcomes twin(const kernel::LoraBackward& call, const Reader& read);
+Outcomes twin(const kernel::Zero& call, const Reader& read);
+Outcomes twin(const kernel::Copy& call, const Reader& read);
+Outcomes twin(const kernel::Add& call, const Reader& read);
+Outcomes twin(const kernel::Dropout& call, const Reader& read);
+Outcomes twin(const kernel::SwiGlu& call, const Reader& read);
+Outcomes twin(const kernel::SwiGluBackward& call, const Reader& read);
+Outcomes twin(const kernel::GatherRows& call, const Reader& read);
+Outcomes twin(const kernel::ScatterAddRows& call, const Reader& read);
+Outcomes twin(const kernel::SumRows& call, const Reader& read);
+Outcomes twin(const kernel::AddRmsNorm& call, const Reader& read);
+Outcomes twin(const kernel::AddRmsNormBackward& call, const Reader& read);
+Outcomes twin(const kernel::RopeTable& call, const Reader& read);
+Outcomes twin(const kernel::NormRope& call, const Reader& read);
+Outcomes twin(const kernel::NormRopeBackward& call, const Reader& read);
+Outcomes twin(const kernel::Attention& call, const Reader& read);
+Outcomes twin(const kernel::AttentionBackward& call, const Reader& read);
+Outcomes twin(const kernel::PagedAttention& call, const Reader& read);
+Outcomes twin(const kernel::TokenLogProbs& call, const Reader& read);
+Outcomes twin(const kernel::BestTokens& call, const Reader& read);
+Outcomes twin(const kernel::SumSquares& call, const Reader& read);
+Outcomes twin(const kernel::AdamW& call, const Reader& read);
+
+}  // namespace ferrule::testing
