@@ -1,0 +1,143 @@
+#include "weights/hub.h"
+
+#include <algorithm>
+#include <array>
+#include <set>
+
+#include "core/log.h"
+#include "weights/hub_cache.h"
+#include "weights/hub_client.h"
+#include "weights/safetensors_header.h"
+
+namespace ferrule {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr const char* kAdapterWeightsFile = "adapter_model.safetensors";
+
+// A repository needs one of these to be of any use. They are fetched after the other small files, so that a snapshot
+// that was broken off does not pass for one that has no chat template.
+constexpr std::array<const char*, 3> kEssentialFiles = {"tokenizer.json", "adapter_config.json", "config.json"};
+
+bool is_optional_description(const std::string& name) {
+  static const std::set<std::string_view> kNames = {"generation_config.json", "tokenizer_config.json",
+                                                    "special_tokens_map.json", "chat_template.jinja",
+                                                    "chat_template.json"};
+  return kNames.contains(name) || (name.starts_with("additional_chat_templates/") && name.ends_with(".jinja"));
+}
+
+// The hub's rules for "name" and "org/name".
+bool is_repo_name(const std::string& name) {
+  const auto lacks = [&](const char* text) { return ("/" + name + "/").find(text) == std::string::npos; };
+  return name.size() <= 200 && url_escaped(name, "/") == name && std::ranges::count(name, '/') <= 1 &&
+         std::ranges::all_of(std::array{"~", "//", "--", "..", "/.", "./", "/-", "-/"}, lacks);
+}
+
+RepoId parse_repo_id(const std::string& text) {
+  const size_t at = text.find('@');
+  RepoId repo{text.substr(0, at), at == std::string::npos ? "main" : text.substr(at + 1)};
+  if (!is_repo_name(repo.name) || !stays_in_folder(repo.revision)) {
+    throw InputError("there is no folder '{}', and it is not a hub id such as Qwen/Qwen3-0.6B either", text);
+  }
+  return repo;
+}
+
+std::set<std::string> shards_of(const fs::path& snapshot) {
+  std::set<std::string> shards;
+  for (const auto& [tensor, shard] : read_shard_index(snapshot / kShardIndexFile)) shards.insert(shard);
+  return shards;
+}
+
+bool has_all(const fs::path& snapshot, ModelFiles wanted) {
+  const auto has = [&](const std::string& name) { return fs::exists(snapshot / name); };
+  if (std::ranges::none_of(kEssentialFiles, has)) return false;
+  if (wanted == ModelFiles::Description || has(kWeightsFile)) return true;
+  return has(kShardIndexFile) ? std::ranges::all_of(shards_of(snapshot), has) : has(kAdapterWeightsFile);
+}
+
+// The files to fetch, in order. Shards come later, since only the index knows them.
+std::vector<std::string> choose_files(const RepoId& repo, const RepoListing& listing, ModelFiles wanted) {
+  const auto offered = [&](const char* name) { return std::ranges::find(listing.files, name) != listing.files.end(); };
+  const bool has_model = offered(kWeightsFile) || offered(kShardIndexFile);
+  const bool has_adapter = offered(kAdapterWeightsFile);
+  if (std::ranges::none_of(kEssentialFiles, offered)) {
+    if (!has_model) refuse_missing_weights(repo.name, listing.files);
+    throw InputError("{} has no config.json, so it is not a model in the format of transformers", repo.name);
+  }
+  std::vector<std::string> names;
+  std::ranges::copy_if(listing.files, std::back_inserter(names), is_optional_description);
+  std::ranges::copy_if(kEssentialFiles, std::back_inserter(names), offered);
+  if (wanted == ModelFiles::All) {
+    if (!has_model && offered("adapter_model.bin") && !has_adapter) {
+      throw InputError("{} has its weights in adapter_model.bin, and PyTorch's pickle format is not supported",
+                       repo.name);
+    }
+    if (!has_model && !has_adapter) refuse_missing_weights(repo.name, listing.files);
+    if (has_model) names.emplace_back(offered(kWeightsFile) ? kWeightsFile : kShardIndexFile);
+    if (has_adapter) names.emplace_back(kAdapterWeightsFile);
+  }
+  for (const std::string& name : names) {
+    if (!stays_in_folder(name)) throw Error("the hub lists the file '{}', which would lie outside the cache", name);
+  }
+  return names;
+}
+
+fs::path download(const RepoId& repo, ModelFiles wanted, const DownloadProgress& progress) {
+  const HubSettings settings = HubSettings::from_environment();
+  const HubCache cache(settings, repo);
+  const auto known = cache.known_commit();
+  const bool cached = known && has_all(cache.snapshot(*known), wanted);
+  if (settings.offline) {
+    if (cached) return cache.snapshot(*known);
+    throw InputError("'{}' is neither a folder nor complete in the cache {}; unset HF_HUB_OFFLINE to download it",
+                     repo.name, settings.cache.string());
+  }
+
+  HubClient hub(settings, repo);
+  RepoListing listing;
+  try {
+    listing = hub.list(/*retry=*/!cached);
+  } catch (const Interrupted&) {
+    throw;
+  } catch (const Error& error) {
+    if (cached) {
+      notice("using the cached copy of {}: {}", repo.name, error.what());
+      return cache.snapshot(*known);
+    }
+    if (dynamic_cast<const InputError*>(&error) != nullptr) throw;
+    throw Error("'{}' is neither a folder nor complete in the cache, and the hub is out of reach: {}", repo.name,
+                error.what());
+  }
+
+  fs::path snapshot = cache.snapshot(listing.commit);
+  for (const std::string& name : choose_files(repo, listing, wanted)) {
+    cache.fetch(hub, listing.commit, name, progress);
+    if (name != kShardIndexFile) continue;
+    for (const std::string& shard : shards_of(snapshot)) cache.fetch(hub, listing.commit, shard, progress);
+  }
+  // Last, so that until an update is whole the older snapshot still serves offline.
+  cache.remember_commit(listing.commit);
+  return snapshot;
+}
+
+}  // namespace
+
+fs::path resolve_model(const std::string& folder_or_hub_id, ModelFiles wanted, const DownloadProgress& progress) {
+  std::error_code error;
+  const fs::file_status status = fs::status(folder_or_hub_id, error);
+  if (fs::is_directory(status)) return folder_or_hub_id;
+  if (error == std::errc::permission_denied) throw InputError("cannot open {}: {}", folder_or_hub_id, error.message());
+  if (fs::exists(status)) {
+    throw InputError("{} is a file{}; give the folder that holds config.json and the safetensors files",
+                     folder_or_hub_id, folder_or_hub_id.ends_with(".gguf") ? ", and GGUF is not supported" : "");
+  }
+  try {
+    return download(parse_repo_id(folder_or_hub_id), wanted, progress);
+  } catch (const fs::filesystem_error& failure) {
+    throw Error("cannot use {} in the hub cache: {}; set HF_HOME to a folder that you can write to",
+                failure.path1().string(), failure.code().message());
+  }
+}
+
+}  // namespace ferrule

@@ -1,0 +1,110 @@
+#include "weights/hub_cache.h"
+
+#include <utility>
+
+#include "core/files.h"
+#include "core/log.h"
+
+namespace ferrule {
+namespace {
+
+namespace fs = std::filesystem;
+using Clock = std::chrono::steady_clock;
+
+// A lock's holder may be silent for this many download timeouts: enough for all of its own attempts.
+constexpr int kLockPatience = 12;
+
+std::string folder_name(std::string repo) {
+  if (const size_t slash = repo.find('/'); slash != std::string::npos) repo.replace(slash, 1, "--");
+  return "models--" + repo;
+}
+
+void link_to_blob(const fs::path& blob, const fs::path& link) {
+  fs::create_directories(link.parent_path());
+  fs::remove(link);  // one whose blob was deleted
+  std::error_code error;
+  fs::create_symlink(blob.lexically_relative(link.parent_path()), link, error);
+  // On a disk without links, such as exFAT, huggingface_hub too keeps the file itself in the snapshot.
+  if (error == std::errc::operation_not_permitted || error == std::errc::operation_not_supported) {
+    fs::rename(blob, link);
+  } else if (error) {
+    throw Error("cannot write {}: {}", link.string(), error.message());
+  }
+}
+
+}  // namespace
+
+HubCache::HubCache(const HubSettings& settings, RepoId repo)
+    : settings_(settings), repo_(std::move(repo)), folder_(settings.cache / folder_name(repo_.name)) {}
+
+std::optional<std::string> HubCache::known_commit() const {
+  if (is_commit_hash(repo_.revision)) return repo_.revision;
+  const fs::path reference = folder_ / "refs" / repo_.revision;
+  if (!fs::is_regular_file(reference)) return std::nullopt;
+  std::string commit = read_file(reference);
+  commit.erase(commit.find_last_not_of("\r\n") + 1);
+  return is_commit_hash(commit) ? std::optional(commit) : std::nullopt;
+}
+
+void HubCache::remember_commit(const std::string& commit) const {
+  if (known_commit() == commit) return;
+  const os::File guard = lock("refs", "the revision");
+  const fs::path reference = folder_ / "refs" / repo_.revision;
+  fs::create_directories(reference.parent_path());
+  write_file(reference, commit);
+}
+
+void HubCache::fetch(HubClient& hub, const std::string& commit, const std::string& name,
+                     const DownloadProgress& progress) const {
+  const fs::path link = snapshot(commit) / name;
+  if (fs::exists(link)) return;
+  const RemoteFile file = hub.describe(commit, name);
+  const fs::path blob = folder_ / "blobs" / file.tag;
+  fs::create_directories(blob.parent_path());
+
+  const os::File guard = lock(file.tag, name);
+  if (fs::exists(link)) return;
+  if (!fs::exists(blob) || fs::file_size(blob) != file.size) {
+    const fs::path partial = blob.string() + ".incomplete";
+    hub.download(file, partial, [&](uint64_t done) {
+      if (progress && done < file.size) progress(name, done, file.size);
+    });
+    fs::rename(partial, blob);
+    os::sync_folder(blob.parent_path());
+    if (progress) progress(name, file.size, file.size);
+  }
+  link_to_blob(blob, link);
+}
+
+os::File HubCache::lock(const std::string& tag, const std::string& subject) const {
+  const fs::path path = settings_.cache / ".locks" / folder_.filename() / (tag + ".lock");
+  fs::create_directories(path.parent_path());
+  const Seconds patience = settings_.download_patience * kLockPatience;
+  auto last_change = Clock::now();
+  uint64_t last_bytes = 0;
+  for (bool told = false;; told = true) {
+    // Opened anew each time, since a holder may delete the file as it leaves.
+    if (os::File file(path, os::File::Mode::Append); file.try_lock()) return file;
+    if (!told) notice("waiting for another process that is downloading {} of {}", subject, repo_.name);
+    if (const uint64_t bytes = bytes_on_the_way(tag); bytes != std::exchange(last_bytes, bytes))
+      last_change = Clock::now();
+    if (Clock::now() - last_change > patience) {
+      throw Error("another process holds {} and has downloaded nothing for {:g} s; end it and try again", path.string(),
+                  patience.count());
+    }
+    interruptible_pause(Seconds(0.1));
+  }
+}
+
+// huggingface_hub's partial files are called TAG.RANDOM.incomplete.
+uint64_t HubCache::bytes_on_the_way(const std::string& tag) const {
+  uint64_t bytes = 0;
+  std::error_code gone;
+  for (const auto& entry : fs::directory_iterator(folder_ / "blobs", gone)) {
+    if (!entry.path().filename().string().starts_with(tag)) continue;
+    if (const uint64_t size = entry.file_size(gone); !gone) bytes += size;
+  }
+  return bytes;
+}
+
+}  // namespace ferrule

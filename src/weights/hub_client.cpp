@@ -1,0 +1,272 @@
+#include "weights/hub_client.h"
+
+#include <openssl/evp.h>
+
+#include <algorithm>
+#include <array>
+#include <charconv>
+#include <cstdlib>
+#include <nlohmann/json.hpp>
+#include <optional>
+#include <utility>
+
+#include "core/files.h"
+#include "core/json.h"
+#include "core/log.h"
+
+namespace ferrule {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr int kAttempts = 6;
+constexpr size_t kMaxListingBytes = size_t{64} << 20;
+constexpr size_t kSha1Digits = 40;
+constexpr size_t kSha256Digits = 64;
+
+std::optional<std::string> first_set(std::initializer_list<const char*> variables) {
+  for (const char* variable : variables) {
+    if (auto value = os::environment(variable)) return value;
+  }
+  return std::nullopt;
+}
+
+fs::path expand_home(const std::string& path) {
+  if (!path.starts_with("~/")) return path;
+  const auto home = os::environment("HOME");
+  if (!home) throw InputError("HOME is not set, so there is no place for downloads; set HF_HOME to a folder");
+  return *home + path.substr(1);
+}
+
+bool is_true(const std::optional<std::string>& setting) {
+  std::string word = setting.value_or("");
+  std::ranges::transform(word, word.begin(), [](unsigned char letter) { return std::tolower(letter); });
+  return word == "1" || word == "true" || word == "yes" || word == "on";
+}
+
+// Capped, because every wait must end.
+Seconds patience_from(const char* variable) {
+  const std::string text = os::environment(variable).value_or("10");
+  char* end = nullptr;
+  const double seconds = std::strtod(text.c_str(), &end);
+  if (*end != '\0' || !(seconds > 0)) throw InputError("{} must be a number of seconds, not '{}'", variable, text);
+  return Seconds(std::min(seconds, 600.0));
+}
+
+bool is_hex(std::string_view text, size_t digits) {
+  return text.size() == digits && text.find_first_not_of("0123456789abcdef") == std::string_view::npos;
+}
+
+uint64_t size_or_zero(const fs::path& path) {
+  std::error_code missing;
+  const uint64_t size = fs::file_size(path, missing);
+  return missing ? 0 : size;
+}
+
+// The hub tags a large file with its SHA-256, and a small one with the SHA-1 of its git object. A mirror may have
+// tags of its own, which leaves only the size to check.
+bool matches_tag(const fs::path& path, const RemoteFile& remote) {
+  const bool git_object = is_hex(remote.tag, kSha1Digits);
+  if (!git_object && !is_hex(remote.tag, kSha256Digits)) return true;
+  const auto require = [](int status) {
+    if (status != 1) throw Error("OpenSSL cannot compute a checksum");
+  };
+  const std::unique_ptr<EVP_MD_CTX, decltype(&EVP_MD_CTX_free)> hash(EVP_MD_CTX_new(), EVP_MD_CTX_free);
+  require(hash ? EVP_DigestInit_ex(hash.get(), git_object ? EVP_sha1() : EVP_sha256(), nullptr) : 0);
+  if (git_object) {
+    const std::string prefix = format_text("blob {}", remote.size) + '\0';
+    require(EVP_DigestUpdate(hash.get(), prefix.data(), prefix.size()));
+  }
+  os::File file(path, os::File::Mode::Read);
+  std::vector<std::byte> block(size_t{1} << 20);
+  while (const size_t count = file.read_some(block)) {
+    interruptible_pause(Seconds(0));
+    require(EVP_DigestUpdate(hash.get(), block.data(), count));
+  }
+  std::array<unsigned char, EVP_MAX_MD_SIZE> digest{};
+  unsigned length = 0;
+  require(EVP_DigestFinal_ex(hash.get(), digest.data(), &length));
+  std::string digits;
+  for (unsigned i = 0; i < length; ++i) digits += format_text("{:02x}", digest.at(i));
+  return digits == remote.tag;
+}
+
+RepoListing parse_listing(const std::string& text, const std::string& origin) {
+  try {
+    const Json answer = parse_json(text, origin);
+    RepoListing listing{answer.at("sha").get<std::string>()};
+    if (!is_commit_hash(listing.commit)) throw Error("{} gives '{}' as the commit hash", origin, listing.commit);
+    for (const Json& sibling : answer.at("siblings")) listing.files.push_back(sibling.at("rfilename"));
+    return listing;
+  } catch (const InputError& error) {
+    throw Error("{}; a proxy or a sign-in page may be in the way", error.what());
+  } catch (const Json::exception&) {
+    throw Error("{} lacks the commit hash or the files; check HF_ENDPOINT", origin);
+  }
+}
+
+}  // namespace
+
+HubSettings HubSettings::from_environment() {
+  HubSettings settings;
+  settings.endpoint = os::environment("HF_ENDPOINT").value_or("https://huggingface.co");
+  settings.endpoint.erase(settings.endpoint.find_last_not_of('/') + 1);
+  settings.offline = is_true(first_set({"HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"}));
+  settings.metadata_patience = patience_from("HF_HUB_ETAG_TIMEOUT");
+  settings.download_patience = patience_from("HF_HUB_DOWNLOAD_TIMEOUT");
+
+  const std::string home =
+      os::environment("HF_HOME").value_or(os::environment("XDG_CACHE_HOME").value_or("~/.cache") + "/huggingface");
+  settings.cache = expand_home(first_set({"HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"}).value_or(home + "/hub"));
+
+  if (is_true(os::environment("HF_HUB_DISABLE_IMPLICIT_TOKEN"))) return settings;
+  const std::string token_file = os::environment("HF_TOKEN_PATH").value_or(home + "/token");
+  if (const auto token = first_set({"HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"})) {
+    settings.token = *token;
+  } else if (!token_file.starts_with("~/") || os::environment("HOME")) {
+    if (size_or_zero(expand_home(token_file)) > 0) settings.token = read_file(expand_home(token_file));
+  }
+  // Tokens are visible ASCII; this drops line ends and a byte order mark.
+  std::erase_if(settings.token, [](unsigned char letter) { return letter <= ' ' || letter > '~'; });
+  return settings;
+}
+
+bool is_commit_hash(std::string_view text) { return is_hex(text, kSha1Digits) || is_hex(text, kSha256Digits); }
+
+HubClient::HubClient(const HubSettings& settings, RepoId repo)
+    : settings_(settings), repo_(std::move(repo)), http_(settings.endpoint, settings.token) {}
+
+RepoListing HubClient::list(bool retry) {
+  const std::string origin = format_text("the hub's listing of {}", repo_.name);
+  std::string text;
+  const HttpRequest request{
+      .url = format_text("{}/api/models/{}/revision/{}", settings_.endpoint, repo_.name, url_escaped(repo_.revision)),
+      .patience = settings_.metadata_patience,
+      .receive = [&](const HttpResponse&, std::string_view piece) {
+        text += piece;
+        if (text.size() > kMaxListingBytes) throw Error("{} is larger than {}", origin, format_bytes(kMaxListingBytes));
+      }};
+  const auto attempt = [&] {
+    text.clear();
+    check(http_.send(request), "");
+  };
+  retry ? persist(attempt) : attempt();
+  return parse_listing(text, origin);
+}
+
+RemoteFile HubClient::describe(const std::string& commit, const std::string& name) {
+  // A large file's facts come with the redirect to the storage host, whose own tag is no checksum.
+  const auto has_facts = [](const HttpResponse& response) {
+    return !response.header("x-linked-etag").empty() && !response.header("x-linked-size").empty();
+  };
+  HttpResponse response;
+  persist([&] {
+    response =
+        http_.send({.url = file_url(commit, name), .patience = settings_.metadata_patience, .stop_at = has_facts});
+  });
+  const bool linked = has_facts(response);
+  if (!linked) check(response, name);
+
+  RemoteFile file{name, commit, response.header(response.headers.contains("x-linked-etag") ? "x-linked-etag" : "etag")};
+  if (file.tag.starts_with("W/")) file.tag.erase(0, 2);
+  std::erase(file.tag, '"');
+  if (file.tag.empty() || file.tag.size() > 128 || file.tag.starts_with('.') || url_escaped(file.tag) != file.tag) {
+    throw Error("the hub gives {} of {} the unusable tag '{}'; check HF_ENDPOINT", name, repo_.name, file.tag);
+  }
+  const std::string size = response.header(linked ? "x-linked-size" : "content-length");
+  if (std::from_chars(size.data(), size.data() + size.size(), file.size).ec != std::errc()) {
+    throw Error("the hub does not give the size of {} of {}; check HF_ENDPOINT", name, repo_.name);
+  }
+  return file;
+}
+
+void HubClient::download(const RemoteFile& file, const fs::path& partial,
+                         const std::function<void(uint64_t done)>& progress) {
+  if (size_or_zero(partial) > file.size) fs::remove(partial);
+  const uint64_t needed = file.size - size_or_zero(partial);
+  if (const uint64_t free = fs::space(partial.parent_path()).available; needed > free) {
+    throw Error("{} needs {} more, and the disk of {} has {} free; make room or set HF_HOME to another disk", file.name,
+                format_bytes(needed), settings_.cache.string(), format_bytes(free));
+  }
+  // What an earlier run left may be what is wrong, so a mismatch earns one fresh start.
+  for (int pass = 0; pass < 2; ++pass) {
+    uint64_t furthest = size_or_zero(partial);
+    persist([&] { append_rest(file, partial, progress); },
+            [&] { return std::exchange(furthest, std::max(furthest, size_or_zero(partial))) < size_or_zero(partial); });
+    if (matches_tag(partial, file)) return;
+    fs::remove(partial);
+  }
+  throw Error("{} of {} was downloaded twice, and does not match its checksum {}", file.name, repo_.name, file.tag);
+}
+
+void HubClient::append_rest(const RemoteFile& file, const fs::path& partial,
+                            const std::function<void(uint64_t done)>& progress) {
+  os::File output(partial, os::File::Mode::Append);
+  uint64_t done = output.size();
+  bool started = false;
+  const auto receive = [&](const HttpResponse& response, std::string_view piece) {
+    if (!std::exchange(started, true)) {
+      if (response.status != 206) {  // the server ignored the range, and sends it all
+        fs::resize_file(partial, 0);
+        done = 0;
+      } else if (!response.header("content-range").starts_with(format_text("bytes {}-", done))) {
+        fs::resize_file(partial, 0);
+        throw NetworkError("the hub sent the wrong part of {}", file.name);
+      }
+    }
+    if (piece.size() > file.size - done) throw Error("{} is longer than the {} bytes announced", file.name, file.size);
+    output.write(piece);
+    done += piece.size();
+    progress(done);
+  };
+  if (done < file.size) {
+    progress(done);
+    check(http_.send({file_url(file.commit, file.name), settings_.download_patience, done, receive}), file.name);
+    if (done < file.size) throw NetworkError("{} ended after {} of {} bytes", file.name, done, file.size);
+  }
+  output.sync();
+}
+
+std::string HubClient::file_url(const std::string& commit, const std::string& name) const {
+  return format_text("{}/{}/resolve/{}/{}", settings_.endpoint, repo_.name, commit, url_escaped(name, "/"));
+}
+
+void HubClient::check(const HttpResponse& response, const std::string& file) const {
+  if (response.succeeded()) return;
+  const std::string code = response.header("x-error-code");
+  const char* token_advice = settings_.token.empty() ? "set HF_TOKEN" : "check that your token gives access to it";
+  if (code == "GatedRepo") {
+    throw InputError("{} is gated: accept its terms at {}/{}, and {}", repo_.name, settings_.endpoint, repo_.name,
+                     token_advice);
+  }
+  if (code == "RevisionNotFound") throw InputError("{} has no revision '{}'", repo_.name, repo_.revision);
+  // The hub answers 401 for a repository that does not exist, so as not to reveal private ones.
+  if (file.empty() && (response.status == 401 || response.status == 403 || response.status == 404)) {
+    throw InputError(
+        "'{}' is neither a folder here nor a model at {} (HTTP status {}); check the spelling, and if the model is "
+        "private, {}",
+        repo_.name, settings_.endpoint, response.status, token_advice);
+  }
+  throw Error("cannot get {} of {}: HTTP status {}{}", file.empty() ? "the listing" : file, repo_.name, response.status,
+              code.empty() ? "" : ", " + code);
+}
+
+void HubClient::persist(const std::function<void()>& attempt, const std::function<bool()>& advanced) const {
+  const Seconds first_pause = std::min(Seconds(0.5), settings_.download_patience / 20);
+  for (int failures = 1;; ++failures) {
+    try {
+      attempt();
+      return;
+    } catch (const NetworkError& error) {
+      if (advanced && advanced()) failures = 1;
+      if (failures == kAttempts) {
+        throw NetworkError("{}; gave up after {} attempts. The same command resumes the download", error.what(),
+                           kAttempts);
+      }
+      notice("{}; trying again", error.what());
+    }
+    interruptible_pause(first_pause * (1 << (failures - 1)));
+  }
+}
+
+}  // namespace ferrule

@@ -1,0 +1,68 @@
+#pragma once
+
+#include <filesystem>
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "weights/http_client.h"
+
+// The Hugging Face hub's protocol, for this layer only.
+namespace ferrule {
+
+// What the HF_* variables say.
+struct HubSettings {
+  std::string endpoint;
+  std::filesystem::path cache;
+  std::string token;
+  bool offline = false;
+  Seconds metadata_patience{};
+  Seconds download_patience{};
+
+  static HubSettings from_environment();
+};
+
+struct RepoId {
+  std::string name;  // "org/model"
+  std::string revision;
+};
+
+struct RepoListing {
+  std::string commit;
+  std::vector<std::string> files;
+};
+
+struct RemoteFile {
+  std::string name;
+  std::string commit;
+  std::string tag;  // names the content; safe as a file name
+  uint64_t size = 0;
+};
+
+bool is_commit_hash(std::string_view text);
+
+// Talks about one repository. A call that fails on the network is repeated a few times, with growing pauses.
+class HubClient {
+ public:
+  HubClient(const HubSettings& settings, RepoId repo);
+
+  RepoListing list(bool retry);
+  RemoteFile describe(const std::string& commit, const std::string& name);
+  // Completes `partial`, going on from what it holds, and checks it against the tag.
+  void download(const RemoteFile& file, const std::filesystem::path& partial,
+                const std::function<void(uint64_t done)>& progress);
+
+ private:
+  std::string file_url(const std::string& commit, const std::string& name) const;
+  void check(const HttpResponse& response, const std::string& file) const;
+  // `advanced` says whether a failed attempt still got somewhere, which starts the count anew.
+  void persist(const std::function<void()>& attempt, const std::function<bool()>& advanced = {}) const;
+  void append_rest(const RemoteFile& file, const std::filesystem::path& partial,
+                   const std::function<void(uint64_t done)>& progress);
+
+  const HubSettings& settings_;
+  RepoId repo_;
+  HttpClient http_;
+};
+
+}  // namespace ferrule

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <filesystem>
+#include <map>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "weights/safetensors.h"
+
+// The JSON parts of the safetensors format, for this layer only.
+namespace ferrule {
+
+constexpr const char* kWeightsFile = "model.safetensors";
+constexpr const char* kShardIndexFile = "model.safetensors.index.json";
+
+struct SafetensorsHeader {
+  std::vector<StoredTensor> tensors;
+  std::map<std::string, std::string> metadata;
+};
+
+// Succeeds only if the tensors tile the rest of the file exactly.
+SafetensorsHeader read_safetensors_header(const os::File& file);
+// The bytes that precede the data, when the tensors follow in this order.
+std::string safetensors_header_bytes(std::span<const TensorToWrite* const> tensors,
+                                     const std::map<std::string, std::string>& metadata);
+
+// Each tensor's shard, a path that stays inside the index's folder.
+std::map<std::string, std::string> read_shard_index(const std::filesystem::path& path);
+
+// Whether `name` is a plain relative path, which cannot lead out of the folder it is joined to.
+bool stays_in_folder(std::string_view name);
+
+// Throws the InputError for a model whose files, `names`, include no safetensors weights.
+[[noreturn]] void refuse_missing_weights(std::string_view model, std::span<const std::string> names);
+
+}  // namespace ferrule
