@@ -9,6 +9,7 @@ dependencies:
   - ninja=1
   - ccache=4
   - pkg-config
+  - python=3.13
   - clang-tools=22.1
   - libhwy=1.4
   - pcre2=10.47
