@@ -270,7 +270,7 @@ std::map<std::string, std::string> read_shard_index(const std::filesystem::path&
   if (shards.empty()) throw InputError("{}: 'weight_map' lists no tensors", origin);
   for (const auto& [tensor, shard] : shards) {
     if (!stays_in_folder(shard)) {
-      throw InputError("{}: the shard '{}' of tensor '{}' is not a file inside the folder", origin, shard, tensor);
+      throw InputError("{}: the shard {:?} of tensor '{}' is not a file inside the folder", origin, shard, tensor);
     }
   }
   return shards;

@@ -1,0 +1,147 @@
+"""A Hugging Face hub on loopback: one repository, a second port for its large files, and faults on demand."""
+
+import hashlib
+import json
+import threading
+from collections import defaultdict
+from dataclasses import dataclass
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
+
+REPO = "org/model"
+
+
+@dataclass
+class Request:
+    host: str  # "hub" or "storage"
+    method: str
+    path: str
+    authorization: str | None
+    range: str | None
+
+
+def is_large(name):
+    return name.endswith((".safetensors", ".bin"))
+
+
+def tag_of(name, content):
+    if is_large(name):
+        return hashlib.sha256(content).hexdigest()
+    return hashlib.sha1(b"blob %d\0" % len(content) + content).hexdigest()
+
+
+class Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def log_message(self, *_):
+        pass
+
+    def reply(self, status, body=b"", headers=None, sent=None):
+        self.send_response(status)
+        for name, value in ({"Content-Length": len(body)} | (headers or {})).items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        if self.command != "HEAD":
+            self.wfile.write(body[:sent])
+
+    def do_GET(self):
+        hub = self.server.hub
+        path = unquote(urlsplit(self.path).path)
+        host = "hub" if self.server is hub.servers[0] else "storage"
+        hub.requests.append(Request(host, self.command, path, self.headers["Authorization"], self.headers["Range"]))
+        if host == "storage":
+            self.send_file(path[1:], {"ETag": '"not-a-checksum"'})
+        elif hub.refusal:
+            self.reply(hub.refusal[0], b"no", {"X-Error-Code": hub.refusal[1]})
+        elif path.startswith(f"/api/models/{REPO}/revision/"):
+            self.send_listing(path.split("/revision/")[1])
+        elif path.startswith(f"/{REPO}/resolve/"):
+            self.resolve(path.split("/", 5)[5])
+        elif path.startswith("/small/") and urlsplit(self.path).query == "kept=1":
+            self.send_file(path[7:], {"ETag": f'W/"{hub.tag(path[7:])}"', "X-Repo-Commit": hub.commit})
+        else:
+            self.reply(401, b"no", {"X-Error-Code": "RepoNotFound"})
+
+    do_HEAD = do_GET
+
+    def send_listing(self, revision):
+        hub = self.server.hub
+        if revision not in ("main", "refs/pr/1", hub.commit):
+            self.reply(404, b"no", {"X-Error-Code": "RevisionNotFound"})
+            return
+        listing = {"id": REPO, "sha": hub.commit, "siblings": [{"rfilename": name} for name in hub.files]}
+        self.reply(200, json.dumps(listing).encode())
+
+    def resolve(self, name):
+        hub = self.server.hub
+        headers = {"X-Repo-Commit": hub.commit}
+        if name not in hub.files:
+            self.reply(404, b"no", headers | {"X-Error-Code": "EntryNotFound"})
+            return
+        headers["X-Linked-Etag"] = f'"{hub.tag(name)}"'
+        if is_large(name):
+            headers |= {"Location": f"{hub.storage_url}/{name}", "X-Linked-Size": len(hub.files[name])}
+            self.reply(302, b"moved", headers)
+        else:
+            self.reply(307, b"moved", headers | {"Location": f"/small/{name}?kept=1"})
+
+    def send_file(self, name, headers):
+        hub = self.server.hub
+        content = hub.files[name]
+        fault = hub.faults[name].pop(0) if self.command == "GET" and hub.faults[name] else None
+        if fault == "busy":
+            self.reply(503, b"later")
+            return
+        if fault == "loop":
+            self.reply(302, b"", {"Location": self.path})
+            return
+        if fault == "corrupt":
+            content = bytes([content[0] ^ 1]) + content[1:]
+        if fault == "long":
+            content += b"more"
+        status = 200
+        if self.headers["Range"] and fault != "no range":
+            first = int(self.headers["Range"].removeprefix("bytes=").removesuffix("-"))
+            headers["Content-Range"] = f"bytes {first}-{len(content) - 1}/{len(content)}"
+            status, content = 206, content[first:]
+        half = len(content) // 2
+        self.reply(status, content, headers, sent=half if fault in ("cut", "stall") else None)
+        if fault == "stall":
+            hub.released.wait(60)
+            self.wfile.write(content[half:])
+        self.close_connection = fault == "cut"
+
+
+class Server(ThreadingHTTPServer):
+    def handle_error(self, request, client_address):
+        pass  # clients are killed on purpose
+
+
+class MockHub:
+    def __init__(self, files):
+        self.files = files
+        self.commit = "a" * 40
+        self.tags = {}  # in place of the true ones
+        self.refusal = None  # status and error code, for every request
+        self.faults = defaultdict(list)  # for each file, what goes wrong in its next downloads
+        self.released = threading.Event()  # ends a "stall"
+        self.requests = []
+        self.servers = [Server(("127.0.0.1", 0), Handler) for _ in range(2)]
+        self.url, self.storage_url = (f"http://127.0.0.1:{server.server_port}" for server in self.servers)
+        for server in self.servers:
+            server.hub = self
+            threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+
+    def tag(self, name):
+        return self.tags.get(name) or tag_of(name, self.files[name])
+
+    def downloads(self):
+        """The Range header of each download of a large file."""
+        return [request.range for request in self.requests if (request.host, request.method) == ("storage", "GET")]
+
+    def close(self):
+        self.released.set()
+        for server in self.servers:
+            server.shutdown()
+            server.server_close()
