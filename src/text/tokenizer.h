@@ -26,6 +26,8 @@ class Tokenizer {
   // `add_special_tokens` adds what the model expects around plain text, such as BOS. A rendered chat has its own.
   // Throws InputError if the text is not UTF-8.
   std::vector<int32_t> encode(std::string_view text, bool add_special_tokens) const;
+  // For text that carries on from ids encoded earlier: adds no special tokens and no leading space.
+  std::vector<int32_t> encode_continuation(std::string_view text) const;
   // Keeps special tokens. Ids that have no token give nothing, since an embedding may have spare rows.
   // Bytes that are not UTF-8 become U+FFFD.
   std::string decode(std::span<const int32_t> ids) const;
@@ -34,6 +36,8 @@ class Tokenizer {
   // The largest id plus one.
   size_t size() const;
   std::optional<int32_t> eos_id() const;
+  // What `add_special_tokens` puts before the text.
+  std::span<const int32_t> leading_ids() const;
 
  private:
   friend class StreamDecoder;

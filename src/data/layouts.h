@@ -1,0 +1,32 @@
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "core/json.h"
+#include "data/dataset.h"
+
+namespace ferrule::data {
+
+// A prompt that is not trained and an answer that is. Plain text is an answer without a prompt.
+struct Exchange {
+  std::string prompt;
+  std::string answer;
+};
+
+// What a record says, whatever its layout: exchanges of plain text, or a chat, or neither if it is empty.
+struct Example {
+  std::vector<Exchange> exchanges;
+  std::shared_ptr<const Json> request;  // for the chat template
+  std::vector<size_t> trained_turns;    // indices into its messages
+};
+
+// Throws InputError if the column options contradict each other.
+void check_columns(const DataOptions& options);
+
+// Throws InputError that names the field at fault.
+Example read_example(const Json& record, const DataOptions& options, bool has_chat_template);
+
+}  // namespace ferrule::data

@@ -1,0 +1,23 @@
+#pragma once
+
+#include <cstddef>
+#include <filesystem>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace ferrule::data {
+
+// One record's JSON, not yet parsed.
+struct RawRecord {
+  std::string_view json;
+  size_t line;
+};
+
+// The contents of a data set's file. Throws InputError that names any other format.
+std::string read_record_file(const std::filesystem::path& path);
+
+// Finds the lines of JSON Lines that are not blank, or the elements of a JSON array. `name` starts any InputError.
+std::vector<RawRecord> split_records(std::string_view contents, std::string_view name);
+
+}  // namespace ferrule::data

@@ -1,0 +1,131 @@
+#include "text/chat_template.h"
+
+#include <map>
+#include <nlohmann/json.hpp>
+#include <utility>
+
+#include "core/error.h"
+#include "core/files.h"
+#include "text/jinja/evaluator.h"
+#include "text/jinja/parser.h"
+#include "text/tokenizer_config.h"
+#include "text/unicode.h"
+
+namespace ferrule {
+namespace {
+
+struct Source {
+  std::string origin;
+  std::string text;
+};
+
+class Program {
+ public:
+  explicit Program(const Source& source) : origin_(source.origin) {
+    try {
+      block_ = jinja::parse(source.text);
+    } catch (const InputError& error) {
+      throw InputError("{} {}", origin_, error.what());
+    }
+  }
+
+  std::string render(const Json& variables) const {
+    try {
+      return jinja::render(block_, variables);
+    } catch (const InputError& error) {
+      throw InputError("{} {}", origin_, error.what());
+    }
+  }
+
+ private:
+  std::string origin_;
+  jinja::Block block_;
+};
+
+// Template files, where there are any, replace all of the config's templates.
+std::map<std::string, Source> find_sources(const std::filesystem::path& folder, const text::TokenizerConfig& config) {
+  std::map<std::string, Source> sources;
+  for (const auto& [name, file] :
+       {std::pair("default", "chat_template.jinja"), {"tool_use", "additional_chat_templates/tool_use.jinja"}}) {
+    const std::filesystem::path path = folder / file;
+    if (!std::filesystem::exists(path)) continue;
+    sources[name] = {path.string(), std::string(text::without_byte_order_mark(read_file(path)))};
+  }
+  if (!sources.empty()) return sources;
+  for (const auto& [name, text] : config.chat_templates) {
+    sources[name] = {(folder / "tokenizer_config.json").string() + ": chat_template", text};
+  }
+  return sources;
+}
+
+// As transformers does, since templates allow for a missing field more often than for a null one.
+void drop_null_fields(Json& messages) {
+  if (!messages.is_array()) throw InputError("a chat request needs 'messages', a list");
+  for (Json& message : messages) {
+    if (!message.is_object()) throw InputError("each message must be an object, not {}", message.type_name());
+    for (auto field = message.begin(); field != message.end();)
+      field = field->is_null() ? message.erase(field) : ++field;
+  }
+}
+
+// OpenAI's API holds a tool call's arguments as JSON in a string. Returns whether it found any.
+bool parse_tool_arguments(Json& messages) {
+  bool found = false;
+  for (Json& message : messages) {
+    if (!message.contains("tool_calls")) continue;
+    for (Json& call : message["tool_calls"]) {
+      Json& function = call.contains("function") ? call["function"] : call;
+      if (!function.contains("arguments") || !function["arguments"].is_string()) continue;
+      const auto text = function["arguments"].get<std::string>();
+      function["arguments"] = text.empty() ? Json::object() : parse_json(text, "the arguments of a tool call");
+      found = true;
+    }
+  }
+  return found;
+}
+
+}  // namespace
+
+struct ChatTemplate::Parts {
+  Program standard;
+  std::optional<Program> with_tools;
+  std::map<std::string, std::string> named_tokens;
+};
+
+std::optional<ChatTemplate> ChatTemplate::load(const std::filesystem::path& folder) {
+  const auto config = text::TokenizerConfig::read(folder);
+  const auto sources = find_sources(folder, config);
+  if (sources.empty()) return std::nullopt;
+  if (!sources.contains("default")) {
+    throw InputError("{} has no chat template named 'default'; put one in chat_template.jinja", folder.string());
+  }
+  if (sources.at("default").text.empty()) return std::nullopt;
+  Parts parts{.standard = Program(sources.at("default")), .named_tokens = config.named_tokens};
+  if (sources.contains("tool_use")) parts.with_tools.emplace(sources.at("tool_use"));
+  return ChatTemplate(std::make_unique<Parts>(std::move(parts)));
+}
+
+ChatTemplate::ChatTemplate(std::unique_ptr<const Parts> parts) : parts_(std::move(parts)) {}
+ChatTemplate::ChatTemplate(ChatTemplate&&) noexcept = default;
+ChatTemplate& ChatTemplate::operator=(ChatTemplate&&) noexcept = default;
+ChatTemplate::~ChatTemplate() = default;
+
+std::string ChatTemplate::render(const Json& request) const {
+  if (!request.is_object()) throw InputError("a chat request must be an object with 'messages'");
+  Json variables = {{"tools", nullptr}, {"documents", nullptr}, {"add_generation_prompt", false}};
+  for (const auto& [name, token] : parts_->named_tokens) variables[name] = token;
+  variables.update(request);
+  drop_null_fields(variables["messages"]);
+
+  const bool has_tools = !variables["tools"].is_null();
+  const Program& program = has_tools && parts_->with_tools ? *parts_->with_tools : parts_->standard;
+  try {
+    return program.render(variables);
+  } catch (const InputError&) {
+    // Some templates print arguments that come as a string, and others can only iterate over an object.
+    if (!parse_tool_arguments(variables["messages"])) throw;
+  }
+  return program.render(variables);
+}
+
+}  // namespace ferrule

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <cstddef>
+#include <functional>
+#include <string_view>
+#include <vector>
+
+#include "text/component.h"
+
+namespace ferrule::text {
+
+// Splits text into the words that BPE encodes one by one.
+class PreTokenizer {
+ public:
+  using Sink = std::function<void(std::string_view piece, Place place)>;
+  using Step = std::function<void(std::string_view piece, Place place, const Sink& next)>;
+
+  explicit PreTokenizer(const Json& file);
+
+  // Hands each word to `sink`, in order. None is empty.
+  void split(std::string_view text, Place place, const Sink& sink) const { run(0, text, place, sink); }
+
+ private:
+  void add_steps(const Component& step);
+  void run(size_t step, std::string_view piece, Place place, const Sink& sink) const;
+
+  std::vector<Step> steps_;
+};
+
+}  // namespace ferrule::text

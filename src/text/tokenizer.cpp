@@ -1,0 +1,232 @@
+#include "text/tokenizer.h"
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+#include <unordered_map>
+#include <utility>
+
+#include "core/files.h"
+#include "text/added_tokens.h"
+#include "text/bpe.h"
+#include "text/decoder.h"
+#include "text/normalizer.h"
+#include "text/pre_tokenizer.h"
+#include "text/tokenizer_config.h"
+#include "text/tokenizer_file.h"
+#include "text/unicode.h"
+
+namespace ferrule {
+namespace {
+
+using text::AddedToken;
+using text::Component;
+using text::Place;
+
+constexpr size_t kMaxTextBytes = size_t{256} << 20;
+
+// The ids that the post-processor puts around a text.
+struct Frame {
+  std::vector<int32_t> before;
+  std::vector<int32_t> after;
+};
+
+void apply_template_processing(const Component& step, Frame& frame) {
+  Frame outer;
+  int texts = 0;
+  for (const Json& entry : step.list("single")) {
+    const Component piece(entry, "piece of the post_processor");
+    if (piece.has("Sequence")) {
+      ++texts;
+      continue;
+    }
+    const std::string name = piece.child("SpecialToken").text("id");
+    const Component token = step.child("special_tokens").child(name.c_str());
+    for (const Json& id : token.list("ids")) {
+      if (!id.is_number_integer() || id < 0 || id > text::kMaxTokenId) {
+        throw InputError("the post_processor gives '{}' the bad id {}", name, json_text(id));
+      }
+      (texts == 0 ? outer.before : outer.after).push_back(id.get<int32_t>());
+    }
+  }
+  if (texts != 1) throw step.unsupported("that does not hold the text once");
+  frame.before.insert(frame.before.begin(), outer.before.begin(), outer.before.end());
+  frame.after.insert(frame.after.end(), outer.after.begin(), outer.after.end());
+}
+
+Frame read_frame(const Json& file) {
+  Frame frame;
+  for (const Component& step : Component::steps(file, "post_processor", "processors")) {
+    if (step.type() == "TemplateProcessing") {
+      apply_template_processing(step, frame);
+    } else if (step.type() != "ByteLevel") {  // That one changes only offsets.
+      throw step.unsupported();
+    }
+  }
+  return frame;
+}
+
+// The config's list overrides the file's flags. A token that is only named as special joins if neither has it.
+std::vector<AddedToken> gather_added_tokens(const Component& file, const text::TokenizerConfig& config) {
+  std::vector<AddedToken> tokens;
+  std::unordered_map<std::string, size_t> index_of;
+  const auto gather = [&](const AddedToken& token, bool overrides) {
+    if (token.content.empty()) return;
+    const auto [found, is_new] = index_of.try_emplace(token.content, tokens.size());
+    if (is_new) {
+      tokens.push_back(token);
+    } else if (overrides) {
+      const auto id = tokens[found->second].id;
+      tokens[found->second] = token;
+      tokens[found->second].id = id;
+    }
+  };
+  if (file.has("added_tokens")) {
+    for (const Json& entry : file.list("added_tokens")) gather(AddedToken::read({entry, "added token"}), true);
+  }
+  for (const AddedToken& token : config.added_tokens) gather(token, true);
+  for (const AddedToken& token : config.special_tokens) gather(token, false);
+  return tokens;
+}
+
+}  // namespace
+
+struct Tokenizer::Parts {
+  text::Bpe bpe;
+  text::Normalizer normalizer;
+  text::PreTokenizer pre_tokenizer;
+  text::Decoder decoder;
+  Frame frame;
+  text::Vocabulary added;
+  text::AddedTokenFinder raw_tokens;
+  text::AddedTokenFinder normalized_tokens;
+  std::optional<int32_t> eos_id;
+
+  size_t size() const { return std::max(bpe.vocabulary().size(), added.size()); }
+
+  std::optional<int32_t> id_of(std::string_view token) const {
+    const auto id = added.id_of(token);
+    return id ? id : bpe.vocabulary().id_of(token);
+  }
+
+  void add(const AddedToken& token) {
+    const auto known = bpe.vocabulary().id_of(token.content);
+    const int64_t id = known ? *known : token.id.value_or(static_cast<int64_t>(size()));
+    added.add(token.content, id);
+    if (token.normalized) {
+      normalized_tokens.add(normalizer.apply(token.content, Place::Start), token, static_cast<int32_t>(id));
+    } else {
+      raw_tokens.add(token.content, token, static_cast<int32_t>(id));
+    }
+  }
+
+  void encode(std::string_view input, Place start, std::vector<int32_t>& ids) const {
+    if (input.size() > kMaxTextBytes) {
+      throw InputError("the text has {}; encode at most {} at a time", format_bytes(input.size()),
+                       format_bytes(kMaxTextBytes));
+    }
+    if (const size_t valid = text::valid_utf8_length(input); valid < input.size()) {
+      throw InputError("the text is not UTF-8: byte 0x{:02X} at offset {}; save it as UTF-8",
+                       static_cast<uint8_t>(input[valid]), valid);
+    }
+    text::Bpe::Workspace workspace;
+    const text::PreTokenizer::Sink encode_word = [&](std::string_view word, Place) {
+      bpe.encode(word, workspace, ids);
+    };
+    raw_tokens.split(input, start, ids, [&](std::string_view raw, Place raw_place) {
+      normalized_tokens.split(
+          normalizer.apply(raw, raw_place), raw_place, ids,
+          [&](std::string_view piece, Place place) { pre_tokenizer.split(piece, place, encode_word); });
+    });
+  }
+
+  void decode(int32_t id, text::Decoder::Progress& progress, std::string& output) const {
+    auto token = added.token_of(id);
+    if (!token) token = bpe.vocabulary().token_of(id);
+    if (token) decoder.push(*token, progress, output);
+  }
+};
+
+Tokenizer Tokenizer::load(const std::filesystem::path& folder) {
+  const std::filesystem::path path = folder / "tokenizer.json";
+  if (!std::filesystem::exists(path)) {
+    throw InputError("{} is missing; transformers' save_pretrained writes one from a tokenizer in another format",
+                     path.string());
+  }
+  const auto config = text::TokenizerConfig::read(folder);
+  std::string contents = read_file(path);
+  try {
+    text::Vocabulary vocabulary;
+    text::MergeList merges;
+    const Json json = text::parse_tokenizer_file(std::exchange(contents, {}), vocabulary, merges);
+    const Component file(json, "file");
+    auto parts = std::make_unique<Parts>(Parts{.bpe = {file.child("model"), std::move(vocabulary), merges},
+                                               .normalizer = text::Normalizer(json),
+                                               .pre_tokenizer = text::PreTokenizer(json),
+                                               .decoder = text::Decoder(json),
+                                               .frame = read_frame(json)});
+    for (const AddedToken& token : gather_added_tokens(file, config)) parts->add(token);
+    if (const auto eos = config.named_tokens.find("eos_token"); eos != config.named_tokens.end()) {
+      parts->eos_id = parts->id_of(eos->second);
+    }
+    return Tokenizer(std::move(parts));
+  } catch (const InputError& error) {
+    throw InputError("{}: {}", path.string(), error.what());
+  }
+}
+
+Tokenizer::Tokenizer(std::unique_ptr<const Parts> parts) : parts_(std::move(parts)) {}
+Tokenizer::Tokenizer(Tokenizer&&) noexcept = default;
+Tokenizer& Tokenizer::operator=(Tokenizer&&) noexcept = default;
+Tokenizer::~Tokenizer() = default;
+
+std::vector<int32_t> Tokenizer::encode(std::string_view text, bool add_special_tokens) const {
+  std::vector<int32_t> ids;
+  if (add_special_tokens) ids = parts_->frame.before;
+  parts_->encode(text, Place::Start, ids);
+  if (add_special_tokens) ids.insert(ids.end(), parts_->frame.after.begin(), parts_->frame.after.end());
+  return ids;
+}
+
+std::vector<int32_t> Tokenizer::encode_continuation(std::string_view text) const {
+  std::vector<int32_t> ids;
+  parts_->encode(text, Place::Continuation, ids);
+  return ids;
+}
+
+std::string Tokenizer::decode(std::span<const int32_t> ids) const {
+  std::string output;
+  text::Decoder::Progress progress;
+  for (const int32_t id : ids) parts_->decode(id, progress, output);
+  parts_->decoder.finish(progress, output);
+  return output;
+}
+
+std::optional<int32_t> Tokenizer::id_of(std::string_view token) const { return parts_->id_of(token); }
+size_t Tokenizer::size() const { return parts_->size(); }
+std::optional<int32_t> Tokenizer::eos_id() const { return parts_->eos_id; }
+std::span<const int32_t> Tokenizer::leading_ids() const { return parts_->frame.before; }
+
+struct StreamDecoder::State {
+  const Tokenizer::Parts* parts;
+  text::Decoder::Progress progress;
+};
+
+StreamDecoder::StreamDecoder(const Tokenizer& tokenizer)
+    : state_(std::make_unique<State>(State{.parts = tokenizer.parts_.get()})) {}
+StreamDecoder::StreamDecoder(StreamDecoder&&) noexcept = default;
+StreamDecoder& StreamDecoder::operator=(StreamDecoder&&) noexcept = default;
+StreamDecoder::~StreamDecoder() = default;
+
+std::string StreamDecoder::push(int32_t id) {
+  std::string output;
+  state_->parts->decode(id, state_->progress, output);
+  return output;
+}
+
+std::string StreamDecoder::finish() {
+  std::string output;
+  state_->parts->decoder.finish(state_->progress, output);
+  return output;
+}
+
+}  // namespace ferrule

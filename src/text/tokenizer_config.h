@@ -1,0 +1,22 @@
+#pragma once
+
+#include <filesystem>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "text/added_tokens.h"
+
+namespace ferrule::text {
+
+// What tokenizer_config.json and special_tokens_map.json add to tokenizer.json. Either may be missing.
+struct TokenizerConfig {
+  std::vector<AddedToken> added_tokens;               // with their ids
+  std::vector<AddedToken> special_tokens;             // without ids; most are added tokens already
+  std::map<std::string, std::string> named_tokens;    // "eos_token" and the like
+  std::map<std::string, std::string> chat_templates;  // by name; a single one is "default"
+
+  static TokenizerConfig read(const std::filesystem::path& folder);
+};
+
+}  // namespace ferrule::text
