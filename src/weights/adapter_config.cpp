@@ -131,8 +131,10 @@ void apply_setting(const std::string& key, const Json& value, AdapterConfig& con
   } else if (key == "target_modules" || is_among(kKept, key)) {
     if (!is_off(value)) config.kept.emplace_back(key, json_text(value));
   } else if (!is_plain_lora(key, value)) {
-    throw InputError("{} = {} is not supported, only plain LoRA is; merge the adapter into its model with PEFT instead",
-                     key, excerpt(value));
+    throw InputError(
+        "{} = {} is not supported, only plain LoRA is; merge the adapter into its model with PEFT, or "
+        "remove the setting if it changes nothing",
+        key, excerpt(value));
   }
 }
 
@@ -164,7 +166,8 @@ AdapterConfig AdapterConfig::read(const std::filesystem::path& path) {
     }
     apply_setting("peft_type", settings["peft_type"], config);  // first, since other types have other settings
     for (const auto& [key, value] : settings.items()) {
-      if (!value.is_null()) apply_setting(key, value, config);
+      // Null means "not set", but a guessed rank or alpha would give a wrong scale.
+      if (!value.is_null() || key == "r" || key == "lora_alpha") apply_setting(key, value, config);
     }
   } catch (const InputError& error) {
     throw InputError("{}: {}", path.string(), error.what());

@@ -119,7 +119,8 @@ class Server(ThreadingHTTPServer):
 
 
 class MockHub:
-    def __init__(self, files):
+    def __init__(self, files, tls=None):
+        """With `tls`, an ssl.SSLContext, the hub speaks HTTPS, though its storage does not."""
         self.files = files
         self.commit = "a" * 40
         self.tags = {}  # in place of the true ones
@@ -129,6 +130,9 @@ class MockHub:
         self.requests = []
         self.servers = [Server(("127.0.0.1", 0), Handler) for _ in range(2)]
         self.url, self.storage_url = (f"http://127.0.0.1:{server.server_port}" for server in self.servers)
+        if tls:
+            self.servers[0].socket = tls.wrap_socket(self.servers[0].socket, server_side=True)
+            self.url = self.url.replace("http:", "https:")
         for server in self.servers:
             server.hub = self
             threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()

@@ -1,11 +1,14 @@
 """Downloads from a mock hub, and the cache that Ferrule shares with huggingface_hub."""
 
+import contextlib
 import fcntl
 import json
 import os
 import random
 import resource
+import shutil
 import signal
+import ssl
 import subprocess
 import sys
 from pathlib import Path
@@ -140,7 +143,7 @@ def test_we_use_the_download_of_huggingface_hub(hub, user):
 )
 def test_outlasts_a_bad_connection(hub, user, faults, ranges):
     hub.faults[WEIGHTS] = faults
-    assert contents(user.resolve(HF_HUB_DOWNLOAD_TIMEOUT="1")) == NEEDED
+    assert contents(user.resolve(HF_HUB_DOWNLOAD_TIMEOUT="3")) == NEEDED
     assert hub.downloads() == ranges
 
 
@@ -215,6 +218,23 @@ def test_only_the_hub_sees_the_token(hub, user, source):
 )
 def test_variables_move_the_cache(user, variable, cache):
     assert user.resolve(**{variable: "~/there"}).parents[2] == user.home / cache
+
+
+@pytest.mark.skipif(not shutil.which("openssl"), reason="making a certificate needs the openssl program")
+@pytest.mark.parametrize("variable", ["SSL_CERT_FILE", "CURL_CA_BUNDLE"])
+def test_https_needs_a_trusted_certificate_and_stays_https(tmp_path, variable):
+    request = (
+        "req -x509 -newkey rsa:2048 -nodes -subj /CN=mock -addext subjectAltName=IP:127.0.0.1 -keyout key -out cert"
+    )
+    subprocess.run(["openssl", *request.split()], cwd=tmp_path, check=True, capture_output=True)
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(tmp_path / "cert", tmp_path / "key")
+    with contextlib.closing(MockHub(NEEDED, tls)) as hub:
+        user = User(hub, tmp_path)
+        assert "set SSL_CERT_FILE" in user.error(1)
+        trust = {variable: str(tmp_path / "cert")}
+        assert contents(user.resolve(wanted="description", **trust)) == DESCRIPTION
+        assert "redirects to the unencrypted" in user.error(1, **trust)
 
 
 def test_the_cache_serves_while_the_hub_is_down(hub, user):

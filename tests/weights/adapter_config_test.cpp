@@ -66,6 +66,7 @@ TEST_F(AdapterConfigs, RefusesWhatWouldChangeTheResult) {
 TEST_F(AdapterConfigs, NamesTheFileAndTheBadValue) {
   EXPECT_ERROR(read_with(R"("r":0)"), InputError, path.string() + ": 'r' must be a whole number");
   EXPECT_ERROR(read_with(R"("r":"8")"), InputError, R"('r' must be a number, not "8")");
+  EXPECT_ERROR(read_with(R"("lora_alpha":null)"), InputError, "'lora_alpha' must be a number, not null");
   EXPECT_ERROR(read_with(R"("lora_dropout":1)"), InputError, "'lora_dropout' must be at least 0 and below 1");
   EXPECT_ERROR(read_with(R"("target_modules":[1])"), InputError, "'target_modules' must be");
   EXPECT_ERROR(read_with(R"("rank_pattern":{"q[":4})"), InputError, "the module pattern 'q[' cannot be used");
