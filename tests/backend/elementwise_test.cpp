@@ -15,6 +15,7 @@ Outcomes twin(const kernel::Zero& call, const Reader& /*read*/) { return {Outcom
 Outcomes twin(const kernel::Copy& call, const Reader& read) {
   Outcome out("out", call.out);
   out.value = read(call.x);
+  for (double& value : out.value.values) value = rounded(value, call.out.dtype);
   return {out};
 }
 
@@ -147,6 +148,7 @@ TEST_P(KernelTest, CopyKeepsWhatIsNotFinite) {
   write(x, 0, 1, std::numeric_limits<double>::quiet_NaN());
   write(x, 0, 2, std::numeric_limits<double>::infinity());
   write(x, 0, 39, -std::numeric_limits<double>::infinity());
+  write(x, 0, 3, 1e6);  // past float16's range
   const Tensor narrow = output(1, 40);
   check(kernel::Copy{x, narrow});
   check(kernel::Copy{narrow, output(1, 40, DType::F32)});

@@ -53,14 +53,6 @@ Outcome added_to(const char* name, const Tensor& total, int64_t terms, const Rea
   return outcome;
 }
 
-double rounded(double value, DType dtype) {
-  auto single = static_cast<float>(value);
-  uint32_t stored = 0;
-  convert_floats(&single, DType::F32, &stored, dtype, 1);
-  convert_floats(&stored, dtype, &single, DType::F32, 1);
-  return single;
-}
-
 }  // namespace
 
 Outcomes twin(const kernel::AddRmsNorm& call, const Reader& read) {

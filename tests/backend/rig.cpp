@@ -97,9 +97,7 @@ std::vector<Platform> platforms() {
 
 }  // namespace
 
-INSTANTIATE_TEST_SUITE_P(On, KernelTest, ::testing::ValuesIn(platforms()), [](const auto& test) {
-  return format_text("{}_{}", test.param.device, name_of(test.param.dtype));
-});
+INSTANTIATE_TEST_SUITE_P(On, KernelTest, ::testing::ValuesIn(platforms()), ::testing::PrintToStringParamName());
 
 void KernelTest::SetUp() {
   const auto [entry, is_new] = opened_devices().try_emplace(GetParam().device);

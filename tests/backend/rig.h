@@ -20,6 +20,10 @@ constexpr std::array kLayouts = {Layout::Dense, Layout::Padded, Layout::Ragged};
 struct Platform {
   std::string device;
   DType dtype;
+
+  friend std::ostream& operator<<(std::ostream& stream, const Platform& platform) {
+    return stream << platform.device << '_' << name_of(platform.dtype);
+  }
 };
 
 // Makes tensors on a device, and checks calls on them against their twins. For "cpu" each check covers every

@@ -50,6 +50,14 @@ constexpr double roundoff(DType dtype) {
 // The largest absolute error near zero: float16 rounds to its subnormals, and the others may flush theirs.
 constexpr double underflow(DType dtype) { return dtype == DType::F16 ? 0x1p-25 : 0x1p-126; }
 
+inline double rounded(double value, DType dtype) {
+  auto single = static_cast<float>(value);
+  uint32_t stored = 0;
+  convert_floats(&single, DType::F32, &stored, dtype, 1);
+  convert_floats(&stored, dtype, &single, DType::F32, 1);
+  return single;
+}
+
 // The relative error of a short float32 formula: up to eight operations, or library functions good to a few units.
 constexpr double kFormulaError = 16 * roundoff(DType::F32);
 

@@ -1,12 +1,129 @@
 #include "backend/cpu/cpu_device.h"
 
+#include <hwy/highway.h>
+
+#include <cstring>
+
+#include "backend/cpu/kernels.h"
+#include "backend/cpu/onednn.h"
 #include "backend/open_device.h"
 #include "core/error.h"
+#include "core/os.h"
 
 namespace ferrule {
+namespace cpu {
+namespace {
 
-std::vector<std::string> cpu::simd_targets() { return {}; }
-std::unique_ptr<Device> cpu::open(const Options&) { throw InputError("this build has no CPU kernels"); }
+// Highway's bits for simd_targets().
+std::vector<int64_t> usable_targets() {
+  int64_t supported = hwy::SupportedTargets();
+  // The build has no code of its own for Sapphire Rapids, which has all that Zen 4 has.
+  if ((supported & HWY_AVX3_SPR) != 0) supported |= HWY_AVX3_ZEN4;
+  std::vector<int64_t> targets;
+  for (int64_t rest = supported & HWY_TARGETS; rest != 0; rest &= rest - 1) targets.push_back(rest & -rest);
+  return targets;
+}
+
+int64_t choose_target(const std::string& name) {
+  for (const int64_t target : usable_targets()) {
+    if (name.empty() || name == hwy::TargetName(target)) return target;
+  }
+  throw InputError("the instruction set '{}' is missing from this build or this processor", name);
+}
+
+class CpuDevice final : public Device {
+ public:
+  explicit CpuDevice(const Options& options)
+      : threads_(options.threads), target_(choose_target(options.simd)), library_(open_onednn(options.onednn)) {
+    if (threads_ < 1) throw InputError("the CPU needs at least one thread, not {}", threads_);
+    // The kernels' code as it is paged in, and the pages of its stack that each thread touches.
+    constexpr size_t kCodeBytes = size_t{2} << 20;
+    constexpr size_t kStackBytes = size_t{128} << 10;
+    info_ = {
+        .name = "cpu",
+        .description = format_text("{}, {} thread{}, {}{}", os::processor_name(), threads_, threads_ == 1 ? "" : "s",
+                                   hwy::TargetName(target_), library_ ? ", " + library_->description() : ""),
+        .host_memory = true,
+        .total_bytes = os::total_memory(),
+        .reserve_bytes = kCodeBytes + threads_ * kStackBytes + (library_ ? library_->reserve_bytes() : 0)};
+    // Starts the threads now, while there is room for their stacks.
+    Team{threads_}.for_each(threads_, [](int64_t, int) {});
+  }
+
+  const DeviceInfo& info() const override { return info_; }
+  size_t available_bytes() const override { return os::available_memory(); }
+  size_t used_bytes() const override { return os::resident_memory(); }
+
+  DeviceMemory allocate(size_t bytes) override {
+    // The system may promise pages that it lacks, and then end the process when they are touched.
+    constexpr size_t kWorthAsking = size_t{16} << 20;
+    const bool fits = bytes < kWorthAsking || bytes <= available_bytes();
+    const std::span<std::byte> pages = fits ? os::reserve_pages(std::max<size_t>(bytes, 1)) : std::span<std::byte>();
+    if (pages.empty()) {
+      const size_t available = available_bytes();
+      throw MemoryError(
+          format_text("cannot reserve {} of memory: {} is available", format_bytes(bytes), format_bytes(available)),
+          bytes, available);
+    }
+    return {pages.data(), [pages](std::byte*) { os::release_pages(pages); }};
+  }
+
+  void upload(const Tensor& target, const void* source) override { std::memcpy(target.data, source, target.bytes()); }
+  void download(void* target, const Tensor& source) override { std::memcpy(target, source.data, source.bytes()); }
+
+  size_t scratch_bytes(const Kernel& call) const override {
+    const size_t own = std::visit(
+        [this](const auto& kernel) -> size_t {
+          if constexpr (requires { cpu::scratch_bytes(kernel, 1); }) {
+            return cpu::scratch_bytes(kernel, threads_);
+          } else {
+            return 0;
+          }
+        },
+        call);
+    const auto* product = std::get_if<kernel::Matmul>(&call);
+    return product != nullptr && library_ ? std::max(own, library_->scratch_bytes(*product, threads_)) : own;
+  }
+
+  void run(std::span<const Kernel> calls, std::span<std::byte> scratch) override {
+    hwy::GetChosenTarget().Update(target_);
+    const Team team = {threads_, scratch.data()};
+    for (const Kernel& call : calls) {
+      if (const size_t needed = scratch_bytes(call); needed > scratch.size()) {
+        throw Error("a kernel needs {} of scratch memory, but has {}", format_bytes(needed),
+                    format_bytes(scratch.size()));
+      }
+      const auto* product = std::get_if<kernel::Matmul>(&call);
+      if (product != nullptr && library_ && library_->try_run(*product, team)) continue;
+      std::visit([&](const auto& kernel) { cpu::run(kernel, team); }, call);
+    }
+  }
+
+  std::unique_ptr<Graph> capture(std::span<const Kernel> /*calls*/, std::span<std::byte> /*scratch*/) override {
+    throw CaptureError("the CPU runs kernels directly, and captures no graphs");
+  }
+
+  void synchronize() override {}
+
+ private:
+  int threads_;
+  int64_t target_;
+  std::unique_ptr<ProductLibrary> library_;
+  DeviceInfo info_;
+};
+
+}  // namespace
+
+std::vector<std::string> simd_targets() {
+  std::vector<std::string> names;
+  for (const int64_t target : usable_targets()) names.emplace_back(hwy::TargetName(target));
+  return names;
+}
+
+std::unique_ptr<Device> open(const Options& options) { return std::make_unique<CpuDevice>(options); }
+
+}  // namespace cpu
+
 std::unique_ptr<Device> open_cpu_device(int threads) { return cpu::open({.threads = threads}); }
 
 }  // namespace ferrule

@@ -1,0 +1,12 @@
+#pragma once
+
+#include "backend/cpu/team.h"
+#include "backend/kernels/attention.h"
+
+// Paged attention with at most one new token a sequence, which the cache already holds.
+namespace ferrule::cpu {
+
+void decode_attention(const kernel::PagedAttention& call, const Team& team);
+size_t decode_attention_scratch_bytes(const kernel::PagedAttention& call, int threads);
+
+}  // namespace ferrule::cpu

@@ -1,0 +1,115 @@
+#include <cstring>
+#include <functional>
+
+#include "backend/cpu/kernels.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "backend/cpu/elementwise.cpp"
+#include <hwy/foreach_target.h>
+
+#include "backend/cpu/vectors-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace ferrule::cpu::HWY_NAMESPACE {
+namespace {
+
+void copy_range(const kernel::Copy& call, int64_t row, int64_t first, int64_t end) {
+  const Row x(call.x, row);
+  const Row out(call.out, row);
+  for (int64_t i = first; i < end; i += kLanes) out.store(i, x.load(i));
+}
+
+void add_range(const kernel::Add& call, int64_t row, int64_t first, int64_t end) {
+  const Row a(call.a, row);
+  const Row b(call.b, row);
+  const Row out(call.out, row);
+  for (int64_t i = first; i < end; i += kLanes) out.store(i, hn::Add(a.load(i), b.load(i)));
+}
+
+void dropout_range(const kernel::Dropout& call, int64_t row, int64_t first, int64_t end) {
+  const Row x(call.x, row);
+  const Row out(call.out, row);
+  const int32_t key = call.row_keys.as<int32_t>()[row];
+  const Floats scale = splat(1 / (1 - call.probability));
+  for (int64_t i = first; i < end; i += kLanes) {
+    HWY_ALIGN std::array<int32_t, kLanes> kept{};
+    for (int64_t lane = 0; lane < kLanes; ++lane) {
+      kept[lane] = -static_cast<int32_t>(kernel::dropout_keeps(key, call.site, i + lane, call.probability));
+    }
+    const Floats mask = hn::BitCast(kFloats, hn::Load(hn::RebindToSigned<FloatTag>(), kept.data()));
+    out.store(i, hn::And(mask, hn::Mul(x.load(i), scale)));
+  }
+}
+
+HWY_INLINE Floats sigmoid(Floats x) {
+  const Floats small = hn::Exp(kFloats, hn::Neg(hn::Abs(x)));
+  return hn::Div(hn::IfNegativeThenElse(x, small, splat(1)), hn::Add(splat(1), small));
+}
+
+void swiglu_range(const kernel::SwiGlu& call, int64_t row, int64_t first, int64_t end) {
+  const Row out(call.out, row);
+  const Row gates(call.gate_up, row, 0, out.size());
+  const Row ups(call.gate_up, row, out.size(), out.size());
+  for (int64_t i = first; i < end; i += kLanes) {
+    const Floats gate = gates.load(i);
+    out.store(i, hn::Mul(hn::Mul(gate, sigmoid(gate)), ups.load(i)));
+  }
+}
+
+void swiglu_backward_range(const kernel::SwiGluBackward& call, int64_t row, int64_t first, int64_t end) {
+  const Row dout(call.dout, row);
+  const Row gates(call.gate_up, row, 0, dout.size());
+  const Row ups(call.gate_up, row, dout.size(), dout.size());
+  const Row dgates(call.dgate_up, row, 0, dout.size());
+  const Row dups(call.dgate_up, row, dout.size(), dout.size());
+  for (int64_t i = first; i < end; i += kLanes) {
+    const Floats gate = gates.load(i);
+    const Floats open = sigmoid(gate);
+    const Floats passed = hn::Mul(dout.load(i), open);
+    const Floats slope = hn::MulAdd(gate, hn::Sub(splat(1), open), splat(1));
+    dgates.store(i, hn::Mul(hn::Mul(passed, ups.load(i)), slope));
+    dups.store(i, hn::Mul(passed, gate));
+  }
+}
+
+}  // namespace
+}  // namespace ferrule::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace ferrule::cpu {
+
+HWY_EXPORT(copy_range);
+HWY_EXPORT(add_range);
+HWY_EXPORT(dropout_range);
+HWY_EXPORT(swiglu_range);
+HWY_EXPORT(swiglu_backward_range);
+
+void run(const kernel::Zero& call, const Team& team) {
+  team.for_each_range(call.out, [&](int64_t row, int64_t first, int64_t end) {
+    std::memset(call.out.address(row, first), 0, (end - first) * size_of(call.out.dtype));
+  });
+}
+
+void run(const kernel::Copy& call, const Team& team) {
+  team.for_each_range(call.out, std::bind_front(HWY_DYNAMIC_POINTER(copy_range), call));
+}
+
+void run(const kernel::Add& call, const Team& team) {
+  team.for_each_range(call.out, std::bind_front(HWY_DYNAMIC_POINTER(add_range), call));
+}
+
+void run(const kernel::Dropout& call, const Team& team) {
+  team.for_each_range(call.out, std::bind_front(HWY_DYNAMIC_POINTER(dropout_range), call));
+}
+
+void run(const kernel::SwiGlu& call, const Team& team) {
+  team.for_each_range(call.out, std::bind_front(HWY_DYNAMIC_POINTER(swiglu_range), call));
+}
+
+void run(const kernel::SwiGluBackward& call, const Team& team) {
+  team.for_each_range(call.dout, std::bind_front(HWY_DYNAMIC_POINTER(swiglu_backward_range), call));
+}
+
+}  // namespace ferrule::cpu
+#endif

@@ -1,0 +1,50 @@
+#pragma once
+
+#include "backend/cpu/team.h"
+#include "backend/kernel.h"
+
+// The CPU's own kernels. Those without a scratch_bytes() need no scratch.
+namespace ferrule::cpu {
+
+void run(const kernel::Matmul& call, const Team& team);
+size_t scratch_bytes(const kernel::Matmul& call, int threads);
+void run(const kernel::Lora& call, const Team& team);
+size_t scratch_bytes(const kernel::Lora& call, int threads);
+void run(const kernel::LoraBackward& call, const Team& team);
+size_t scratch_bytes(const kernel::LoraBackward& call, int threads);
+
+void run(const kernel::Zero& call, const Team& team);
+void run(const kernel::Copy& call, const Team& team);
+void run(const kernel::Add& call, const Team& team);
+void run(const kernel::Dropout& call, const Team& team);
+void run(const kernel::SwiGlu& call, const Team& team);
+void run(const kernel::SwiGluBackward& call, const Team& team);
+
+void run(const kernel::GatherRows& call, const Team& team);
+void run(const kernel::ScatterAddRows& call, const Team& team);
+void run(const kernel::SumRows& call, const Team& team);
+
+void run(const kernel::AddRmsNorm& call, const Team& team);
+void run(const kernel::AddRmsNormBackward& call, const Team& team);
+size_t scratch_bytes(const kernel::AddRmsNormBackward& call, int threads);
+
+void run(const kernel::RopeTable& call, const Team& team);
+void run(const kernel::NormRope& call, const Team& team);
+void run(const kernel::NormRopeBackward& call, const Team& team);
+size_t scratch_bytes(const kernel::NormRopeBackward& call, int threads);
+
+void run(const kernel::Attention& call, const Team& team);
+size_t scratch_bytes(const kernel::Attention& call, int threads);
+void run(const kernel::AttentionBackward& call, const Team& team);
+size_t scratch_bytes(const kernel::AttentionBackward& call, int threads);
+void run(const kernel::PagedAttention& call, const Team& team);
+size_t scratch_bytes(const kernel::PagedAttention& call, int threads);
+
+void run(const kernel::TokenLogProbs& call, const Team& team);
+void run(const kernel::BestTokens& call, const Team& team);
+
+void run(const kernel::SumSquares& call, const Team& team);
+size_t scratch_bytes(const kernel::SumSquares& call, int threads);
+void run(const kernel::AdamW& call, const Team& team);
+
+}  // namespace ferrule::cpu

@@ -1,0 +1,141 @@
+#include "backend/cpu/few_rows.h"
+#include "backend/cpu/kernels.h"
+#include "backend/cpu/tiles.h"
+#include "backend/lora_products.h"
+
+// A task owns a block of c. It packs a piece of b that fits the second-level cache, runs all its rows of a past it,
+// and goes on to the next piece of the depth. Each sum keeps one order, whatever the blocks and threads.
+namespace ferrule::cpu {
+namespace {
+
+constexpr int64_t kPieceWords = 256;
+constexpr int64_t kBlockCols = 256;
+constexpr int64_t kBlockRows = 1056;
+// Shallow products take wider blocks, so as to run along the rows of c.
+constexpr int64_t kWidestBlock = 1024;
+// The rows of a that are made ready at once. A transposed a comes in longer runs.
+constexpr int64_t kStripRows = 24;
+constexpr int64_t kTransposedStripRows = 96;
+
+int64_t depth_of(const kernel::Matmul& call) { return call.transpose_a ? call.a.rows : call.a.cols; }
+
+struct Buffers {
+  Buffers(Carver& carver, const kernel::Matmul& call) {
+    const int64_t words = padded(std::min(kPieceWords, depth_of(call)));
+    const int64_t cols = padded(std::min(kWidestBlock, call.c.cols));
+    const int64_t rows = std::min(kBlockRows, call.c.rows);
+    const int64_t strip = std::min(kTransposedStripRows, rows);
+    left = carver.take<float>(padded(strip) * words);
+    right = carver.take<float>(std::min(kPieceWords * kBlockCols, words * cols));
+    sums = carver.take<float>(std::max(strip * cols, rows * std::min(kBlockCols, cols)));
+  }
+
+  float* left;
+  float* right;
+  float* sums;
+};
+
+void multiply_block(const kernel::Matmul& call, Range rows, Range cols, const Buffers& buffers) {
+  const bool pairs = multiplies_pairs(call.a.dtype);
+  const int64_t depth = depth_of(call);
+  const int64_t piece = pairs ? 2 * kPieceWords : kPieceWords;
+  const int64_t strip = call.transpose_a ? kTransposedStripRows : kStripRows;
+  const Tensor block = {reinterpret_cast<std::byte*>(buffers.sums), DType::F32, rows.size(), cols.size(),
+                        padded(cols.size())};
+  const Finish how = {call.alpha, call.accumulate, call.bias ? call.bias.col_range(cols.first, cols.size()) : Tensor()};
+  for (int64_t done = 0; done < depth; done += piece) {
+    const int64_t length = std::min(piece, depth - done);
+    const Panels right = {buffers.right, cols.size(), words_in(length, pairs), pairs};
+    if (call.transpose_b) {
+      pack_transposed(call.b.row_range(cols.first, cols.size()).col_range(done, length), right);
+    } else {
+      pack(call.b.row_range(done, length).col_range(cols.first, cols.size()), right);
+    }
+    for (int64_t row = rows.first; row < rows.end; row += strip) {
+      const int64_t height = std::min(strip, rows.end - row);
+      const Lines left =
+          call.transpose_a
+              ? lines_of_transposed(call.a.row_range(done, length).col_range(row, height), pairs, buffers.left)
+              : lines_of(call.a.row_range(row, height).col_range(done, length), pairs, buffers.left);
+      // With one piece no sums outlast their strip.
+      const Tensor sums = block.row_range(depth <= piece ? 0 : row - rows.first, height);
+      multiply(left, right, right.words, sums, done > 0);
+      if (done + length == depth) finish(sums, call.c.row_range(row, height).col_range(cols.first, cols.size()), how);
+    }
+  }
+}
+
+struct Grid {
+  int64_t rows;
+  int64_t cols;
+};
+
+// Blocks as large as the buffers allow, since each packs b anew, but enough of them to load the threads evenly.
+Grid choose_grid(const kernel::Matmul& call, int threads) {
+  const int64_t words = words_in(depth_of(call), multiplies_pairs(call.a.dtype));
+  const int64_t widest = std::clamp(kPieceWords / words * kBlockCols, kBlockCols, kWidestBlock);
+  Grid grid = {ceil_div(call.c.rows, kBlockRows), ceil_div(call.c.cols, widest)};
+  constexpr int64_t kLeastTaskProducts = 1 << 19;
+  const int64_t most_tasks = std::min<int64_t>(call.c.count() * words / kLeastTaskProducts, int64_t{8} * threads);
+  while (grid.rows * grid.cols < most_tasks && grid.rows * grid.cols % threads != 0) {
+    const int64_t height = call.c.rows / grid.rows;
+    const int64_t width = call.c.cols / grid.cols;
+    if (width > kPanelStep && (width > height || height < 2 * kStripRows)) {
+      ++grid.cols;
+    } else if (height >= 2 * kStripRows) {
+      ++grid.rows;
+    } else {
+      break;
+    }
+  }
+  return grid;
+}
+
+struct LowGradient {
+  LowGradient(Carver& carver, const kernel::LoraBackward& call)
+      : dlow(carver.take(call.low.dtype, call.low.rows, call.low.cols)) {}
+
+  Tensor dlow;
+};
+
+size_t largest_scratch(const std::vector<kernel::Matmul>& products, int threads) {
+  size_t bytes = 0;
+  for (const kernel::Matmul& product : products) bytes = std::max(bytes, scratch_bytes(product, threads));
+  return bytes;
+}
+
+}  // namespace
+
+size_t scratch_bytes(const kernel::Matmul& call, int threads) {
+  const size_t blocks = threads * bytes_of<Buffers>(call);
+  if (!call.transpose_b) return blocks;
+  return std::max(blocks, few_rows_scratch_bytes(std::min(call.a.rows, kFewRows), call.a.cols, threads));
+}
+
+void run(const kernel::Matmul& call, const Team& team) {
+  if (call.transpose_b && call.a.rows <= kFewRows) return multiply_few_rows(call, team);
+  const Grid grid = choose_grid(call, team.threads);
+  team.for_each(grid.rows * grid.cols, [&](int64_t task, int thread) {
+    multiply_block(call, share(call.c.rows, grid.rows, task % grid.rows, kStripRows),
+                   share(call.c.cols, grid.cols, task / grid.rows, kPanelStep), team.buffers<Buffers>(thread, call));
+  });
+}
+
+size_t scratch_bytes(const kernel::Lora& call, int threads) { return largest_scratch(as_products(call), threads); }
+
+void run(const kernel::Lora& call, const Team& team) {
+  for (const kernel::Matmul& product : as_products(call)) run(product, team);
+}
+
+size_t scratch_bytes(const kernel::LoraBackward& call, int threads) {
+  return bytes_of<LowGradient>(call) + largest_scratch(as_products(call, call.low), threads);
+}
+
+void run(const kernel::LoraBackward& call, const Team& team) {
+  const Team workers = team.after(bytes_of<LowGradient>(call));
+  for (const kernel::Matmul& product : as_products(call, team.buffers<LowGradient>(0, call).dlow)) {
+    run(product, workers);
+  }
+}
+
+}  // namespace ferrule::cpu

@@ -1,0 +1,28 @@
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "backend/cpu/cpu_device.h"
+#include "backend/cpu/team.h"
+#include "backend/kernels/matmul.h"
+
+namespace ferrule::cpu {
+
+// Another library's matrix products, for those that it does better than our tiles.
+class ProductLibrary {
+ public:
+  virtual ~ProductLibrary() = default;
+
+  virtual std::string description() const = 0;
+  // Its generated code and its cache of it.
+  virtual size_t reserve_bytes() const = 0;
+  virtual size_t scratch_bytes(const kernel::Matmul& call, int threads) const = 0;
+  // Does nothing and returns false if the product is better left to us.
+  virtual bool try_run(const kernel::Matmul& call, const Team& team) = 0;
+};
+
+// Null if the build lacks oneDNN, or it would take no product on this processor.
+std::unique_ptr<ProductLibrary> open_onednn(OneDnnUse use);
+
+}  // namespace ferrule::cpu

@@ -1,0 +1,103 @@
+#include "backend/cpu/softmax.h"
+
+#include <cmath>
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "backend/cpu/softmax.cpp"
+#include <hwy/foreach_target.h>
+
+#include "backend/cpu/vectors-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace ferrule::cpu::HWY_NAMESPACE {
+namespace {
+
+// The columns of a tile that one row sees.
+HWY_INLINE Range seen_by(const ScoreTile& tile, int64_t row) {
+  const Range keys = visible_keys({tile.first_query + row, tile.first_query + row + 1}, tile.window);
+  return {std::max<int64_t>(0, keys.first - tile.first_key), std::min(tile.scores.cols, keys.end - tile.first_key)};
+}
+
+// `values` for the columns from `col` on that are seen, and `others` for the rest.
+HWY_INLINE Floats where_seen(Range seen, int64_t col, Floats values, Floats others) {
+  if (HWY_LIKELY(col >= seen.first && col + kLanes <= seen.end)) return values;
+  const auto before = hn::FirstN(kFloats, std::max<int64_t>(0, std::min(kLanes, seen.first - col)));
+  const auto until = hn::FirstN(kFloats, std::max<int64_t>(0, std::min(kLanes, seen.end - col)));
+  return hn::IfThenElse(hn::AndNot(before, until), values, others);
+}
+
+void advance_rows(const ScoreTile tile, RunningSoftmax* softmax, const Tensor weights, const Tensor sums) {
+  const Floats scale = splat(tile.scale);
+  for (int64_t row = 0; row < tile.scores.rows; ++row) {
+    const Range seen = seen_by(tile, row);
+    const float* scores = tile.scores.as<float>(row);
+    RunningSoftmax& running = softmax[row];
+    Floats peaks = splat(running.largest);
+    for (int64_t col = 0; col < seen.end; col += kLanes) {
+      peaks = hn::Max(peaks, where_seen(seen, col, hn::Mul(hn::Load(kFloats, scores + col), scale), peaks));
+    }
+    const float largest = hn::ReduceMax(kFloats, peaks);
+    if (largest > running.largest && running.divisor != 0) {
+      const float shrink = std::exp(running.largest - largest);
+      running.divisor *= shrink;
+      float* earlier = sums.as<float>(row);
+      for (int64_t col = 0; col < sums.cols; col += kLanes) {
+        hn::Store(hn::Mul(hn::Load(kFloats, earlier + col), splat(shrink)), kFloats, earlier + col);
+      }
+    }
+    const Row target(weights, row, 0, weights.stride);
+    Floats total = zeros();
+    for (int64_t col = 0; col < tile.scores.cols; col += kLanes) {
+      const Floats excess = hn::Sub(hn::Mul(hn::Load(kFloats, scores + col), scale), splat(largest));
+      const Floats weight = where_seen(seen, col, exp_or_nan(excess), zeros());
+      total = hn::Add(total, weight);
+      target.store(col, weight);
+    }
+    running = {largest, running.divisor + sum_of(total)};
+  }
+}
+
+void backward_rows(const ScoreTile tile, const SoftmaxGradient gradient) {
+  const Floats scale = splat(tile.scale);
+  for (int64_t row = 0; row < tile.scores.rows; ++row) {
+    const Range seen = seen_by(tile, row);
+    const float* scores = tile.scores.as<float>(row);
+    const float* dweights = gradient.dweights.as<float>(row);
+    const Floats mean = splat(dot(Row(gradient.dout, row), Row(gradient.out, row)));
+    const Floats log_divisor = splat(gradient.log_sum_exp[row]);
+    const Row weights(gradient.weights, row);
+    const Row dscores(gradient.dscores, row);
+    int64_t col = 0;
+    for (; col < seen.end; col += kLanes) {
+      const Floats weight = exp_or_nan(hn::Sub(hn::Mul(hn::Load(kFloats, scores + col), scale), log_divisor));
+      const Floats dscore = hn::Mul(hn::Mul(weight, scale), hn::Sub(hn::Load(kFloats, dweights + col), mean));
+      weights.store(col, where_seen(seen, col, weight, zeros()));
+      dscores.store(col, where_seen(seen, col, dscore, zeros()));
+    }
+    for (; col < weights.size(); col += kLanes) {
+      weights.store(col, zeros());
+      dscores.store(col, zeros());
+    }
+  }
+}
+
+}  // namespace
+}  // namespace ferrule::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace ferrule::cpu {
+
+HWY_EXPORT(advance_rows);
+HWY_EXPORT(backward_rows);
+
+void advance_softmax(const ScoreTile& tile, RunningSoftmax* softmax, const Tensor& weights, const Tensor& sums) {
+  HWY_DYNAMIC_POINTER(advance_rows)(tile, softmax, weights, sums);
+}
+
+void softmax_backward(const ScoreTile& tile, const SoftmaxGradient& gradient) {
+  HWY_DYNAMIC_POINTER(backward_rows)(tile, gradient);
+}
+
+}  // namespace ferrule::cpu
+#endif

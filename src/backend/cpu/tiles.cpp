@@ -1,0 +1,281 @@
+#include "backend/cpu/tiles.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "backend/cpu/tiles.cpp"
+#include <hwy/foreach_target.h>
+
+#include "backend/cpu/words-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace ferrule::cpu::HWY_NAMESPACE {
+namespace {
+
+constexpr int kPanelVectors = kHas32Registers ? 4 : 2;
+constexpr int64_t kPanelCols = kPanelVectors * kLanes;
+static_assert(kPanelStep % kPanelCols == 0 && kVectorStep % kLanes == 0);
+
+bool has_pairs() { return kHasPairs; }
+
+// The panel that starts at a column. The last may be narrower.
+struct Panel {
+  HWY_INLINE Panel(const Panels& panels, int64_t col)
+      : width(std::min(kPanelCols, round_up(panels.cols - col, kLanes))),
+        data(panels.data + col * panels.words + panels.first_word * width) {}
+
+  int64_t width;
+  float* data;
+};
+
+// The words from `word` on of one row, and zeros past its end.
+HWY_INLINE Floats load_along(const Tensor& source, int64_t row, int64_t word, bool pairs) {
+  if (!pairs) return Row(source, row).load(word);
+  const std::byte* first = source.address(row) + word * 4;
+  const int64_t bytes = source.cols * 2 - word * 4;
+  return HWY_LIKELY(bytes >= kLanes * 4) ? load_vector(first, DType::F32) : load_part(first, DType::F32, bytes);
+}
+
+// One word of each column.
+class Across {
+ public:
+  HWY_INLINE Across(const Tensor& source, int64_t word, bool pairs)
+      : even_(source, pairs ? 2 * word : word),
+        odd_(pairs && 2 * word + 1 < source.rows ? source : Tensor(), 2 * word + 1),
+        pairs_(kHasPairs && pairs) {}
+
+  HWY_INLINE Floats load(int64_t col) const {
+    if (!pairs_) return even_.load(col);
+    // A widened bfloat16 is its bits in the upper half.
+    const hn::RebindToUnsigned<FloatTag> bits;
+    const Floats lower = hn::BitCast(kFloats, hn::ShiftRight<16>(hn::BitCast(bits, even_.load(col))));
+    return odd_ ? hn::Or(lower, odd_.load(col)) : lower;
+  }
+
+ private:
+  Row even_;
+  Row odd_;
+  bool pairs_;
+};
+
+void copy_along(const Tensor source, bool pairs, float* target, int64_t step) {
+  const int64_t words = words_in(source.cols, pairs);
+  for (int64_t row = 0; row < source.rows; ++row) {
+    for (int64_t word = 0; word < words; word += kLanes) {
+      hn::Store(load_along(source, row, word, pairs), kFloats, target + row * step + word);
+    }
+  }
+}
+
+void copy_across(const Tensor source, bool pairs, float* target, int64_t step) {
+  for (int64_t word = 0; word < words_in(source.rows, pairs); ++word) {
+    const Across across(source, word, pairs);
+    for (int64_t col = 0; col < source.cols; col += kLanes)
+      hn::Store(across.load(col), kFloats, target + word * step + col);
+  }
+}
+
+void pack_across(const Tensor source, const Panels panels) {
+  for (int64_t word = 0; word < words_in(source.rows, panels.pairs); ++word) {
+    const Across across(source, word, panels.pairs);
+    for (int64_t first = 0; first < source.cols; first += kPanelCols) {
+      const Panel panel(panels, first);
+      for (int64_t col = 0; col < std::min(kPanelCols, source.cols - first); col += kLanes) {
+        hn::Store(across.load(first + col), kFloats, panel.data + word * panel.width + col);
+      }
+    }
+  }
+}
+
+using Square = std::array<Floats, kLanes>;
+
+// Interleaving the two halves log2(lanes) times transposes a square.
+HWY_INLINE void transpose(Square& square) {
+  HWY_UNROLL(4)
+  for (size_t round = 0; round < hwy::CeilLog2(kLanes); ++round) {
+    Square next;
+    HWY_UNROLL(8)
+    for (int64_t i = 0; i < kLanes / 2; ++i) {
+      next[2 * i] = hn::InterleaveWholeLower(kFloats, square[i], square[i + kLanes / 2]);
+      next[2 * i + 1] = hn::InterleaveWholeUpper(kFloats, square[i], square[i + kLanes / 2]);
+    }
+    square = next;
+  }
+}
+
+void pack_along(const Tensor source, const Panels panels) {
+  const int64_t words = words_in(source.cols, panels.pairs);
+  for (int64_t col = 0; col < source.rows; col += kLanes) {
+    const Panel panel(panels, col - col % kPanelCols);
+    for (int64_t word = 0; word < words; word += kLanes) {
+      Square square;
+      for (int64_t i = 0; i < kLanes; ++i) {
+        square[i] = col + i < source.rows ? load_along(source, col + i, word, panels.pairs) : zeros();
+      }
+      transpose(square);
+      float* target = panel.data + word * panel.width + col % kPanelCols;
+      HWY_UNROLL(16)
+      for (int64_t i = 0; i < kLanes; ++i) {
+        if (word + i < words) hn::Store(square[i], kFloats, target + i * panel.width);
+      }
+    }
+  }
+}
+
+struct Tile {
+  Lines left;
+  int64_t rows;
+  const float* right;
+  int64_t right_step;
+  int64_t words;
+  float* sums;
+  int64_t sums_step;
+  bool accumulate;
+};
+
+// The sums stay in registers over the whole depth. Rows past tile.rows repeat the last one, and are dropped.
+template <bool kPairs, int kRows, int kVectors>
+HWY_NOINLINE void multiply_tile(const Tile& tile) {
+  std::array<const std::byte*, kRows> lines{};
+  std::array<std::array<Floats, kVectors>, kRows> sums;
+  HWY_UNROLL(8)
+  for (int row = 0; row < kRows; ++row) {
+    lines[row] = tile.left.data + std::min<int64_t>(row, tile.rows - 1) * tile.left.row_step;
+    HWY_UNROLL(4)
+    for (int i = 0; i < kVectors; ++i) sums[row][i] = zeros();
+  }
+  const float* right = tile.right;
+  const int64_t right_step = tile.right_step;
+  const int64_t word_step = tile.left.word_step;
+  const int64_t end = tile.words * word_step;
+  int64_t offset = 0;
+  do {
+    std::array<Floats, kVectors> columns;
+    HWY_UNROLL(4)
+    for (int i = 0; i < kVectors; ++i) columns[i] = hn::Load(kFloats, right + i * kLanes);
+    HWY_UNROLL(8)
+    for (int row = 0; row < kRows; ++row) {
+      float word = 0;
+      std::memcpy(&word, lines[row] + offset, sizeof(word));
+      const Floats factor = splat(word);
+      HWY_UNROLL(4)
+      for (int i = 0; i < kVectors; ++i) sums[row][i] = multiply_add<kPairs>(factor, columns[i], sums[row][i]);
+    }
+    right += right_step;
+    offset += word_step;
+  } while (offset != end);
+  const Tile out = tile;
+  HWY_UNROLL(8)
+  for (int row = 0; row < kRows; ++row) {
+    if (row >= out.rows) break;
+    HWY_UNROLL(4)
+    for (int i = 0; i < kVectors; ++i) {
+      float* target = out.sums + row * out.sums_step + i * kLanes;
+      hn::Store(out.accumulate ? hn::Add(sums[row][i], hn::Load(kFloats, target)) : sums[row][i], kFloats, target);
+    }
+  }
+}
+
+// Whole panels leave registers for six rows, and narrower ones for eight.
+constexpr int tallest_tile(int64_t vectors) { return vectors >= kPanelVectors ? 6 : 8; }
+
+template <bool kPairs, int kVectors = kPanelVectors>
+HWY_INLINE void multiply_any_tile(const Tile& tile, int64_t vectors) {
+  if constexpr (kVectors > 1) {
+    if (vectors < kVectors) return multiply_any_tile<kPairs, kVectors - 1>(tile, vectors);
+  }
+  if (tile.rows <= 2) return multiply_tile<kPairs, 2, kVectors>(tile);
+  if (tile.rows <= 4) return multiply_tile<kPairs, 4, kVectors>(tile);
+  if (tile.rows <= 6) return multiply_tile<kPairs, 6, kVectors>(tile);
+  multiply_tile<kPairs, tallest_tile(kVectors), kVectors>(tile);
+}
+
+void multiply_tiles(const Lines& left, const Panels& right, int64_t words, const Tensor& sums, bool accumulate) {
+  const int64_t height = tallest_tile(ceil_div(sums.cols, kLanes));
+  for (int64_t row = 0; row < sums.rows; row += height) {
+    for (int64_t col = 0; col < sums.cols; col += kPanelCols) {
+      const Panel panel(right, col);
+      const Tile tile = {left.from(row, 0),
+                         std::min(height, sums.rows - row),
+                         panel.data,
+                         panel.width,
+                         words,
+                         sums.as<float>(row) + col,
+                         sums.stride,
+                         accumulate};
+      const int64_t vectors = ceil_div(sums.cols - col, kLanes);
+      if (right.pairs) {
+        multiply_any_tile<kHasPairs>(tile, vectors);
+      } else {
+        multiply_any_tile<false>(tile, vectors);
+      }
+    }
+  }
+}
+
+void finish_rows(const Tensor sums, const Tensor c, const Finish how) {
+  const Row bias(how.bias, 0);
+  for (int64_t row = 0; row < c.rows; ++row) {
+    const float* source = sums.as<float>(row);
+    const Row target(c, row);
+    for (int64_t col = 0; col < c.cols; col += kLanes) {
+      Floats values = hn::Mul(hn::Load(kFloats, source + col), splat(how.alpha));
+      if (bias) values = hn::Add(values, bias.load(col));
+      if (how.accumulate) values = hn::Add(values, target.load(col));
+      target.store(col, values);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace ferrule::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace ferrule::cpu {
+
+namespace {
+
+HWY_EXPORT(has_pairs);
+HWY_EXPORT(copy_along);
+HWY_EXPORT(copy_across);
+HWY_EXPORT(pack_across);
+HWY_EXPORT(pack_along);
+HWY_EXPORT(multiply_tiles);
+HWY_EXPORT(finish_rows);
+
+constexpr int64_t kWordBytes = 4;
+
+}  // namespace
+
+bool multiplies_pairs(DType dtype) { return dtype == DType::BF16 && HWY_DYNAMIC_POINTER(has_pairs)(); }
+
+void copy_words(const Tensor& source, bool pairs, const Tensor& words) {
+  HWY_DYNAMIC_POINTER(copy_along)(source, pairs, words.as<float>(), words.stride);
+}
+
+Lines lines_of(const Tensor& source, bool pairs, float* room) {
+  if (pairs ? source.cols % 2 == 0 : source.dtype == DType::F32) {
+    return {source.data, source.address(1) - source.data, kWordBytes};
+  }
+  const int64_t step = padded(words_in(source.cols, pairs));
+  HWY_DYNAMIC_POINTER(copy_along)(source, pairs, room, step);
+  return {reinterpret_cast<std::byte*>(room), step * kWordBytes, kWordBytes};
+}
+
+Lines lines_of_transposed(const Tensor& source, bool pairs, float* room) {
+  const int64_t step = padded(source.cols);
+  HWY_DYNAMIC_POINTER(copy_across)(source, pairs, room, step);
+  return {reinterpret_cast<std::byte*>(room), kWordBytes, step * kWordBytes};
+}
+
+void pack(const Tensor& source, const Panels& panels) { HWY_DYNAMIC_POINTER(pack_across)(source, panels); }
+
+void pack_transposed(const Tensor& source, const Panels& panels) { HWY_DYNAMIC_POINTER(pack_along)(source, panels); }
+
+void multiply(const Lines& left, const Panels& right, int64_t words, const Tensor& sums, bool accumulate) {
+  HWY_DYNAMIC_POINTER(multiply_tiles)(left, right, words, sums, accumulate);
+}
+
+void finish(const Tensor& sums, const Tensor& c, const Finish& how) { HWY_DYNAMIC_POINTER(finish_rows)(sums, c, how); }
+
+}  // namespace ferrule::cpu
+#endif
