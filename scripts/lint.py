@@ -60,12 +60,12 @@ class Tidy:
         self.passes = cache / "tidy"
         self.passes.mkdir(exist_ok=True)
         entries = json.loads((build / "compile_commands.json").read_text())
-        self.commands: dict[Path, str] = {Path(entry["file"]).resolve(): entry["command"] for entry in entries}
+        self.commands = {Path(entry["file"]).resolve(): shlex.split(entry["command"]) for entry in entries}
         packages = " ".join(sorted(package.name for package in (cache / "env/conda-meta").glob("*.json")))
         self.setup = packages.encode() + (ROOT / ".clang-tidy").read_bytes() + Path(__file__).read_bytes()
 
     def record_of(self, source: Path) -> Path:
-        flags = self.commands[source].replace(str(self.build), "BUILD").replace(str(ROOT), "ROOT")
+        flags = " ".join(self.commands[source]).replace(str(self.build), "BUILD").replace(str(ROOT), "ROOT")
         digest = hashlib.sha256(self.setup + flags.encode())
         for file in with_includes(source):
             digest.update(hashlib.sha256(file.read_bytes()).digest())
@@ -73,7 +73,7 @@ class Tidy:
 
     def check(self, source: Path) -> bool:
         record = self.record_of(source)
-        extra = [f"--extra-arg={flag}" for flag in library_flags(shlex.split(self.commands[source])[0])]
+        extra = [f"--extra-arg={flag}" for flag in library_flags(self.commands[source][0])]
         command = [str(self.program), "--quiet", "-p", str(self.build), *extra, str(source)]
         result = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
         if result.returncode == 0:
