@@ -22,8 +22,9 @@ struct Parameter {
   int64_t width = 1;
   std::vector<float> constant;  // the values of a Constant, which no file holds
 
+  bool trained = false;  // the optimizer then gives it its place
   Weight weight;
-  Tensor master;  // the float32 values, while it is trained
+  Tensor master;  // its float32 values, if it is trained
 
   bool is_vector() const { return role == Role::Norm || role == Role::Bias || role == Role::Constant; }
   bool is_adapter() const { return role == Role::LoraA || role == Role::LoraB; }

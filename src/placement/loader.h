@@ -1,0 +1,33 @@
+#pragma once
+
+#include <filesystem>
+#include <functional>
+#include <span>
+
+#include "models/parameters.h"
+#include "weights/safetensors.h"
+
+namespace ferrule {
+
+// Host memory that loading and saving hold at most, beside the tensors themselves.
+size_t staging_bytes(const DeviceInfo& device);
+
+// Gives every parameter that is not trained its place among the weights.
+void place_frozen(Parameters& parameters, Workspace& workspace, DType dtype);
+
+// Writes elements [first, first + count) of a tensor to host memory, in its view's type. Several threads call it.
+using ValueSource = std::function<void(const NamedTensor& tensor, int64_t first, int64_t count, void* target)>;
+
+// The tensors must have passed check_stored().
+ValueSource stored_values(const TensorFiles& files);
+// Initial values, from the seed, the tensor's name and the index alone. Matrices get this standard deviation.
+ValueSource initial_values(uint64_t seed, float deviation);
+
+// Throws InputError for the first tensor that is missing, has another shape or is no float.
+void check_stored(const TensorFiles& files, std::span<const NamedTensor> tensors, std::string_view origin);
+
+// Threads fill disjoint ranges of memory that is already there; only the caller talks to the device.
+void load_tensors(Device& device, std::span<const NamedTensor> tensors, const ValueSource& source, int threads);
+void save_tensors(Device& device, std::span<const NamedTensor> tensors, const std::filesystem::path& path);
+
+}  // namespace ferrule
