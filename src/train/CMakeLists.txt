@@ -1,0 +1,1 @@
+ferrule_layer(train USES models data)
