@@ -1,0 +1,1 @@
+ferrule_layer(engine USES placement generate train)

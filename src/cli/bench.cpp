@@ -1,0 +1,44 @@
+#include <nlohmann/json.hpp>
+
+#include "cli/console.h"
+#include "cli/shared_flags.h"
+#include "core/error.h"
+#include "engine/bench_job.h"
+
+namespace ferrule::cli {
+
+void bench(Invocation& call) {
+  BenchOptions options;
+  Flags& flags = call.flags;
+  add_model_flags(call, options.model);
+  flags.group("Workload (without --model: Qwen3-0.6B's dimensions with random weights)");
+  flags.text("-d,--dataset", "FILE", options.dataset, "Records to train on, in file order (generated ones)");
+  flags.integer("--batch-size", options.batch_size, {1}, "Records in a step (8)");
+  flags.integer("--steps", options.steps, {1}, "Timed steps (3 on a CPU, 300 on a GPU)");
+  flags.integer("--prompt-tokens", options.prompt_tokens, {1, 0x1p24}, "The length of the prompt (128)");
+  flags.integer("--decode-tokens", options.decode_tokens, {2, 0x1p24}, "The length of the answer (128)");
+  if (!call.parse()) return;
+
+  const BenchResult result = run_bench(options);
+  Json figures = {{"device", result.device},
+                  {"dtype", name_of(result.dtype)},
+                  {"flops", result.flops},
+                  {"bytes_per_s", result.bytes_per_s},
+                  {"first_loss", result.first_loss},
+                  {"last_loss", result.last_loss},
+                  {"train_peak_bytes", result.train_peak_bytes}};
+  std::string text = format_text(
+      "{}\n{}: matrix products {:.0f} GFLOP/s, reading weights {:.0f} GB/s\n\n{:<10}{:>12}{:>12}\n", result.device,
+      name_of(result.dtype), result.flops / 1e9, result.bytes_per_s / 1e9, "tokens/s", "reached", "limit");
+  for (const auto& [name, speed] :
+       {std::pair{"train", result.train}, {"prefill", result.prefill}, {"decode", result.decode}}) {
+    figures[name] = {{"tokens_per_s", speed.reached}, {"limit_tokens_per_s", speed.limit}};
+    text += format_text("{:<10}{:>12.1f}{:>12.1f}{:>6.0f}%\n", name, speed.reached, speed.limit,
+                        100 * speed.reached / speed.limit);
+  }
+  text += format_text("\nLoRA training went from loss {:.3f} to {:.3f} in {}.\n", result.first_loss, result.last_loss,
+                      format_bytes(result.train_peak_bytes));
+  print(call.json ? json_text(figures) + '\n' : text);
+}
+
+}  // namespace ferrule::cli

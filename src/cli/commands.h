@@ -1,0 +1,35 @@
+#pragma once
+
+#include <span>
+#include <string>
+
+#include "cli/flags.h"
+
+namespace ferrule {
+struct MemoryPlan;
+}
+
+namespace ferrule::cli {
+
+struct Invocation {
+  Flags& flags;
+  std::span<const std::string> arguments;
+  bool json = false;
+  bool plan_only = false;
+
+  // False if only help was wanted.
+  bool parse() { return flags.parse(arguments); }
+};
+
+void train(Invocation& call);
+void infer(Invocation& call);
+void eval(Invocation& call);
+void tokenizer(Invocation& call);
+void download(Invocation& call);
+void bench(Invocation& call);
+void info(Invocation& call);
+
+// What `ferrule plan COMMAND` prints in place of running the command.
+void print_plan(const MemoryPlan& plan, bool json);
+
+}  // namespace ferrule::cli

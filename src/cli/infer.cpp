@@ -1,0 +1,156 @@
+#include <array>
+#include <cstdio>
+#include <iostream>
+#include <nlohmann/json.hpp>
+#include <random>
+
+#include "cli/console.h"
+#include "cli/shared_flags.h"
+#include "core/files.h"
+#include "core/log.h"
+#include "engine/infer_job.h"
+
+namespace ferrule::cli {
+namespace {
+
+using End = Generation::End;
+using Takes = Flags::Takes;
+
+void add_sampling_flags(Flags& flags, SamplingOptions& sampling) {
+  constexpr Flags::Range kPenalty = {-1000, 1000};
+  flags.group("Sampling (defaults come from generation_config.json)");
+  flags.number("--temperature", sampling.temperature, {0}, "0 always takes the likeliest token (0.7)");
+  flags.integer("--top-k", sampling.top_k, {0}, "Keep this many tokens; 0 keeps all (20)");
+  flags.number("--top-p", sampling.top_p, {0, 1}, "Keep the fewest tokens that have this probability (0.8)");
+  flags.number("--min-p", sampling.min_p, {0, 1}, "Drop tokens below this share of the likeliest (0)");
+  flags.number("--repetition-penalty", sampling.repetition_penalty, {.above_lowest = true},
+               "Divides the logits of tokens seen so far (1)");
+  flags.number("--frequency-penalty", sampling.frequency_penalty, kPenalty,
+               "Subtracted for each time a token was generated (0)");
+  flags.number("--presence-penalty", sampling.presence_penalty, kPenalty, "Subtracted once if it was (0)");
+  flags.choice("--mode", {"auto", "thinking-general", "thinking-coding", "instruct-general", "instruct-reasoning"},
+               "A preset for the above", [&](const std::string& preset) { sampling.preset = preset; });
+}
+
+void add_peer_flags(Flags& flags) {
+  for (const char* name : {"--compiled", "--metal-sampler", "--minimal", "--ane", "--ane-real-time"}) {
+    flags.without_effect(name, Takes::Nothing, "it concerns Apple hardware");
+  }
+  for (const char* name : {"--backend", "--ane-max-seq-len"})
+    flags.without_effect(name, Takes::Value, "it concerns Apple hardware");
+  flags.without_effect("--stream", Takes::Nothing, "text is always streamed");
+  flags.without_effect("--show-thinking", Takes::Nothing, "thinking is shown unless --hide-thinking is given");
+  flags.without_effect("--draft-model", Takes::Value, "there is no speculative decoding");
+  flags.without_effect("--no-kv-quant", Takes::Nothing, "the KV cache is not quantized");
+  flags.without_effect("--kv-group-size", Takes::Value, "the KV cache is not quantized");
+  for (const char* name : {"--kv-quant", "--kv-k-bits", "--kv-v-bits", "--kv-turboquant-preset", "--kv-quant-preset"}) {
+    flags.unsupported(name, Takes::Value, "the KV cache cannot be quantized", {"0"});
+  }
+  for (const char* name : {"--kv-turboquant", "--kv-qjl"})
+    flags.unsupported(name, Takes::Nothing, "the KV cache cannot be quantized");
+  flags.unsupported("--fp8", Takes::Nothing, "weights are float32, bfloat16 or float16");
+  flags.unsupported("--experts-dir", Takes::Value, "only dense models run");
+  for (const char* name : {"--benchmark", "--profile-layers"})
+    flags.unsupported(name, Takes::Nothing, "use ferrule bench");
+  for (const char* name : {"--benchmark-iters", "--benchmark-prompt-tokens", "--profile-output"}) {
+    flags.unsupported(name, Takes::Value, "use ferrule bench");
+  }
+}
+
+Json as_json(const Answer& answer) {
+  constexpr std::array kReasons = {"stop", "length", "length", "repetition", "interrupted"};
+  const Generation& generation = answer.generation;
+  return {{"text", answer.text},
+          {"prompt_ids", answer.prompt_ids},
+          {"token_ids", generation.tokens},
+          {"logprobs", generation.log_probs},
+          {"finish_reason", kReasons.at(static_cast<size_t>(generation.end))},
+          {"prefill_tokens_per_s", generation.prefill_speed()},
+          {"decode_tokens_per_s", generation.decode_speed()}};
+}
+
+Answer answer_aloud(InferJob& job, const std::string& message, bool json) {
+  Answer answer = job.answer(message, json ? InferJob::TextSink() : print);
+  if (!json) print("\n");
+  const Generation& generation = answer.generation;
+  if (generation.end == End::MaxTokens) notice("The answer reached --max-tokens.");
+  if (generation.end == End::ContextFull) notice("The answer filled the context; --max-context sets its size.");
+  if (generation.end == End::Repetition) notice("The answer was stopped, since it repeats itself.");
+  return answer;
+}
+
+void converse(InferJob& job, bool json) {
+  job.load();
+  const bool typed = os::is_terminal(os::Console::Input);
+  if (typed)
+    notice("Type a message. /reset forgets the conversation, Ctrl-C stops an answer, and Ctrl-D or /exit ends.");
+  Json turns = Json::array();
+  for (std::string line;;) {
+    if (typed) std::fputs("> ", stderr);
+    const bool ended = os::stop_requested() || !std::getline(std::cin, line);
+    if (os::stop_requested()) throw Interrupted("stopped");
+    if (line.ends_with('\r')) line.pop_back();
+    if (ended || line == "/exit" || line == "/quit") break;
+    if (line == "/reset") job.forget_history();
+    if (line == "/reset" || line.empty()) continue;
+    try {
+      turns.push_back(as_json(answer_aloud(job, line, json)));
+    } catch (const InputError& error) {
+      if (!typed) throw;
+      notice("{}. /reset forgets the conversation.", error.what());
+    }
+    if (typed) os::clear_stop_request();
+  }
+  if (json) print_json({{"turns", turns}});
+}
+
+// An editor's byte order mark is no part of the prompt.
+std::string read_prompt(const std::string& path) {
+  constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
+  const std::string text = read_file(path == "-" ? "/dev/stdin" : path);
+  return text.starts_with(kByteOrderMark) ? text.substr(kByteOrderMark.size()) : text;
+}
+
+}  // namespace
+
+void infer(Invocation& call) {
+  Flags& flags = call.flags;
+  InferOptions options;
+  std::string prompt_file;
+  add_model_flags(call, options.model);
+  flags.group("Prompt and answer");
+  flags.text("-p,--prompt", "TEXT", options.prompt, "Without a prompt, chat on standard input");
+  flags.text("--prompt-file", "FILE", prompt_file, "Read the prompt from a file; - is standard input");
+  flags.toggle("--chat", options.chat, "Put the prompt through the chat template, as do the next three");
+  flags.text("--system", "TEXT", options.system, "The system message");
+  flags.text("--tools", "FILE", options.tools_file, "Tools in OpenAI's JSON format");
+  flags.toggle("--no-thinking", options.thinking, "Tell the template enable_thinking=false", false);
+  flags.toggle("--hide-thinking", options.hide_thinking, "Leave <think>...</think> out of the text");
+  flags.integer("--max-tokens", options.max_tokens, {1}, "The longest answer (256)");
+  flags.toggle("--ignore-eos", options.ignore_eos, "Go on past stop tokens");
+  flags.toggle("--detect-repetition", options.detect_repetition, "Stop an answer that loops");
+  add_sampling_flags(flags, options.sampling);
+  add_peer_flags(flags);
+  if (!call.parse()) return;
+  require(options.model.model, "--model");
+  if (options.prompt && !prompt_file.empty()) throw InputError("give either --prompt or --prompt-file, not both");
+  if (!prompt_file.empty()) options.prompt = read_prompt(prompt_file);
+  // Random weights come from the seed too, and must be the same in every command.
+  if (!flags.given("--seed") && !options.model.random_weights) options.model.seed = std::random_device()();
+
+  InferJob job(options);
+  if (call.plan_only) {
+    print_plan(job.plan(), call.json);
+  } else if (!options.prompt) {
+    converse(job, call.json);
+  } else {
+    const Answer answer = answer_aloud(job, *options.prompt, call.json);
+    const Generation& generation = answer.generation;
+    if (generation.end == End::Interrupted) throw Interrupted("stopped after {} tokens", generation.tokens.size());
+    notice("Prompt: {} tokens at {:.0f} tokens/s. Answer: {} tokens at {:.1f} tokens/s.", answer.prompt_ids.size(),
+           generation.prefill_speed(), generation.tokens.size(), generation.decode_speed());
+    if (call.json) print_json(as_json(answer));
+  }
+}
+
+}  // namespace ferrule::cli

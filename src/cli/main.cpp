@@ -1,0 +1,103 @@
+#include <algorithm>
+#include <array>
+#include <cstdio>
+#include <new>
+#include <nlohmann/json.hpp>
+#include <string_view>
+#include <vector>
+
+#include "cli/commands.h"
+#include "cli/console.h"
+#include "core/log.h"
+#include "core/os.h"
+
+namespace ferrule::cli {
+namespace {
+
+struct Command {
+  std::string_view name;
+  void (*run)(Invocation&);
+  bool can_be_planned;
+  std::string_view summary;
+};
+
+constexpr std::array kCommands = {
+    Command{"train", train, true, "Fine-tune a model, with LoRA or in full"},
+    Command{"infer", infer, true, "Generate text, or chat if there is no prompt"},
+    Command{"eval", eval, true, "Measure loss and perplexity on a data set"},
+    Command{"tokenizer", tokenizer, false, "Turn text on stdin into ids, or a chat request into its prompt"},
+    Command{"download", download, false, "Fetch a model into the Hugging Face cache"},
+    Command{"bench", bench, false, "Measure speed beside this machine's limits"},
+    Command{"info", info, false, "Show devices, instruction sets, memory and versions"},
+};
+
+std::string usage() {
+  std::string text = "Usage: ferrule COMMAND [FLAGS]\n\n";
+  for (const Command& command : kCommands) text += format_text("  {:<11}{}\n", command.name, command.summary);
+  return text +
+         "  plan       Put before train, infer or eval: show the memory it would need\n\n"
+         "ferrule COMMAND --help lists a command's flags.\n";
+}
+
+void dispatch(std::span<const std::string> arguments) {
+  const bool plan_only = !arguments.empty() && arguments.front() == "plan";
+  std::vector<std::string> rest(arguments.begin() + (plan_only ? 1 : 0), arguments.end());
+  // --json may also come before the command.
+  if (rest.size() > 1 && rest[0] == "--json") std::swap(rest[0], rest[1]);
+  if (rest.empty()) throw InputError("a command is needed\n\n{}", usage());
+  const std::string& name = rest.front();
+  if (name == "--help" || name == "-h" || name == "help") {
+    print(usage());
+    return;
+  }
+  if (name == "--version") {
+    print("ferrule " FERRULE_VERSION "\n");
+    return;
+  }
+
+  const auto* command = std::ranges::find(kCommands, name, &Command::name);
+  if (command == kCommands.end()) throw InputError("there is no command '{}'\n\n{}", name, usage());
+  if (plan_only && !command->can_be_planned) throw InputError("plan takes train, infer or eval, not {}", name);
+  Flags flags((plan_only ? "plan " : "") + name, std::string(command->summary));
+  Invocation call{.flags = flags, .arguments = std::span(rest).subspan(1), .plan_only = plan_only};
+  flags.toggle("--json", call.json, "Print the result, or the error, as one JSON object");
+  command->run(call);
+}
+
+int fail(std::span<const std::string> arguments, int status, const std::string& message,
+         Json details = Json::object()) {
+  notice("ferrule: {}", message);
+  // Looked for directly, since the failure may be that the flags do not parse.
+  if (std::ranges::count(arguments, "--json") > 0) {
+    details["message"] = message;
+    std::puts(json_text({{"error", details}}).c_str());
+  }
+  return status;
+}
+
+int run(std::span<const std::string> arguments) {
+  os::catch_stop_signals();
+  os::ignore_write_signals();
+  route_notices_around_progress();
+  try {
+    dispatch(arguments);
+    clear_progress();
+    return 0;
+  } catch (const InputError& error) {
+    return fail(arguments, 2, error.what());
+  } catch (const MemoryError& error) {
+    return fail(arguments, 3, error.what(),
+                {{"needed_bytes", error.needed_bytes}, {"available_bytes", error.available_bytes}});
+  } catch (const std::bad_alloc&) {
+    return fail(arguments, 3, "the system ran out of memory; free some, or raise this process's limit");
+  } catch (const Interrupted& error) {
+    return fail(arguments, 130, error.what());
+  } catch (const std::exception& error) {
+    return fail(arguments, 1, error.what());
+  }
+}
+
+}  // namespace
+}  // namespace ferrule::cli
+
+int main(int count, char** values) { return ferrule::cli::run(std::vector<std::string>(values + 1, values + count)); }

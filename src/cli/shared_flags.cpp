@@ -1,0 +1,75 @@
+#include "cli/shared_flags.h"
+
+#include <charconv>
+
+#include "cli/console.h"
+#include "core/log.h"
+
+namespace ferrule::cli {
+namespace {
+
+uint64_t parse_seed(const std::string& value) {
+  uint64_t seed = 0;
+  const char* last = value.data() + value.size();
+  const auto [end, failure] = std::from_chars(value.data(), last, seed);
+  if (failure != std::errc() || end != last) throw InputError("it must be a whole number from 0 to 2^64 - 1");
+  return seed;
+}
+
+}  // namespace
+
+void add_model_flags(Invocation& call, ModelOptions& options) {
+  options.plan_only = call.plan_only;
+  options.on_download = download_bar();
+  Flags& flags = call.flags;
+  flags.group("Model and machine");
+  flags.text("-m,--model", "DIR|ID", options.model, "A folder or a hub id");
+  flags.text("--lora", "DIR", options.lora, "A PEFT adapter to apply; train continues it");
+  flags.text("--device", "NAME", options.device, "auto (default), cpu, cuda or cuda:N");
+  flags.choice("--dtype", {"auto", "float32", "bfloat16", "float16"}, "The checkpoint's type, or another",
+               [&](const std::string& name) {
+                 options.dtype = name == "auto" ? std::nullopt : std::optional(parse_float_dtype(name));
+               });
+  flags.option("--max-memory", "SIZE", "Such as 8GiB, or cuda:0=20GiB,cpu=30GiB (what is free)",
+               [&](const std::string& text) { options.max_memory = MemoryLimits(text); });
+  flags.integer("--max-context", options.max_context, {2}, "Tokens of context (the model's own)");
+  flags.integer("--threads", options.threads, {0, 1024}, "CPU threads (all cores)");
+  flags.option("--seed", "N", "Seed of all random draws",
+               [&](const std::string& value) { options.seed = parse_seed(value); });
+  flags.choice("--compile", {"auto", "on", "off"}, "CUDA graphs; auto goes on without them if capture fails",
+               [&](const std::string& mode) {
+                 options.compile = mode == "auto" ? Compile::Auto : mode == "on" ? Compile::On : Compile::Off;
+               });
+  flags.toggle("--random-weights", options.random_weights,
+               "Make the weights from the seed; only config.json is needed");
+
+  flags.choice("--offload", {"auto", "off"}, "", [](const std::string&) {});
+  flags.choice("--device-map", {"auto"}, "",
+               [](const std::string&) { notice("--device-map auto: a job runs on one device"); });
+  flags.unsupported("--quantize", Flags::Takes::Value, "weights are float32, bfloat16 or float16", {"none"});
+  flags.without_effect("--trust-remote-code", Flags::Takes::Nothing, "Ferrule runs no code from a model");
+}
+
+void add_data_flags(Flags& flags, std::string& dataset, DataOptions& options) {
+  flags.group("Data");
+  flags.text("-d,--dataset", "FILE", dataset, "JSON Lines, or a JSON array");
+  flags.integer("--max-seq-len", options.max_seq_len, {0}, "Cut records to this many tokens (the context, up to 8192)");
+  flags.text("--text-column", "KEY", options.text_column, "Train on all of this field");
+  flags.list("--text-columns", "KEY", options.text_columns, "Train on these fields, joined");
+  flags.text("--column-separator", "TEXT", options.column_separator, "What joins them (a blank line)");
+  flags.text("--prompt-column", "KEY", options.prompt_column, "The field of the prompt, which is not trained");
+  flags.text("--response-column", "KEY", options.response_column, "The field of the answer");
+}
+
+void require(const std::string& value, const char* flag) {
+  if (value.empty()) throw InputError("{} is required", flag);
+}
+
+DownloadProgress download_bar() {
+  return [](std::string_view file, uint64_t done, uint64_t total) {
+    show_progress(total > 0 ? static_cast<double>(done) / static_cast<double>(total) : 1,
+                  format_text("{}: {} of {}", file, format_bytes(done), format_bytes(total)), done == total);
+  };
+}
+
+}  // namespace ferrule::cli

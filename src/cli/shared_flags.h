@@ -1,0 +1,19 @@
+#pragma once
+
+#include <string>
+
+#include "cli/commands.h"
+#include "data/dataset.h"
+#include "engine/runtime.h"
+
+namespace ferrule::cli {
+
+void add_model_flags(Invocation& call, ModelOptions& options);
+void add_data_flags(Flags& flags, std::string& dataset, DataOptions& options);
+
+// Checked after parsing, since a config file may supply the value.
+void require(const std::string& value, const char* flag);
+
+DownloadProgress download_bar();
+
+}  // namespace ferrule::cli

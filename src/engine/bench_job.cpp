@@ -1,0 +1,176 @@
+#include "engine/bench_job.h"
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+
+#include "core/log.h"
+#include "core/stopwatch.h"
+#include "engine/generation_planner.h"
+#include "engine/records.h"
+#include "engine/trained_parts.h"
+
+namespace ferrule {
+namespace {
+
+constexpr const char* kDefaultConfig = R"({
+  "model_type": "qwen3", "vocab_size": 151936, "hidden_size": 1024, "intermediate_size": 3072,
+  "num_hidden_layers": 28, "num_attention_heads": 16, "num_key_value_heads": 8, "head_dim": 128,
+  "rope_theta": 1e6, "max_position_embeddings": 40960, "tie_word_embeddings": true, "dtype": "bfloat16"})";
+
+Runtime open_runtime(const BenchOptions& options) {
+  if (!options.model.model.empty()) return Runtime(options.model);
+  return Runtime(options.model, Config(parse_json(kDefaultConfig, "the default model"), "the default model"));
+}
+
+std::vector<int32_t> random_ids(uint64_t key, int64_t count, int64_t vocab) {
+  std::vector<int32_t> ids(static_cast<size_t>(count));
+  for (size_t i = 0; i < ids.size(); ++i) ids[i] = static_cast<int32_t>(random_bits(key, i) % vocab);
+  return ids;
+}
+
+// 191 tokens on average, of which the last 63% are trained.
+Dataset generated_records(int64_t count, int64_t vocab) {
+  Dataset dataset;
+  for (int64_t index = 0; index < count; ++index) {
+    const auto length = static_cast<int64_t>(96 + random_bits(1, index) % 191);
+    Sequence sequence{random_ids(index, length, vocab), std::vector<uint8_t>(length, 1)};
+    std::fill_n(sequence.trained.begin(), length * 37 / 100, 0);
+    dataset.records.push_back({{std::move(sequence)}});
+  }
+  return dataset;
+}
+
+double layer_weights(const Model& model) {
+  double count = 0;
+  for (const Parameter& parameter : model.parameters()) {
+    const bool in_layer = parameter.role == Parameter::Role::Matrix && &parameter.weight != &model.head();
+    if (in_layer) count += static_cast<double>(parameter.rows() * parameter.cols());
+  }
+  return count;
+}
+
+double head_weights(const Model& model) { return static_cast<double>(model.head().value.count()); }
+
+// The best of several rounds, in seconds a call.
+double best_time(Context& context, const Kernel& call) {
+  Device& device = context.workspace().device();
+  const int repeats = device.info().host_memory ? 1 : 50;
+  double best = 1e30;
+  for (int round = 0; round < 5; ++round) {
+    const Stopwatch watch;
+    for (int i = 0; i < repeats; ++i) context.launch(call);
+    context.stream().flush();
+    device.synchronize();
+    best = std::min(best, watch.seconds() / repeats);
+  }
+  return best;
+}
+
+// On the loaded head, since zeros would run faster than real values.
+void measure_limits(Context& context, const Model& model, BenchResult& result) {
+  context.begin_pass();
+  const Tensor& head = model.head().value;
+  const int64_t side = std::min<int64_t>(head.rows, context.workspace().device().info().host_memory ? 2048 : 8192);
+  const Tensor part = head.row_range(0, side);
+  const kernel::Matmul product{.a = part, .b = part, .c = context.lasting(head.dtype, side, side), .transpose_b = true};
+  result.flops = 2 * static_cast<double>(part.count() * side) / best_time(context, product);
+
+  // One row times the whole head reads memory as decoding does.
+  const kernel::Matmul reading{
+      .a = head.row_range(0, 1), .b = head, .c = context.lasting(DType::F32, 1, head.rows), .transpose_b = true};
+  result.bytes_per_s = static_cast<double>(head.bytes()) / best_time(context, reading);
+}
+
+void bench_generation(const BenchOptions& options, BenchResult& result) {
+  Runtime runtime = open_runtime(options);
+  runtime.open_adapter();
+  Model& model = runtime.model();
+  result.device = runtime.device().info().description;
+  result.dtype = runtime.dtype();
+  const PlannedGeneration planned =
+      plan_generation(runtime, options.prompt_tokens + options.decode_tokens, options.prompt_tokens);
+  MemoryPlan memory = planned.memory;
+  memory.pools = runtime
+                     .measure([&](Context& counted) {
+                       Generator(counted, model, runtime.dtype(), planned.generation).rehearse();
+                       measure_limits(counted, model, result);
+                     })
+                     .pools;
+  memory.require_fit();
+
+  Context& context = runtime.reserve();
+  Generator generator(context, model, runtime.dtype(), planned.generation);
+  runtime.load();
+  measure_limits(context, model, result);
+  generator.rehearse();
+  const auto generate = [&](uint64_t key, int64_t tokens) {
+    const Generation generation =
+        generator.generate({random_ids(key, options.prompt_tokens, model.vocab_size()), {.temperature = 0}, tokens});
+    if (generation.end == Generation::End::Interrupted) throw Interrupted("stopped");
+    return generation;
+  };
+  generate(1, 2);
+  const Generation generation = generate(2, options.decode_tokens);
+  const double weight_bytes =
+      (layer_weights(model) + head_weights(model)) * static_cast<double>(size_of(runtime.dtype()));
+  result.prefill = {generation.prefill_speed(), result.flops / (2 * layer_weights(model))};
+  result.decode = {generation.decode_speed(), result.bytes_per_s / weight_bytes};
+}
+
+void bench_training(const BenchOptions& options, BenchResult& result) {
+  Runtime runtime = open_runtime(options);
+  Model& model = runtime.model();
+  choose_trained_parts(runtime, false,
+                       options.model.lora.empty() ? LoraOptions{.rank = 16, .alpha = 16} : LoraOptions{});
+  const bool on_cpu = runtime.device().info().host_memory;
+  const int64_t warmup = on_cpu ? 1 : 5;
+  const int64_t total = warmup + (options.steps > 0 ? options.steps : on_cpu ? 3 : 300);
+  const Dataset data =
+      options.dataset.empty()
+          ? generated_records(std::min<int64_t>(total * options.batch_size, 1 << 16), model.vocab_size())
+          : RecordReader(runtime, {}).read(options.dataset);
+  const TrainSettings settings{
+      .batching = {.records_per_step = options.batch_size, .max_steps = total, .shuffle = false},
+      .schedule = {.shape = "constant", .peak = 1e-4}};
+  StepOrder order(data, settings.batching);
+  const PlannedPasses planned = plan_training(runtime, {data, nullptr, settings, order});
+  planned.memory.require_fit();
+  notice("Memory: {}", planned.memory.summary());
+  Trainer trainer(runtime.reserve(), model, runtime.dtype(), settings, order, planned.passes);
+  runtime.load();
+  trainer.optimizer.refresh_working_copy();
+  trainer.rehearse(planned.graph_sizes);
+
+  result.first_loss = trainer.step().loss;
+  while (trainer.state.step < warmup) trainer.step();
+  runtime.device().synchronize();
+  const Stopwatch watch;
+  double tokens = 0;
+  while (trainer.state.step < total) {
+    const StepResult step = trainer.step();
+    tokens += static_cast<double>(step.tokens);
+    result.last_loss = step.loss;
+  }
+  runtime.device().synchronize();
+  const double speed = tokens / watch.seconds();
+
+  // A frozen weight is multiplied once forward and once backward; the head only for trained tokens.
+  const Sequences sequences = all_sequences(data);
+  const double trained_share =
+      static_cast<double>(trained_count(sequences)) / static_cast<double>(token_count(sequences));
+  result.train = {speed, result.flops / (4 * (layer_weights(model) + trained_share * head_weights(model)))};
+  result.train_peak_bytes = runtime.peak_bytes();
+}
+
+}  // namespace
+
+BenchResult run_bench(const BenchOptions& options) {
+  if (options.model.model.empty() && !options.dataset.empty())
+    throw InputError("--dataset needs --model, for its tokenizer");
+  BenchResult result;
+  bench_generation(options, result);
+  bench_training(options, result);
+  return result;
+}
+
+}  // namespace ferrule

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "engine/runtime.h"
+
+namespace ferrule {
+
+struct BenchOptions {
+  ModelOptions model;   // without a model: Qwen3-0.6B's dimensions, with random weights
+  std::string dataset;  // without one: generated records of the same lengths as the reference workload's
+  int64_t batch_size = 8;
+  int64_t steps = 0;  // 0 for 3 on a CPU and 300 on a GPU
+  int64_t prompt_tokens = 128;
+  int64_t decode_tokens = 128;
+};
+
+// A speed in tokens/s, beside the most that this machine's matrix products or memory allow.
+struct Speed {
+  double reached = 0;
+  double limit = 0;
+};
+
+struct BenchResult {
+  std::string device;
+  DType dtype = DType::BF16;
+  double flops = 0;
+  double bytes_per_s = 0;
+  Speed train, prefill, decode;
+  double first_loss = 0;
+  double last_loss = 0;
+  size_t train_peak_bytes = 0;
+};
+
+BenchResult run_bench(const BenchOptions& options);
+
+}  // namespace ferrule

@@ -1,0 +1,145 @@
+#include "engine/infer_job.h"
+
+#include <algorithm>
+#include <map>
+#include <nlohmann/json.hpp>
+#include <utility>
+
+#include "core/log.h"
+#include "generate/thinking_filter.h"
+
+namespace ferrule {
+namespace {
+
+Sampling model_sampling(const Config& config) {
+  Sampling sampling;
+  sampling.temperature = config.flag("do_sample", true) ? config.number("temperature", sampling.temperature) : 0;
+  sampling.top_k = config.number("top_k", 0) < 0 ? 0 : config.count("top_k", sampling.top_k);
+  sampling.top_p = config.number("top_p", sampling.top_p);
+  sampling.min_p = config.number("min_p", sampling.min_p);
+  sampling.repetition_penalty = config.positive("repetition_penalty", sampling.repetition_penalty);
+  if (sampling.temperature < 0) config.refuse("temperature", "but must not be negative");
+  if (sampling.top_p < 0 || sampling.top_p > 1) config.refuse("top_p", "but must be from 0 to 1");
+  if (sampling.min_p < 0 || sampling.min_p > 1) config.refuse("min_p", "but must be from 0 to 1");
+  return sampling;
+}
+
+Sampling resolve_sampling(const SamplingOptions& given, const Config& generation_config, uint64_t seed) {
+  // pMetal's presets, which follow Qwen's advice.
+  const std::map<std::string, Sampling> presets = {
+      {"thinking-general", {.temperature = 1, .top_k = 20, .top_p = 0.95}},
+      {"thinking-coding", {.temperature = 0.6, .top_k = 20, .top_p = 0.95}},
+      {"instruct-general", {.temperature = 0.7, .top_k = 20, .top_p = 0.8, .presence_penalty = 1.5}},
+      {"instruct-reasoning", {.temperature = 1, .top_k = 40, .top_p = 1, .presence_penalty = 2}}};
+  const Sampling base = given.preset == "auto" ? model_sampling(generation_config) : presets.at(given.preset);
+  return {.temperature = given.temperature.value_or(base.temperature),
+          .top_k = given.top_k.value_or(base.top_k),
+          .top_p = given.top_p.value_or(base.top_p),
+          .min_p = given.min_p.value_or(base.min_p),
+          .repetition_penalty = given.repetition_penalty.value_or(base.repetition_penalty),
+          .frequency_penalty = given.frequency_penalty.value_or(base.frequency_penalty),
+          .presence_penalty = given.presence_penalty.value_or(base.presence_penalty),
+          .seed = seed};
+}
+
+std::string read_tools(const std::string& path) {
+  const Json file = read_json_file(path);
+  const Json tools = file.is_object() ? file.value("tools", Json::array({file})) : file;
+  if (!tools.is_array()) throw InputError("{} must hold a list of tools in OpenAI's format", path);
+  return json_text(tools);
+}
+
+}  // namespace
+
+InferJob::InferJob(InferOptions options)
+    : options_(std::move(options)), runtime_(options_.model), tokenizer_(Tokenizer::load(runtime_.folder())) {
+  runtime_.open_adapter();
+  if (options_.chat || !options_.prompt || !options_.system.empty() || !options_.tools_file.empty() ||
+      !options_.thinking) {
+    chat_template_ = ChatTemplate::load(runtime_.folder());
+    if (!chat_template_)
+      throw InputError("{} has no chat template; give it a plain --prompt, without chat flags", options_.model.model);
+  }
+  if (!options_.tools_file.empty()) tools_ = read_tools(options_.tools_file);
+  request_ = {.sampling = resolve_sampling(options_.sampling, runtime_.generation_config(), options_.model.seed),
+              .max_tokens = options_.max_tokens,
+              .stop_on_repetition = options_.detect_repetition};
+  if (!options_.ignore_eos) {
+    request_.stop_ids = runtime_.stop_ids();
+    if (const auto eos = tokenizer_.eos_id()) request_.stop_ids.push_back(*eos);
+  }
+  plan_context();
+}
+
+void InferJob::plan_context() {
+  const int64_t limit = runtime_.max_context();
+  if (limit > runtime_.model().max_context()) {
+    notice("--max-context {} is past the {} tokens that the model was made for", limit, runtime_.model().max_context());
+  }
+  if (options_.prompt) {
+    const int64_t length = std::ssize(encode(prompt_text(*options_.prompt)));
+    if (length >= limit) {
+      throw InputError(
+          "the prompt has {} tokens, but the context holds {} with the answer; shorten the prompt or raise "
+          "--max-context",
+          length, limit);
+    }
+    planned_ = plan_generation(runtime_, std::min(limit, length + options_.max_tokens), length);
+    return;
+  }
+  // A conversation gets the context that was asked for, or else as much of an ample one as fits.
+  const bool asked = options_.model.max_context > 0;
+  for (int64_t context = asked ? limit : std::min<int64_t>(limit, 16384);; context /= 2) {
+    planned_ = plan_generation(runtime_, context, context);
+    if (asked || planned_.memory.fits() || context <= 1024) return;
+  }
+}
+
+void InferJob::load() {
+  if (generator_) return;
+  plan().require_fit();
+  generator_.emplace(runtime_.reserve(), runtime_.model(), runtime_.dtype(), planned_.generation);
+  runtime_.load();
+  generator_->rehearse();
+}
+
+std::string InferJob::prompt_text(const std::string& message) const {
+  if (!chat_template_) return message;
+  Json messages = Json::array();
+  if (!options_.system.empty()) messages.push_back({{"role", "system"}, {"content", options_.system}});
+  for (const auto& [role, content] : history_) messages.push_back({{"role", role}, {"content", content}});
+  messages.push_back({{"role", "user"}, {"content", message}});
+  Json request = {{"messages", messages}, {"add_generation_prompt", true}};
+  if (!tools_.empty()) request["tools"] = parse_json(tools_, options_.tools_file);
+  if (!options_.thinking) request["enable_thinking"] = false;
+  return chat_template_->render(request);
+}
+
+Answer InferJob::answer(const std::string& message, const TextSink& on_text) {
+  load();
+  const std::string prompt = prompt_text(message);
+  Answer answer{.prompt_ids = request_.prompt = encode(prompt)};
+
+  StreamDecoder decoder(tokenizer_);
+  // A plain prompt is continued, so the decoder must not treat the answer as the start of a text.
+  if (!chat_template_) {
+    for (const int32_t id : request_.prompt) decoder.push(id);
+  }
+  ThinkingFilter filter(prompt);
+  std::string whole;
+  const auto show = [&](const std::string& piece) {
+    answer.text += piece;
+    if (on_text && !piece.empty()) on_text(piece);
+  };
+  const auto take = [&](const std::string& piece) {
+    whole += piece;
+    show(options_.hide_thinking ? filter.push(piece) : piece);
+  };
+  answer.generation = generator_.value().generate(request_, [&](int32_t token) { take(decoder.push(token)); });
+  take(decoder.finish());
+  show(filter.finish());
+  if (chat_template_) history_.insert(history_.end(), {{"user", message}, {"assistant", whole}});
+  return answer;
+}
+
+}  // namespace ferrule

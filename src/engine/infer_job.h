@@ -1,0 +1,75 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "engine/generation_planner.h"
+#include "text/chat_template.h"
+#include "text/tokenizer.h"
+
+namespace ferrule {
+
+// What is not given comes from the preset, then generation_config.json, then Sampling's defaults.
+struct SamplingOptions {
+  std::string preset = "auto";
+  std::optional<double> temperature, top_p, min_p, repetition_penalty, frequency_penalty, presence_penalty;
+  std::optional<int64_t> top_k;
+};
+
+struct InferOptions {
+  ModelOptions model;
+  std::optional<std::string> prompt;  // without one, the job is a conversation
+  bool chat = false;
+  std::string system;
+  std::string tools_file;
+  bool thinking = true;
+  bool hide_thinking = false;
+  SamplingOptions sampling;
+  int64_t max_tokens = 256;
+  bool ignore_eos = false;
+  bool detect_repetition = false;
+};
+
+struct Answer {
+  std::vector<int32_t> prompt_ids;
+  Generation generation;
+  std::string text;
+};
+
+// Constructing the job checks its input and plans it; the first answer loads the model.
+class InferJob {
+ public:
+  using TextSink = std::function<void(const std::string& piece)>;
+
+  explicit InferJob(InferOptions options);
+
+  const MemoryPlan& plan() const { return planned_.memory; }
+  void load();
+  // In a chat, the message and its answer join the history; a message that is refused does not.
+  Answer answer(const std::string& message, const TextSink& on_text = {});
+  void forget_history() { history_.clear(); }
+
+ private:
+  struct Turn {
+    std::string role;
+    std::string content;
+  };
+
+  std::string prompt_text(const std::string& message) const;
+  std::vector<int32_t> encode(const std::string& text) const { return tokenizer_.encode(text, !chat_template_); }
+  void plan_context();
+
+  InferOptions options_;
+  Runtime runtime_;
+  Tokenizer tokenizer_;
+  std::optional<ChatTemplate> chat_template_;  // only in a chat
+  std::string tools_;                          // JSON
+  GenerationRequest request_;
+  PlannedGeneration planned_;
+  std::optional<Generator> generator_;
+  std::vector<Turn> history_;
+};
+
+}  // namespace ferrule

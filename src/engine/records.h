@@ -1,0 +1,27 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "data/dataset.h"
+#include "engine/runtime.h"
+
+namespace ferrule {
+
+// Reads data sets for a runtime's model, and says what was cut or dropped. It holds the tokenizer, so let it
+// go before planning.
+class RecordReader {
+ public:
+  // options.max_seq_len 0 means the model's context, up to 8192.
+  RecordReader(Runtime& runtime, DataOptions options);
+
+  Dataset read(const std::string& path) const;
+  size_t max_seq_len() const { return options_.max_seq_len; }
+
+ private:
+  Tokenizer tokenizer_;
+  std::optional<ChatTemplate> chat_template_;
+  DataOptions options_;
+};
+
+}  // namespace ferrule

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "engine/pass_planner.h"
+#include "train/loop.h"
+
+namespace ferrule {
+
+// What is not given is the default for a new adapter, and stays as it is for a continued one.
+struct LoraOptions {
+  std::optional<int64_t> rank;
+  std::optional<double> alpha;
+  std::optional<double> dropout;
+  std::optional<bool> rslora;
+  std::vector<std::string> target_modules;
+};
+
+struct TrainOptions {
+  ModelOptions model;
+  std::string dataset;
+  std::string eval_dataset;
+  DataOptions data;
+  bool full = false;  // train all weights, not an adapter
+  LoraOptions lora;
+  TrainSettings settings;
+  Recompute recompute = Recompute::IfNeeded;
+  Cadence cadence;
+  std::string output = "output";
+  std::string metrics_copy;  // a further place for metrics.jsonl
+  bool resume = false;
+  bool overwrite = false;
+};
+
+}  // namespace ferrule
