@@ -14,6 +14,13 @@
 namespace ferrule::cli {
 namespace {
 
+// CLI11 gives values such as "{}" and "[[aa]]" meanings of its own. A NUL, which no argument holds, hides them.
+std::string shielded(std::string argument) {
+  const size_t value = argument.starts_with("--") ? argument.find('=') + 1 : 0;
+  if (argument[value] == '[' || argument[value] == '{') argument.insert(value, 1, '\0');
+  return argument;
+}
+
 std::string long_name(const std::string& names) { return names.substr(names.rfind(',') + 1); }
 
 Flags::Setter naming_errors(const std::string& names, Flags::Setter setter) {
@@ -38,7 +45,7 @@ struct Flags::Parser {
     CLI::Option* option = app.add_option(
         names,
         [setter](const CLI::results_t& values) {
-          for (const std::string& value : values) setter(value);
+          for (const std::string& value : values) setter(value.substr(value.starts_with('\0') ? 1 : 0));
           return true;
         },
         help);
@@ -110,8 +117,10 @@ void Flags::unsupported(const std::string& names, Takes takes, const std::string
 }
 
 bool Flags::parse(std::span<const std::string> arguments) {
+  std::vector<std::string> reversed;
+  std::ranges::transform(std::views::reverse(arguments), std::back_inserter(reversed), shielded);
   try {
-    parser_->app.parse(std::vector<std::string>(arguments.rbegin(), arguments.rend()));
+    parser_->app.parse(reversed);
     return true;
   } catch (const CLI::CallForHelp&) {
     print(parser_->app.help());

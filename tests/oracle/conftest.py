@@ -1,0 +1,46 @@
+import functools
+import os
+from pathlib import Path
+
+import program
+import pytest
+
+REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@functools.cache
+def cuda_unavailable():
+    return program.result("info").get("cuda_unavailable")
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def device(request):
+    if request.param == "cuda" and cuda_unavailable():
+        pytest.skip(cuda_unavailable())
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """tiny("qwen3") is that family's checkpoint, made once. Tests must not change it."""
+    from tiny_models import make_model
+
+    @functools.cache
+    def made(name, **options):
+        return make_model(name, tmp_path_factory.mktemp(name), **options)
+
+    return made
+
+
+@pytest.fixture(scope="session")
+def real_model():
+    """Where the hub is out of reach, FERRULE_REAL_MODEL names a copy, such as cut_real_model.py writes."""
+    return Path(os.environ.get("FERRULE_REAL_MODEL") or program.result("download", REAL_MODEL)["path"])
+
+
+@pytest.fixture(scope="session")
+def dataset(tmp_path_factory):
+    """The 30 records of tiny_models.records(30)."""
+    from tiny_models import records, write_jsonl
+
+    return write_jsonl(tmp_path_factory.mktemp("data") / "train.jsonl", records(30))

@@ -1,0 +1,99 @@
+"""Tiny random checkpoints of every family, written by transformers, and data for them."""
+
+import json
+import random
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+TEMPLATE = (
+    "{% for turn in messages %}<|open|>{{ turn.role }}\n{{ turn.content }}<|close|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|open|>assistant\n{% endif %}"
+)
+BASE = {
+    "vocab_size": 419,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 2048,
+    "initializer_range": 0.1,
+}
+LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
+YARN = {"factor": 4.0, "original_max_position_embeddings": 512}
+SHAPES = {
+    "llama": ("llama", {"rope_parameters": {"rope_type": "llama3", "rope_theta": 5e5, **LLAMA3}}),
+    "llama-odd": (
+        "llama",
+        {"hidden_size": 8, "intermediate_size": 13, "num_key_value_heads": 4, "attention_bias": True, "mlp_bias": True},
+    ),
+    "mistral": (
+        "mistral",
+        {
+            "sliding_window": 11,
+            "head_dim": 24,
+            "rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 2.0},
+        },
+    ),
+    "qwen2": (
+        "qwen2",
+        {
+            "tie_word_embeddings": True,
+            "use_sliding_window": True,
+            "sliding_window": 9,
+            "max_window_layers": 1,
+            "num_key_value_heads": 1,
+            "rope_parameters": {"rope_type": "yarn", "rope_theta": 1e6, **YARN},
+        },
+    ),
+    "qwen3": ("qwen3", {"hidden_size": 128, "intermediate_size": 256, "head_dim": 128, "tie_word_embeddings": True}),
+    "qwen3-odd": ("qwen3", {"hidden_size": 10, "intermediate_size": 7, "head_dim": 2, "num_hidden_layers": 3}),
+}
+
+
+def records(count, seed=0):
+    """Sums in words, of uneven lengths."""
+    draw = random.Random(seed)
+    rows = []
+    for _ in range(count):
+        numbers = [draw.randint(1, 99) for _ in range(draw.randint(2, 7))]
+        steps = [f"Adding {n} gives {sum(numbers[: i + 1])}." for i, n in enumerate(numbers)]
+        rows.append({"instruction": f"What is {' plus '.join(map(str, numbers))}?", "output": " ".join(steps)})
+    return rows
+
+
+def write_jsonl(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def make_tokenizer():
+    bpe = Tokenizer(models.BPE())
+    bpe.pre_tokenizer = pre_tokenizers.Sequence(
+        [pre_tokenizers.Digits(individual_digits=True), pre_tokenizers.ByteLevel(add_prefix_space=False)]
+    )
+    bpe.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=400,
+        show_progress=False,
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        special_tokens=["<|pad|>", "<|open|>", "<|close|>"],
+    )
+    bpe.train_from_iterator((text for row in records(50) for text in row.values()), trainer)
+    return PreTrainedTokenizerFast(tokenizer_object=bpe, eos_token="<|close|>", chat_template=TEMPLATE)
+
+
+def make_model(name, folder, dtype=torch.float32, shard_size="1GB", **changes):
+    family, shape = SHAPES[name]
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(family, **{**BASE, "eos_token_id": 2, **shape, **changes})
+    model = AutoModelForCausalLM.from_config(config)
+    with torch.no_grad():  # ones and zeros would hide a norm or bias that is left out
+        for parameter in model.parameters():
+            if parameter.ndim == 1:
+                parameter.add_(0.2 * torch.randn_like(parameter))
+    model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
+    make_tokenizer().save_pretrained(folder)
+    return folder
