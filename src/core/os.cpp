@@ -265,6 +265,8 @@ fs::path program_path() { return fs::read_symlink("/proc/self/exe"); }
 
 #endif
 
+int process_id() { return getpid(); }
+
 void* load_symbol(const fs::path& library, const char* symbol) {
   void* handle = dlopen(library.c_str(), RTLD_NOW | RTLD_LOCAL);
   void* address = handle != nullptr ? dlsym(handle, symbol) : nullptr;

@@ -57,6 +57,7 @@ size_t peak_resident_memory();
 int usable_cores();
 std::string processor_name();
 
+int process_id();
 std::filesystem::path program_path();
 // Loads a shared library for the life of the process and finds a symbol. Throws Error with the loader's reason.
 void* load_symbol(const std::filesystem::path& library, const char* symbol);
