@@ -61,15 +61,19 @@ Sequence ExampleEncoder::encode_plain(const std::vector<Exchange>& exchanges) co
 
 EncodedExample ExampleEncoder::encode_chat(const Example& example) const {
   EncodedExample encoded;
+  bool too_long = false;
   for (const size_t turn : example.trained_turns) {
     if (os::stop_requested()) throw Interrupted("stopped while reading the data set");
+    // Prompts only grow, except that a new question may make the template drop earlier reasoning.
+    const bool follows_question = (*example.request)["messages"][turn - 1]["role"] == "user";
+    if (too_long && !follows_question) continue;
     const Exchange exchange = render_turn(*chat_template_, *example.request, turn);
     const Ids prompt = tokenizer_.encode(exchange.prompt, false);
-    // Later prompts are longer still, unless a question from the user makes the template drop earlier reasoning.
-    if (prompt.size() >= max_length_ && (*example.request)["messages"][turn - 1]["role"] == "user") {
-      encoded.cut = true;
-      break;
-    }
+    too_long = prompt.size() >= max_length_;
+    encoded.cut = encoded.cut || too_long;
+    if (too_long && follows_question) break;
+    if (too_long) continue;
+
     Ids answer = encode_answer(exchange, prompt);
     if (!end_at_stop(answer)) answer.push_back(stop_after(example, turn));
 

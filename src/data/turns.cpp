@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 #include <string_view>
-#include <utility>
 
 #include "core/error.h"
 #include "text/unicode.h"
@@ -23,6 +22,13 @@ Json first_messages(const Json& request, size_t count, bool add_generation_promp
   messages.erase(messages.begin() + static_cast<ptrdiff_t>(count), messages.end());
   shortened["add_generation_prompt"] = add_generation_prompt;
   return shortened;
+}
+
+// The conversation through `turn`, which says only the marker.
+std::string render_marked(const ChatTemplate& chat_template, const Json& request, size_t turn) {
+  Json marked = first_messages(request, turn + 1, false);
+  marked["messages"][turn] = {{"role", "assistant"}, {"content", kMarker}};
+  return chat_template.render(marked);
 }
 
 size_t common_length(std::string_view left, std::string_view right) {
@@ -47,42 +53,67 @@ size_t find_answer(const ChatTemplate& chat_template, const Json& request, size_
     return bracket != kNotFound && bracket >= history && prompt[bracket] == '<' ? bracket : shared;
   }
   // The template wrote the earlier turns differently, so find this one by changing it.
-  Json marked = first_messages(request, turn + 1, false);
-  marked["messages"][turn] = {{"role", "assistant"}, {"content", kMarker}};
-  const size_t start = common_length(finished, chat_template.render(marked));
+  const size_t start = common_length(finished, render_marked(chat_template, request, turn));
   const bool lacks_space = start > 0 && finished[start - 1] == ' ' && !prompt.ends_with(' ');
   return lacks_space ? start - 1 : start;
 }
 
-// The message's own reasoning, closed, for a template that leaves it out of a finished turn.
-std::string closed_reasoning(const Json& message) {
-  std::string_view thought = message["content"].get_ref<const std::string&>();
-  thought = thought.find(kThinkEnd) == kNotFound ? "" : trimmed(thought.substr(0, thought.find(kThinkEnd)));
-  if (thought.starts_with(kThinkStart)) thought.remove_prefix(kThinkStart.size());
-  if (message.contains("reasoning_content") && message["reasoning_content"].is_string()) {
-    thought = message["reasoning_content"].get_ref<const std::string&>();
+std::string_view content_of(const Json& message) { return message["content"].get_ref<const std::string&>(); }
+
+std::string_view reasoning_of(const Json& message) {
+  for (const char* name : ChatTemplate::kReasoningFields) {
+    if (message.contains(name) && message[name].is_string())
+      return trimmed(message[name].get_ref<const std::string&>());
   }
-  thought = trimmed(thought);
-  return format_text("{}{}{}\n\n", thought, thought.empty() ? "" : "\n", kThinkEnd);
+  const size_t end = content_of(message).find(kThinkEnd);
+  const std::string_view thought = end == kNotFound ? "" : trimmed(content_of(message).substr(0, end));
+  return trimmed(thought.substr(thought.starts_with(kThinkStart) ? kThinkStart.size() : 0));
+}
+
+// Makes an answer carry on from a prompt that opens or closes the reasoning, where the finished turn does not.
+void match_reasoning(Exchange& exchange, const Json& message) {
+  std::string& answer = exchange.answer;
+  const std::string_view thought = reasoning_of(message);
+  if (trimmed(exchange.prompt).ends_with(kThinkStart)) {
+    if (answer.starts_with(kThinkStart)) answer.erase(0, kThinkStart.size());
+    if (answer.find(kThinkEnd) != kNotFound) return;
+    answer.erase(0, answer.find_first_not_of('\n'));
+    answer = format_text("{}{}{}\n\n{}", thought, thought.empty() ? "" : "\n", kThinkEnd, answer);
+  } else if (trimmed(exchange.prompt).ends_with(kThinkEnd) && answer.find(kThinkEnd) != kNotFound) {
+    if (!thought.empty()) {
+      throw InputError(
+          "the answer has reasoning, but the chat template's prompt rules that out; remove it, or turn thinking on "
+          "in the record's chat_template_kwargs");
+    }
+    answer.erase(0, answer.find(kThinkEnd) + kThinkEnd.size());
+  }
+}
+
+// A template that skips the message would leave only the stop token to train on, unnoticed.
+void check_content_is_shown(const ChatTemplate& chat_template, const Json& request, size_t turn,
+                            std::string_view answer) {
+  constexpr size_t kSampleBytes = 16;
+  const Json& message = request["messages"][turn];
+  const std::string_view content = trimmed(content_of(message));
+  const std::string_view ending = content.substr(content.size() - std::min(content.size(), kSampleBytes));
+  if (answer.find(ending) != kNotFound || message.contains("tool_calls")) return;
+  if (render_marked(chat_template, request, turn).find(kMarker) != kNotFound) return;
+  throw InputError("the chat template leaves out the content of message {}; use one that prints answers", turn + 1);
 }
 
 }  // namespace
 
 Exchange render_turn(const ChatTemplate& chat_template, const Json& request, size_t turn) {
-  std::string prompt = chat_template.render(first_messages(request, turn, true));
+  Exchange exchange{.prompt = chat_template.render(first_messages(request, turn, true))};
   const std::string finished = chat_template.render(first_messages(request, turn + 1, false));
-  if (finished.starts_with(prompt)) {
-    std::string answer = finished.substr(prompt.size());
-    return {std::move(prompt), std::move(answer)};
+  if (finished.starts_with(exchange.prompt)) {
+    exchange.answer = finished.substr(exchange.prompt.size());
+  } else {
+    exchange.answer = finished.substr(find_answer(chat_template, request, turn, exchange.prompt, finished));
+    match_reasoning(exchange, request["messages"][turn]);
   }
-  std::string answer = finished.substr(find_answer(chat_template, request, turn, prompt, finished));
-  if (trimmed(prompt).ends_with(kThinkStart)) {
-    if (answer.starts_with(kThinkStart)) answer.erase(0, kThinkStart.size());
-    if (answer.find(kThinkEnd) == kNotFound) {
-      answer = closed_reasoning(request["messages"][turn]) + answer.erase(0, answer.find_first_not_of('\n'));
-    }
-  }
-  return {std::move(prompt), std::move(answer)};
+  check_content_is_shown(chat_template, request, turn, exchange.answer);
+  return exchange;
 }
 
 std::string render_sequel(const ChatTemplate& chat_template, const Json& request, size_t turn) {

@@ -58,13 +58,23 @@ std::map<std::string, Source> find_sources(const std::filesystem::path& folder, 
   return sources;
 }
 
-// As transformers does, since templates allow for a missing field more often than for a null one.
-void drop_null_fields(Json& messages) {
+// As transformers does: null fields go, since templates allow for a missing one more often, and reasoning is
+// put under both of the names that templates read.
+void prepare_messages(Json& messages) {
   if (!messages.is_array()) throw InputError("a chat request needs 'messages', a list");
   for (Json& message : messages) {
     if (!message.is_object()) throw InputError("each message must be an object, not {}", message.type_name());
-    for (auto field = message.begin(); field != message.end();)
-      field = field->is_null() ? message.erase(field) : ++field;
+    for (auto field = message.begin(); field != message.end();) {
+      field = field->is_null() ? message.erase(field) : std::next(field);
+    }
+    for (const char* name : ChatTemplate::kReasoningFields) {
+      if (!message.contains(name)) continue;
+      Json aliased = {{"thinking", message[name]}};
+      aliased.update(message);
+      aliased["reasoning_content"] = message[name];
+      message = std::move(aliased);
+      break;
+    }
   }
 }
 
@@ -115,7 +125,7 @@ std::string ChatTemplate::render(const Json& request) const {
   Json variables = {{"tools", nullptr}, {"documents", nullptr}, {"add_generation_prompt", false}};
   for (const auto& [name, token] : parts_->named_tokens) variables[name] = token;
   variables.update(request);
-  drop_null_fields(variables["messages"]);
+  prepare_messages(variables["messages"]);
 
   const bool has_tools = !variables["tools"].is_null();
   const Program& program = has_tools && parts_->with_tools ? *parts_->with_tools : parts_->standard;

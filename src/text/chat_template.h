@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <filesystem>
 #include <memory>
 #include <optional>
@@ -12,6 +13,9 @@ namespace ferrule {
 // A model's Jinja chat template, rendered as transformers does. Several threads may use one at once.
 class ChatTemplate {
  public:
+  // Where a message may hold its reasoning. The first that it has counts.
+  static constexpr std::array kReasoningFields = {"reasoning_content", "thinking", "reasoning"};
+
   // Reads chat_template.jinja, else the template in tokenizer_config.json. Empty if the model has none.
   // Throws InputError that names the line of any syntax, filter or test it does not support.
   static std::optional<ChatTemplate> load(const std::filesystem::path& folder);

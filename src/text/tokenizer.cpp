@@ -113,7 +113,10 @@ struct Tokenizer::Parts {
     const int64_t id = known ? *known : token.id.value_or(static_cast<int64_t>(size()));
     added.add(token.content, id);
     if (token.normalized) {
-      normalized_tokens.add(normalizer.apply(token.content, Place::Start), token, static_cast<int32_t>(id));
+      // It decodes to its normalized spelling, which may include the space that matching it took.
+      const std::string spelling = normalizer.apply(token.content, Place::Start);
+      normalized_tokens.add(spelling, token, static_cast<int32_t>(id));
+      if (!added.id_of(spelling)) added.add(spelling, id);
     } else {
       raw_tokens.add(token.content, token, static_cast<int32_t>(id));
     }
