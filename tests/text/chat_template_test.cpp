@@ -1,0 +1,63 @@
+#include "text/chat_template.h"
+
+#include <gtest/gtest.h>
+
+#include <nlohmann/json.hpp>
+
+#include "core/error.h"
+#include "core/files.h"
+#include "support/expect_error.h"
+#include "support/scratch_folder.h"
+
+namespace ferrule {
+namespace {
+
+class ChatTemplateTest : public ::testing::Test {
+ protected:
+  std::string render(const std::string& request = R"({"messages": []})") const {
+    return ChatTemplate::load(folder.path()).value().render(Json::parse(request));
+  }
+
+  testing::ScratchFolder folder;
+};
+
+TEST_F(ChatTemplateTest, AModelMayHaveNone) {
+  EXPECT_FALSE(ChatTemplate::load(folder.path()));
+  write_file(folder / "tokenizer_config.json", R"({"chat_template": null})");
+  EXPECT_FALSE(ChatTemplate::load(folder.path()));
+}
+
+TEST_F(ChatTemplateTest, TheFileComesBeforeTheConfig) {
+  write_file(folder / "tokenizer_config.json", R"({"chat_template": "config{{ eos_token }}", "eos_token": "</s>"})");
+  EXPECT_EQ(render(), "config</s>");
+  write_file(folder / "chat_template.jinja", "\xEF\xBB\xBF{% if true %}\r\nfile\r\n{% endif %}{{ eos_token }}\r\n");
+  EXPECT_EQ(render(), "file\n</s>");
+
+  std::filesystem::create_directory(folder / "additional_chat_templates");
+  write_file(folder / "additional_chat_templates/tool_use.jinja", "tools");
+  EXPECT_EQ(render(), "file\n</s>");
+  EXPECT_EQ(render(R"({"messages": [], "tools": [{}]})"), "tools");
+}
+
+TEST_F(ChatTemplateTest, ErrorsNameTheFileAndLine) {
+  write_file(folder / "tokenizer_config.json", R"({"chat_template": [{"name": "rag", "template": "a"}]})");
+  EXPECT_ERROR(render(), InputError, "no chat template named 'default'");
+  write_file(folder / "tokenizer_config.json", R"({"chat_template": "\n{% call a() %}"})");
+  EXPECT_ERROR(render(), InputError, "tokenizer_config.json: chat_template line 2: the tag 'call'");
+  write_file(folder / "chat_template.jinja", "\n\n{{ messages[0].role }}");
+  EXPECT_ERROR(render(), InputError, "chat_template.jinja line 3: 'item 0' is undefined");
+}
+
+TEST_F(ChatTemplateTest, RefusesABadRequest) {
+  write_file(folder / "chat_template.jinja", "{{ messages[0].tool_calls[0].arguments | items | list }}");
+  EXPECT_ERROR(render("[]"), InputError, "must be an object");
+  EXPECT_ERROR(render("{}"), InputError, "needs 'messages'");
+  EXPECT_ERROR(render(R"({"messages": ["hi"]})"), InputError, "each message must be an object");
+  EXPECT_ERROR(render(R"({"messages": [{"tool_calls": [{"arguments": "{"}]}]})"), InputError,
+               "arguments of a tool call");
+  const Json latin1 = {{"messages", Json::array({{{"content", "caf\xE9"}}})}};
+  EXPECT_ERROR(ChatTemplate::load(folder.path())->render(latin1), InputError, "not UTF-8");
+}
+
+}  // namespace
+}  // namespace ferrule
