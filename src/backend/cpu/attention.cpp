@@ -113,23 +113,27 @@ void attend(const Forward& call, const Run& run, int64_t key_head, const Buffers
       if (wanted.end <= first || wanted.first >= end) continue;
       const Tensor scores = buffers.scores.row_range(0, height).col_range(0, std::min(wanted.end, end) - first);
       for (int64_t member = 0; member < heads.group; ++member) {
-        const Tensor q = heads.of(call.in.q, key_head * heads.group + member).row_range(run.first_row + done, height);
+        const int64_t head = key_head * heads.group + member;
+        const int64_t row = run.first_row + done;
+        const Tensor q = heads.of(call.in.q, head);
+        const Tensor out = heads.of(call.out, head).row_range(row, height);
+        const bool is_last = wanted.end <= end;
+        Lookahead ahead;
+        ahead.add(q.row_range(row + height, std::min(kStripQueries, length - done - height)));
+        if (is_last) ahead.add(out);
         const int64_t slot = member * length + done;
-        multiply(lines_of(q, pairs, buffers.queries), keys, keys.words, scores, false);
+        multiply(lines_of(q.row_range(row, height), pairs, buffers.queries), keys, keys.words, scores, false, ahead);
         advance_softmax({scores, position, first, call.in.window, call.in.scale}, buffers.softmax + slot, weights,
                         sums.row_range(slot, height));
         multiply(lines_of(weights, pairs, nullptr), values, words_in(scores.cols, pairs), sums.row_range(slot, height),
                  true);
+        for (int64_t i = 0; is_last && i < height; ++i) {
+          const RunningSoftmax& softmax = buffers.softmax[slot + i];
+          finish(sums.row_range(slot + i, 1), out.row_range(i, 1), {.alpha = 1 / softmax.divisor});
+          if (call.log_sum_exp) call.log_sum_exp.as<float>(head)[row + i] = softmax.largest + std::log(softmax.divisor);
+        }
       }
     }
-  }
-
-  for (int64_t slot = 0; slot < length * heads.group; ++slot) {
-    const int64_t head = key_head * heads.group + slot / length;
-    const int64_t row = run.first_row + slot % length;
-    const RunningSoftmax& softmax = buffers.softmax[slot];
-    finish(sums.row_range(slot, 1), heads.of(call.out, head).row_range(row, 1), {.alpha = 1 / softmax.divisor});
-    if (call.log_sum_exp) call.log_sum_exp.as<float>(head)[row] = softmax.largest + std::log(softmax.divisor);
   }
 }
 

@@ -179,8 +179,11 @@ class Task {
         .weights = strip(buffers_.weights, slot, padded(cols)),
         .dscores = strip(buffers_.dscores, slot, padded(cols))};
     const int64_t words = words_in(heads_.size, pairs_);
+    const Range next = {queries.end, std::min(part_.queries.end, queries.end + kStrip)};
+    Lookahead ahead;
+    for (const Tensor& tensor : {in_.q, call_.dout, call_.forward.out}) ahead.add(rows(tensor, head, next));
     multiply(lines_of(rows(in_.q, head, queries), pairs_, buffers_.left), by_keys(buffers_.k_transposed, keys), words,
-             scores, false);
+             scores, false, ahead);
     multiply(lines_of(gradient.dout, pairs_, buffers_.left), by_keys(buffers_.v_transposed, keys), words,
              gradient.dweights, false);
     softmax_backward({scores, queries.first, keys.first, in_.window, in_.scale}, gradient);

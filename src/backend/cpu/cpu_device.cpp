@@ -47,7 +47,7 @@ class CpuDevice final : public Device {
         .total_bytes = os::total_memory(),
         .reserve_bytes = kCodeBytes + threads_ * kStackBytes + (library_ ? library_->reserve_bytes() : 0)};
     // Starts the threads now, while there is room for their stacks.
-    Team{threads_}.for_each(threads_, [](int64_t, int) {});
+    with_team(threads_, nullptr, [](const Team&) {});
   }
 
   const DeviceInfo& info() const override { return info_; }
@@ -81,21 +81,28 @@ class CpuDevice final : public Device {
           }
         },
         call);
-    const auto* product = std::get_if<kernel::Matmul>(&call);
-    return product != nullptr && library_ ? std::max(own, library_->scratch_bytes(*product, threads_)) : own;
+    return for_library(call) ? std::max(own, library_->scratch_bytes(std::get<kernel::Matmul>(call), threads_)) : own;
   }
 
   void run(std::span<const Kernel> calls, std::span<std::byte> scratch) override {
     hwy::GetChosenTarget().Update(target_);
-    const Team team = {threads_, scratch.data()};
     for (const Kernel& call : calls) {
       if (const size_t needed = scratch_bytes(call); needed > scratch.size()) {
         throw Error("a kernel needs {} of scratch memory, but has {}", format_bytes(needed),
                     format_bytes(scratch.size()));
       }
-      const auto* product = std::get_if<kernel::Matmul>(&call);
-      if (product != nullptr && library_ && library_->try_run(*product, team)) continue;
-      std::visit([&](const auto& kernel) { cpu::run(kernel, team); }, call);
+    }
+    // The library opens parallel regions of its own, so ours end before each product that it wants.
+    for (auto next = calls.begin(); next != calls.end();) {
+      if (for_library(*next) && library_->try_run(std::get<kernel::Matmul>(*next), threads_, scratch.data())) {
+        ++next;
+        continue;
+      }
+      with_team(threads_, scratch.data(), [&](const Team& team) {
+        do {
+          std::visit([&](const auto& kernel) { cpu::run(kernel, team); }, *next);
+        } while (++next != calls.end() && !for_library(*next));
+      });
     }
   }
 
@@ -106,6 +113,11 @@ class CpuDevice final : public Device {
   void synchronize() override {}
 
  private:
+  bool for_library(const Kernel& call) const {
+    const auto* product = std::get_if<kernel::Matmul>(&call);
+    return product != nullptr && library_ && library_->wants(*product);
+  }
+
   int threads_;
   int64_t target_;
   std::unique_ptr<ProductLibrary> library_;

@@ -2,8 +2,6 @@
 // the cache, and the ranges' softmaxes are merged afterwards.
 #include "backend/cpu/decode_attention.h"
 
-#include <hwy/cache_control.h>
-
 #include <cmath>
 #include <memory>
 
@@ -26,18 +24,13 @@ HWY_INLINE Row head_of(const Tensor& rows, int64_t row, int64_t first, int64_t s
   return {Tensor{rows.data, kType, rows.rows, rows.cols, rows.stride}, row, first, size};
 }
 
-HWY_INLINE void prefetch(const std::byte* data, size_t bytes) {
-  for (size_t offset = 0; offset < bytes; offset += Carver::kCacheLineBytes) hwy::Prefetch(data + offset);
-}
-
 // Two query heads of a group go together, so that each key and value is widened half as often.
 template <DType kType>
-void score_typed(const Heads heads, const Tensor q, const Tensor cached, const Tensor scores) {
-  const size_t head_bytes = heads.size * size_of(kType);
+void score_typed(const Heads heads, const Tensor q, const Tensor cached, const Tensor scores, Lookahead ahead) {
+  ahead.spread_over(cached.rows * heads.keys);
   for (int64_t key = 0; key < cached.rows; ++key) {
     for (int64_t key_head = 0; key_head < heads.keys; ++key_head) {
-      prefetch(cached.address(key + 1, key_head * heads.size), head_bytes);
-      prefetch(cached.address(key, (heads.keys + key_head) * heads.size), head_bytes);
+      ahead.fetch();
       const Row k = head_of<kType>(cached, key, key_head * heads.size, heads.size);
       const int64_t end = (key_head + 1) * heads.group;
       for (int64_t head = end - heads.group; head < end; head += 2) {
@@ -57,7 +50,10 @@ void score_typed(const Heads heads, const Tensor q, const Tensor cached, const T
 }
 
 template <DType kType>
-void weigh_typed(const Heads heads, const Tensor weights, const Tensor cached, const Tensor sums) {
+void weigh_typed(const Heads heads, const Tensor weights, const Tensor cached, const Tensor sums, Lookahead ahead) {
+  constexpr int64_t kKeysPerFetch = 8;
+  ahead.spread_over(heads.keys * ceil_div<int64_t>(heads.group, 2) * ceil_div(heads.size, 2 * kLanes) *
+                    ceil_div(cached.rows, kKeysPerFetch));
   for (int64_t key_head = 0; key_head < heads.keys; ++key_head) {
     const int64_t end = (key_head + 1) * heads.group;
     for (int64_t head = end - heads.group; head < end; head += 2) {
@@ -68,6 +64,7 @@ void weigh_typed(const Heads heads, const Tensor weights, const Tensor cached, c
         HWY_UNROLL(4)
         for (size_t j = 0; j < 4; ++j) totals[j] = hn::Load(kFloats, sums.as<float>(pair[j / 2]) + cols[j % 2]);
         for (int64_t key = 0; key < cached.rows; ++key) {
+          if (key % kKeysPerFetch == 0) ahead.fetch();
           const Row v = head_of<kType>(cached, key, (heads.keys + key_head) * heads.size, heads.size);
           const std::array<Floats, 2> values = {v.load(cols[0]), v.load(cols[1])};
           HWY_UNROLL(4)
@@ -83,17 +80,19 @@ void weigh_typed(const Heads heads, const Tensor weights, const Tensor cached, c
 }
 
 // scores [heads, keys] = q [heads, padded size] k', for some rows of the cache.
-void score_keys(const Heads& heads, const Tensor& q, const Tensor& cached, const Tensor& scores) {
-  if (cached.dtype == DType::BF16) return score_typed<DType::BF16>(heads, q, cached, scores);
-  if (cached.dtype == DType::F16) return score_typed<DType::F16>(heads, q, cached, scores);
-  score_typed<DType::F32>(heads, q, cached, scores);
+void score_keys(const Heads& heads, const Tensor& q, const Tensor& cached, const Tensor& scores,
+                const Lookahead& ahead) {
+  if (cached.dtype == DType::BF16) return score_typed<DType::BF16>(heads, q, cached, scores, ahead);
+  if (cached.dtype == DType::F16) return score_typed<DType::F16>(heads, q, cached, scores, ahead);
+  score_typed<DType::F32>(heads, q, cached, scores, ahead);
 }
 
 // sums [heads, padded size] += weights v.
-void weigh_values(const Heads& heads, const Tensor& weights, const Tensor& cached, const Tensor& sums) {
-  if (cached.dtype == DType::BF16) return weigh_typed<DType::BF16>(heads, weights, cached, sums);
-  if (cached.dtype == DType::F16) return weigh_typed<DType::F16>(heads, weights, cached, sums);
-  weigh_typed<DType::F32>(heads, weights, cached, sums);
+void weigh_values(const Heads& heads, const Tensor& weights, const Tensor& cached, const Tensor& sums,
+                  const Lookahead& ahead) {
+  if (cached.dtype == DType::BF16) return weigh_typed<DType::BF16>(heads, weights, cached, sums, ahead);
+  if (cached.dtype == DType::F16) return weigh_typed<DType::F16>(heads, weights, cached, sums, ahead);
+  weigh_typed<DType::F32>(heads, weights, cached, sums, ahead);
 }
 
 }  // namespace
@@ -109,7 +108,7 @@ HWY_EXPORT(score_keys);
 HWY_EXPORT(weigh_values);
 
 // Few enough rows that their values are still cached when the weights are ready.
-constexpr int64_t kStepKeys = 32;
+constexpr int64_t kStepKeys = 16;
 static_assert(kernel::kCacheBlockTokens % kStepKeys == 0);
 
 // The result of each range of each sequence, one row a head.
@@ -139,15 +138,20 @@ void attend_range(const kernel::PagedAttention& call, int64_t token, const int32
   copy_words(call.in.q.row_range(token, 1).reshaped(sums.rows, heads.size), false, buffers.q);
   std::memset(sums.data, 0, sums.bytes());
   std::uninitialized_fill_n(softmax, sums.rows, RunningSoftmax());
+  const auto rows_from = [&](int64_t first) {
+    if (first == keys.end) return call.cache.row_range(0, 0);
+    return call.cache.row_range(cache_row(blocks, first), std::min(keys.end - first, kStepKeys - first % kStepKeys));
+  };
   for (int64_t first = keys.first; first < keys.end;) {
-    const int64_t count = std::min(keys.end - first, kStepKeys - first % kStepKeys);
-    const Tensor cached = call.cache.row_range(cache_row(blocks, first), count);
-    const Tensor scores = buffers.scores.col_range(0, count);
-    HWY_DYNAMIC_POINTER(score_keys)(heads, buffers.q, cached, scores);
+    const Tensor cached = rows_from(first);
+    const Tensor next = rows_from(first + cached.rows);
+    const Tensor scores = buffers.scores.col_range(0, cached.rows);
+    const int64_t half = next.rows / 2;
+    HWY_DYNAMIC_POINTER(score_keys)(heads, buffers.q, cached, scores, Lookahead(next.row_range(0, half)));
     // Every row sees all of these keys, as queries past the last would.
     advance_softmax({scores, keys.end, first, 0, call.in.scale}, softmax, scores, sums);
-    HWY_DYNAMIC_POINTER(weigh_values)(heads, scores, cached, sums);
-    first += count;
+    HWY_DYNAMIC_POINTER(weigh_values)(heads, scores, cached, sums, Lookahead(next.row_range(half, next.rows - half)));
+    first += cached.rows;
   }
 }
 

@@ -1,7 +1,5 @@
 #include "backend/cpu/few_rows.h"
 
-#include <hwy/cache_control.h>
-
 #include "backend/cpu/tiles.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -17,20 +15,21 @@ namespace {
 constexpr int kOutputs = 4;
 constexpr int kMostRows = kHas32Registers ? 4 : 2;
 
-// The dot products of kRows rows of a, which are whole vectors of words, with kOutputs rows of b from `first` on.
+constexpr int64_t kPrefetchBytes = 2048;
+
+// The dot products of kRows rows of a, which are whole vectors of words, with kOutputs rows of b that lie `gap` apart.
 // Rows past the end of either repeat the last.
 template <DType kType, bool kPairs, int kRows>
-HWY_NOINLINE void dot_rows(const Tensor& a, const Tensor& b, int64_t first, const Tensor& sums) {
+HWY_NOINLINE void dot_rows(const Tensor& a, const Tensor& b, int64_t first, int64_t gap, const Tensor& sums) {
   constexpr DType kLoaded = kPairs ? DType::F32 : kType;
   constexpr int64_t kStepBytes = kLanes * size_of(kLoaded);
   const auto row_bytes = static_cast<int64_t>(b.cols * size_of(kType));
-  const auto ahead = static_cast<int64_t>(kOutputs * b.stride * size_of(kType));
   std::array<const float*, kRows> lefts{};
   std::array<const std::byte*, kOutputs> rights{};
   std::array<std::array<Floats, kOutputs>, kRows> dots;
   HWY_UNROLL(4)
   for (int i = 0; i < kOutputs; ++i) {
-    rights[i] = b.address(std::min(first + i, b.rows - 1));
+    rights[i] = b.address(std::min(first + i * gap, b.rows - 1));
     HWY_UNROLL(4)
     for (int row = 0; row < kRows; ++row) dots[row][i] = zeros();
   }
@@ -53,8 +52,7 @@ HWY_NOINLINE void dot_rows(const Tensor& a, const Tensor& b, int64_t first, cons
   for (int64_t step = 0; step < steps; ++step) {
     HWY_UNROLL(4)
     for (int i = 0; i < kOutputs; ++i) {
-      // Rows are too short for the hardware to get ahead of them.
-      hwy::Prefetch(rights[i] + step * kStepBytes + ahead);
+      prefetch(rights[i] + step * kStepBytes + kPrefetchBytes);
       weights[i] = load_vector(rights[i] + step * kStepBytes, kLoaded);
     }
     add_step(step, weights);
@@ -63,19 +61,21 @@ HWY_NOINLINE void dot_rows(const Tensor& a, const Tensor& b, int64_t first, cons
   for (int row = 0; row < kRows; ++row) {
     if (row >= a.rows) break;
     HWY_UNROLL(4)
-    for (int i = 0; i < kOutputs; ++i) sums.as<float>(row)[first + i] = sum_of(dots[row][i]);
+    for (int i = 0; i < kOutputs; ++i) sums.as<float>(row)[first + i * gap] = sum_of(dots[row][i]);
   }
 }
 
 template <DType kType, bool kPairs>
 void dot_all_rows(const Tensor& a, const Tensor& b, const Tensor& sums) {
-  for (int64_t first = 0; first < b.rows; first += kOutputs) {
+  // A few long runs of memory come in faster than neighbouring rows read side by side.
+  const int64_t gap = ceil_div<int64_t>(b.rows, kOutputs);
+  for (int64_t first = 0; first < gap; ++first) {
     for (int64_t row = 0; row < a.rows; row += kMostRows) {
       const int64_t rows = std::min<int64_t>(kMostRows, a.rows - row);
       const auto dot = rows == 1   ? dot_rows<kType, kPairs, 1>
                        : rows == 2 ? dot_rows<kType, kPairs, 2>
                                    : dot_rows<kType, kPairs, kMostRows>;
-      dot(a.row_range(row, rows), b, first, sums.row_range(row, rows));
+      dot(a.row_range(row, rows), b, first, gap, sums.row_range(row, rows));
     }
   }
 }
@@ -97,7 +97,7 @@ namespace {
 
 HWY_EXPORT(dot_words);
 
-constexpr int64_t kBlockCols = 256;
+constexpr int64_t kBlockCols = 1024;
 
 struct Words {
   Words(Carver& carver, int64_t rows, int64_t depth) : a(carver.take(DType::F32, rows, padded(depth))) {}
@@ -123,12 +123,14 @@ void multiply_few_rows(const kernel::Matmul& call, const Team& team) {
   copy_words(call.a, multiplies_pairs(call.a.dtype), a);
   const Team workers = team.after(bytes_of<Words>(rows, call.a.cols));
 
-  // Long runs of memory, but enough of them that a slow thread holds up little.
-  constexpr int64_t kLeastTaskElements = 32768;
-  const int64_t tasks = std::clamp<int64_t>(call.b.count() / kLeastTaskElements, 1, int64_t{4} * team.threads);
+  // A share for each thread, and more where they stay long, so that a slow thread holds up little.
+  constexpr int64_t kLeastTaskElements = int64_t{1} << 14;
+  constexpr int64_t kLongTaskElements = int64_t{1} << 19;
+  const int64_t rounds = std::clamp<int64_t>(call.b.count() / kLongTaskElements / team.threads, 1, 16);
+  const int64_t tasks = std::clamp<int64_t>(call.b.count() / kLeastTaskElements, 1, rounds * team.threads);
   workers.for_each(tasks, [&](int64_t task, int thread) {
     const Tensor sums = workers.buffers<Sums>(thread, rows).block;
-    const Range cols = share(call.c.cols, tasks, task, 4);
+    const Range cols = share(call.c.cols, tasks, task, kVectorStep);
     for (int64_t first = cols.first; first < cols.end; first += kBlockCols) {
       const int64_t count = std::min(kBlockCols, cols.end - first);
       HWY_DYNAMIC_POINTER(dot_words)(a, call.b.row_range(first, count), sums);

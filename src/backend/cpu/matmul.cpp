@@ -35,32 +35,47 @@ struct Buffers {
   float* sums;
 };
 
+// The part of an operand for some rows or columns of c and a range of the depth.
+Tensor piece_of(const Tensor& operand, bool depth_in_rows, Range lines, Range depth) {
+  if (depth_in_rows) std::swap(lines, depth);
+  return operand.row_range(lines.first, lines.size()).col_range(depth.first, depth.size());
+}
+
+// Up to `size` from `first` on, and nothing from `end` on.
+Range next(int64_t first, int64_t size, int64_t end) { return {first, std::min(end, first + size)}; }
+
 void multiply_block(const kernel::Matmul& call, Range rows, Range cols, const Buffers& buffers) {
   const bool pairs = multiplies_pairs(call.a.dtype);
   const int64_t depth = depth_of(call);
-  const int64_t piece = pairs ? 2 * kPieceWords : kPieceWords;
-  const int64_t strip = call.transpose_a ? kTransposedStripRows : kStripRows;
+  const int64_t piece_depth = pairs ? 2 * kPieceWords : kPieceWords;
+  const int64_t strip_rows = call.transpose_a ? kTransposedStripRows : kStripRows;
+  const int64_t strips = ceil_div(rows.size(), strip_rows);
   const Tensor block = {reinterpret_cast<std::byte*>(buffers.sums), DType::F32, rows.size(), cols.size(),
                         padded(cols.size())};
   const Finish how = {call.alpha, call.accumulate, call.bias ? call.bias.col_range(cols.first, cols.size()) : Tensor()};
-  for (int64_t done = 0; done < depth; done += piece) {
-    const int64_t length = std::min(piece, depth - done);
-    const Panels right = {buffers.right, cols.size(), words_in(length, pairs), pairs};
-    if (call.transpose_b) {
-      pack_transposed(call.b.row_range(cols.first, cols.size()).col_range(done, length), right);
-    } else {
-      pack(call.b.row_range(done, length).col_range(cols.first, cols.size()), right);
-    }
-    for (int64_t row = rows.first; row < rows.end; row += strip) {
-      const int64_t height = std::min(strip, rows.end - row);
-      const Lines left =
-          call.transpose_a
-              ? lines_of_transposed(call.a.row_range(done, length).col_range(row, height), pairs, buffers.left)
-              : lines_of(call.a.row_range(row, height).col_range(done, length), pairs, buffers.left);
+  for (Range piece = next(0, piece_depth, depth); piece.size() > 0; piece = next(piece.end, piece_depth, depth)) {
+    const Panels right = {buffers.right, cols.size(), words_in(piece.size(), pairs), pairs};
+    (call.transpose_b ? pack_transposed : pack)(piece_of(call.b, !call.transpose_b, cols, piece), right);
+    const Range next_piece = next(piece.end, piece_depth, depth);
+    const Tensor next_b = piece_of(call.b, !call.transpose_b, cols, next_piece);
+    for (int64_t index = 0; index < strips; ++index) {
+      const Range strip = next(rows.first + index * strip_rows, strip_rows, rows.end);
+      const Tensor a = piece_of(call.a, call.transpose_a, strip, piece);
+      const Tensor c = piece_of(call.c, false, strip, cols);
       // With one piece no sums outlast their strip.
-      const Tensor sums = block.row_range(depth <= piece ? 0 : row - rows.first, height);
-      multiply(left, right, right.words, sums, done > 0);
-      if (done + length == depth) finish(sums, call.c.row_range(row, height).col_range(cols.first, cols.size()), how);
+      const Tensor sums = block.row_range(depth <= piece_depth ? 0 : index * strip_rows, strip.size());
+      Lookahead ahead;
+      if (depth > piece_depth)
+        ahead.add(piece_of(block, false, next((index + 1) * strip_rows, strip_rows, block.rows), {0, block.cols}));
+      if (piece.end == depth) ahead.add(c);
+      ahead.add(index + 1 < strips
+                    ? piece_of(call.a, call.transpose_a, next(strip.end, strip_rows, rows.end), piece)
+                    : piece_of(call.a, call.transpose_a, next(rows.first, strip_rows, rows.end), next_piece));
+      const Range b_rows = share(next_b.rows, strips, index);
+      ahead.add(next_b.row_range(b_rows.first, b_rows.size()));
+      multiply((call.transpose_a ? lines_of_transposed : lines_of)(a, pairs, buffers.left), right, right.words, sums,
+               piece.first > 0, ahead);
+      if (piece.end == depth) finish(sums, c, how);
     }
   }
 }

@@ -38,28 +38,31 @@ class OneDnn final : public ProductLibrary {
 
   size_t reserve_bytes() const override { return size_t{64} << 20; }
 
+  bool wants(const kernel::Matmul& call) const override {
+    if (use_ == OneDnnUse::Always) return call.a.dtype != DType::F16;
+    return call.a.dtype == DType::BF16 && call.c.rows > kFewRows;
+  }
+
   // oneDNN's own need jumps about with the shape, so it gets an allowance that does not.
   size_t scratch_bytes(const kernel::Matmul& call, int threads) const override {
-    if (!wants(call)) return 0;
     constexpr size_t kLeast = size_t{128} << 10;
     constexpr size_t kMost = size_t{4} << 20;
     return threads * std::min(kMost, kLeast + 4 * (call.a.bytes() + call.b.bytes() + call.c.bytes()));
   }
 
-  bool try_run(const kernel::Matmul& call, const Team& team) override {
-    if (!wants(call)) return false;
+  bool try_run(const kernel::Matmul& call, int threads, std::byte* scratch) override {
     try {
-      omp_set_num_threads(team.threads);
+      omp_set_num_threads(threads);
       const dnnl::matmul::primitive_desc plan = plan_for(call);
       // Its other kernels are slow, or allocate as they run.
       if (!plan || !std::string_view(plan.impl_info_str()).starts_with("brg")) return false;
-      if (plan.scratchpad_desc().get_size() > scratch_bytes(call, team.threads)) return false;
+      if (plan.scratchpad_desc().get_size() > scratch_bytes(call, threads)) return false;
       float alpha = call.alpha;
       std::unordered_map<int, dnnl::memory> arguments = {
           {DNNL_ARG_SRC, {plan.src_desc(), engine_, call.a.data}},
           {DNNL_ARG_WEIGHTS, {plan.weights_desc(), engine_, call.b.data}},
           {DNNL_ARG_DST, {plan.dst_desc(), engine_, call.c.data}},
-          {DNNL_ARG_SCRATCHPAD, {plan.scratchpad_desc(), engine_, team.scratch}}};
+          {DNNL_ARG_SCRATCHPAD, {plan.scratchpad_desc(), engine_, scratch}}};
       if (call.bias) arguments[DNNL_ARG_BIAS] = {plan.bias_desc(), engine_, call.bias.data};
       if (alpha != 1) {
         const dnnl::memory::desc scalar({1}, dnnl::memory::data_type::f32, dnnl::memory::format_tag::x);
@@ -74,11 +77,6 @@ class OneDnn final : public ProductLibrary {
   }
 
  private:
-  bool wants(const kernel::Matmul& call) const {
-    if (use_ == OneDnnUse::Always) return call.a.dtype != DType::F16;
-    return call.a.dtype == DType::BF16 && call.c.rows > kFewRows;
-  }
-
   // Empty if oneDNN has no kernel for it.
   dnnl::matmul::primitive_desc plan_for(const kernel::Matmul& call) const {
     dnnl::primitive_attr attributes;

@@ -4,7 +4,6 @@
 #include <string>
 
 #include "backend/cpu/cpu_device.h"
-#include "backend/cpu/team.h"
 #include "backend/kernels/matmul.h"
 
 namespace ferrule::cpu {
@@ -17,9 +16,11 @@ class ProductLibrary {
   virtual std::string description() const = 0;
   // Its generated code and its cache of it.
   virtual size_t reserve_bytes() const = 0;
+  // If it wants a product, it wants all larger ones too. The next two are only for those.
+  virtual bool wants(const kernel::Matmul& call) const = 0;
   virtual size_t scratch_bytes(const kernel::Matmul& call, int threads) const = 0;
-  // Does nothing and returns false if the product is better left to us.
-  virtual bool try_run(const kernel::Matmul& call, const Team& team) = 0;
+  // Does nothing and returns false if it turns out to have no good kernel.
+  virtual bool try_run(const kernel::Matmul& call, int threads, std::byte* scratch) = 0;
 };
 
 // Null if the build lacks oneDNN, or it would take no product on this processor.

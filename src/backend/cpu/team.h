@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 
 #include "core/tensor.h"
 
@@ -40,10 +41,15 @@ size_t bytes_of(const Sizes&... sizes) {
   return counter.used();
 }
 
+class Board;
+
 // The threads and scratch memory that a call runs with.
 struct Team {
-  int threads = 1;
-  std::byte* scratch = nullptr;
+  using Call = void (*)(const void* work, int64_t task, int thread);
+
+  int threads;
+  std::byte* scratch;
+  Board* board;
 
   // Runs work(task, thread) for every task below `count`. Whichever thread is free takes the next task, so for
   // results to repeat, `thread` may choose nothing but a buffer.
@@ -80,13 +86,17 @@ struct Team {
   }
 
   // The same threads, with the scratch past `bytes`.
-  Team after(size_t bytes) const { return {threads, scratch + bytes}; }
+  Team after(size_t bytes) const { return {threads, scratch + bytes, board}; }
 
  private:
   static constexpr int64_t kTaskElements = 32768;
 
-  void run(int64_t count, const void* work, void (*call)(const void*, int64_t, int)) const;
+  void run(int64_t count, const void* work, Call call) const;
 };
+
+// Runs `lead` on this thread, while the others stand by for its tasks in one OpenMP region. Unlike a region for each
+// kernel, this waits for tasks and not for threads, so a core that another program holds does not stall every kernel.
+void with_team(int threads, std::byte* scratch, const std::function<void(const Team&)>& lead);
 
 struct Range {
   int64_t first;

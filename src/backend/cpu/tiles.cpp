@@ -38,21 +38,32 @@ HWY_INLINE Floats load_along(const Tensor& source, int64_t row, int64_t word, bo
 class Across {
  public:
   HWY_INLINE Across(const Tensor& source, int64_t word, bool pairs)
-      : even_(source, pairs ? 2 * word : word),
-        odd_(pairs && 2 * word + 1 < source.rows ? source : Tensor(), 2 * word + 1),
-        pairs_(kHasPairs && pairs) {}
+      : source_(source), row_(pairs ? 2 * word : word), pairs_(kHasPairs && pairs) {}
 
-  HWY_INLINE Floats load(int64_t col) const {
-    if (!pairs_) return even_.load(col);
-    // A widened bfloat16 is its bits in the upper half.
-    const hn::RebindToUnsigned<FloatTag> bits;
-    const Floats lower = hn::BitCast(kFloats, hn::ShiftRight<16>(hn::BitCast(bits, even_.load(col))));
-    return odd_ ? hn::Or(lower, odd_.load(col)) : lower;
+  // Whole vectors, from column `col` until `end`.
+  HWY_INLINE void store(int64_t col, int64_t end, float* target) const {
+    const bool has_odd = pairs_ && row_ + 1 < source_.rows;
+    for (; has_odd && col + 2 * kLanes <= end; col += 2 * kLanes, target += 2 * kLanes) {
+      const hn::Repartition<uint16_t, FloatTag> halves;
+      const uint16_t* first = reinterpret_cast<const uint16_t*>(source_.data) + row_ * source_.stride + col;
+      const auto even = hn::LoadU(halves, first);
+      const auto odd = hn::LoadU(halves, first + source_.stride);
+      hn::Store(hn::BitCast(kFloats, hn::InterleaveWholeLower(halves, even, odd)), kFloats, target);
+      hn::Store(hn::BitCast(kFloats, hn::InterleaveWholeUpper(halves, even, odd)), kFloats, target + kLanes);
+    }
+    for (; col < end; col += kLanes, target += kLanes) {
+      Floats words = Row(source_, row_).load(col);
+      // A widened bfloat16 is its bits in the upper half.
+      if (pairs_)
+        words = hn::BitCast(kFloats, hn::ShiftRight<16>(hn::BitCast(hn::RebindToUnsigned<FloatTag>(), words)));
+      if (has_odd) words = hn::Or(words, Row(source_, row_ + 1).load(col));
+      hn::Store(words, kFloats, target);
+    }
   }
 
  private:
-  Row even_;
-  Row odd_;
+  Tensor source_;
+  int64_t row_;
   bool pairs_;
 };
 
@@ -67,9 +78,7 @@ void copy_along(const Tensor source, bool pairs, float* target, int64_t step) {
 
 void copy_across(const Tensor source, bool pairs, float* target, int64_t step) {
   for (int64_t word = 0; word < words_in(source.rows, pairs); ++word) {
-    const Across across(source, word, pairs);
-    for (int64_t col = 0; col < source.cols; col += kLanes)
-      hn::Store(across.load(col), kFloats, target + word * step + col);
+    Across(source, word, pairs).store(0, source.cols, target + word * step);
   }
 }
 
@@ -78,9 +87,7 @@ void pack_across(const Tensor source, const Panels panels) {
     const Across across(source, word, panels.pairs);
     for (int64_t first = 0; first < source.cols; first += kPanelCols) {
       const Panel panel(panels, first);
-      for (int64_t col = 0; col < std::min(kPanelCols, source.cols - first); col += kLanes) {
-        hn::Store(across.load(first + col), kFloats, panel.data + word * panel.width + col);
-      }
+      across.store(first, std::min(source.cols, first + kPanelCols), panel.data + word * panel.width);
     }
   }
 }
@@ -131,9 +138,11 @@ struct Tile {
   bool accumulate;
 };
 
+constexpr int64_t kWordsPerFetch = 16;
+
 // The sums stay in registers over the whole depth. Rows past tile.rows repeat the last one, and are dropped.
 template <bool kPairs, int kRows, int kVectors>
-HWY_NOINLINE void multiply_tile(const Tile& tile) {
+HWY_NOINLINE void multiply_tile(const Tile& tile, Lookahead& ahead) {
   std::array<const std::byte*, kRows> lines{};
   std::array<std::array<Floats, kVectors>, kRows> sums;
   HWY_UNROLL(8)
@@ -148,19 +157,23 @@ HWY_NOINLINE void multiply_tile(const Tile& tile) {
   const int64_t end = tile.words * word_step;
   int64_t offset = 0;
   do {
-    std::array<Floats, kVectors> columns;
-    HWY_UNROLL(4)
-    for (int i = 0; i < kVectors; ++i) columns[i] = hn::Load(kFloats, right + i * kLanes);
-    HWY_UNROLL(8)
-    for (int row = 0; row < kRows; ++row) {
-      float word = 0;
-      std::memcpy(&word, lines[row] + offset, sizeof(word));
-      const Floats factor = splat(word);
+    ahead.fetch();
+    const int64_t pause = std::min(end, offset + kWordsPerFetch * word_step);
+    do {
+      std::array<Floats, kVectors> columns;
       HWY_UNROLL(4)
-      for (int i = 0; i < kVectors; ++i) sums[row][i] = multiply_add<kPairs>(factor, columns[i], sums[row][i]);
-    }
-    right += right_step;
-    offset += word_step;
+      for (int i = 0; i < kVectors; ++i) columns[i] = hn::Load(kFloats, right + i * kLanes);
+      HWY_UNROLL(8)
+      for (int row = 0; row < kRows; ++row) {
+        float word = 0;
+        std::memcpy(&word, lines[row] + offset, sizeof(word));
+        const Floats factor = splat(word);
+        HWY_UNROLL(4)
+        for (int i = 0; i < kVectors; ++i) sums[row][i] = multiply_add<kPairs>(factor, columns[i], sums[row][i]);
+      }
+      right += right_step;
+      offset += word_step;
+    } while (offset != pause);
   } while (offset != end);
   const Tile out = tile;
   HWY_UNROLL(8)
@@ -178,18 +191,20 @@ HWY_NOINLINE void multiply_tile(const Tile& tile) {
 constexpr int tallest_tile(int64_t vectors) { return vectors >= kPanelVectors ? 6 : 8; }
 
 template <bool kPairs, int kVectors = kPanelVectors>
-HWY_INLINE void multiply_any_tile(const Tile& tile, int64_t vectors) {
+HWY_INLINE void multiply_any_tile(const Tile& tile, int64_t vectors, Lookahead& ahead) {
   if constexpr (kVectors > 1) {
-    if (vectors < kVectors) return multiply_any_tile<kPairs, kVectors - 1>(tile, vectors);
+    if (vectors < kVectors) return multiply_any_tile<kPairs, kVectors - 1>(tile, vectors, ahead);
   }
-  if (tile.rows <= 2) return multiply_tile<kPairs, 2, kVectors>(tile);
-  if (tile.rows <= 4) return multiply_tile<kPairs, 4, kVectors>(tile);
-  if (tile.rows <= 6) return multiply_tile<kPairs, 6, kVectors>(tile);
-  multiply_tile<kPairs, tallest_tile(kVectors), kVectors>(tile);
+  if (tile.rows <= 2) return multiply_tile<kPairs, 2, kVectors>(tile, ahead);
+  if (tile.rows <= 4) return multiply_tile<kPairs, 4, kVectors>(tile, ahead);
+  if (tile.rows <= 6) return multiply_tile<kPairs, 6, kVectors>(tile, ahead);
+  multiply_tile<kPairs, tallest_tile(kVectors), kVectors>(tile, ahead);
 }
 
-void multiply_tiles(const Lines& left, const Panels& right, int64_t words, const Tensor& sums, bool accumulate) {
+void multiply_tiles(const Lines& left, const Panels& right, int64_t words, const Tensor& sums, bool accumulate,
+                    Lookahead& ahead) {
   const int64_t height = tallest_tile(ceil_div(sums.cols, kLanes));
+  ahead.spread_over(ceil_div(sums.rows, height) * ceil_div(sums.cols, kPanelCols) * ceil_div(words, kWordsPerFetch));
   for (int64_t row = 0; row < sums.rows; row += height) {
     for (int64_t col = 0; col < sums.cols; col += kPanelCols) {
       const Panel panel(right, col);
@@ -203,26 +218,44 @@ void multiply_tiles(const Lines& left, const Panels& right, int64_t words, const
                          accumulate};
       const int64_t vectors = ceil_div(sums.cols - col, kLanes);
       if (right.pairs) {
-        multiply_any_tile<kHasPairs>(tile, vectors);
+        multiply_any_tile<kHasPairs>(tile, vectors, ahead);
       } else {
-        multiply_any_tile<false>(tile, vectors);
+        multiply_any_tile<false>(tile, vectors, ahead);
       }
     }
   }
 }
 
-void finish_rows(const Tensor sums, const Tensor c, const Finish how) {
+template <DType kType>
+HWY_INLINE void finish_typed(const Tensor sums, Tensor c, const Finish how) {
+  c.dtype = kType;
   const Row bias(how.bias, 0);
+  const Floats alpha = splat(how.alpha);
+  // Whole vectors without a bias are the rule, and get loops with no tests in them.
+  const int64_t plain = bias ? 0 : c.cols - c.cols % kLanes;
   for (int64_t row = 0; row < c.rows; ++row) {
     const float* source = sums.as<float>(row);
-    const Row target(c, row);
-    for (int64_t col = 0; col < c.cols; col += kLanes) {
-      Floats values = hn::Mul(hn::Load(kFloats, source + col), splat(how.alpha));
-      if (bias) values = hn::Add(values, bias.load(col));
-      if (how.accumulate) values = hn::Add(values, target.load(col));
-      target.store(col, values);
+    std::byte* first = c.address(row);
+    int64_t col = 0;
+    for (; how.accumulate && col < plain; col += kLanes) {
+      std::byte* target = first + col * size_of(kType);
+      store_vector(hn::MulAdd(hn::Load(kFloats, source + col), alpha, load_vector(target, kType)), target, kType);
+    }
+    for (; col < plain; col += kLanes) {
+      store_vector(hn::Mul(hn::Load(kFloats, source + col), alpha), first + col * size_of(kType), kType);
+    }
+    for (const Row target(c, row); col < c.cols; col += kLanes) {
+      const Floats values =
+          hn::MulAdd(hn::Load(kFloats, source + col), alpha, how.accumulate ? target.load(col) : zeros());
+      target.store(col, bias ? hn::Add(values, bias.load(col)) : values);
     }
   }
+}
+
+void finish_rows(const Tensor& sums, const Tensor& c, const Finish& how) {
+  if (c.dtype == DType::BF16) return finish_typed<DType::BF16>(sums, c, how);
+  if (c.dtype == DType::F16) return finish_typed<DType::F16>(sums, c, how);
+  finish_typed<DType::F32>(sums, c, how);
 }
 
 }  // namespace
@@ -271,8 +304,9 @@ void pack(const Tensor& source, const Panels& panels) { HWY_DYNAMIC_POINTER(pack
 
 void pack_transposed(const Tensor& source, const Panels& panels) { HWY_DYNAMIC_POINTER(pack_along)(source, panels); }
 
-void multiply(const Lines& left, const Panels& right, int64_t words, const Tensor& sums, bool accumulate) {
-  HWY_DYNAMIC_POINTER(multiply_tiles)(left, right, words, sums, accumulate);
+void multiply(const Lines& left, const Panels& right, int64_t words, const Tensor& sums, bool accumulate,
+              Lookahead ahead) {
+  HWY_DYNAMIC_POINTER(multiply_tiles)(left, right, words, sums, accumulate, ahead);
 }
 
 void finish(const Tensor& sums, const Tensor& c, const Finish& how) { HWY_DYNAMIC_POINTER(finish_rows)(sums, c, how); }

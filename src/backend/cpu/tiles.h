@@ -1,5 +1,6 @@
 #pragma once
 
+#include "backend/cpu/lookahead.h"
 #include "backend/cpu/team.h"
 
 // One thread's matrix products on pieces that fit its caches. Matmul, LoRA and attention are all made of these.
@@ -57,7 +58,8 @@ void pack(const Tensor& source, const Panels& panels);
 void pack_transposed(const Tensor& source, const Panels& panels);
 
 // sums = left right over `words`, or += that. sums is float32, and its rows have room for padded(cols).
-void multiply(const Lines& left, const Panels& right, int64_t words, const Tensor& sums, bool accumulate);
+void multiply(const Lines& left, const Panels& right, int64_t words, const Tensor& sums, bool accumulate,
+              Lookahead ahead = {});
 
 // c = alpha * sums + bias, added to c if `accumulate`.
 struct Finish {
