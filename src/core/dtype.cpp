@@ -57,7 +57,7 @@ void narrow(const Floats& floats, size_t count, std::byte* target, DType to) {
 }  // namespace
 
 std::string_view name_of(DType dtype) {
-  constexpr std::array<std::string_view, 4> kNames = {"float32", "bfloat16", "float16", "int32"};
+  constexpr std::array<std::string_view, 6> kNames = {"float32", "bfloat16", "float16", "int32", "uint8", "uint32"};
   return kNames.at(static_cast<size_t>(dtype));
 }
 
@@ -74,7 +74,7 @@ void convert_floats(const void* source, DType from, void* target, DType to, size
     std::memcpy(target, source, count * size_of(from));
     return;
   }
-  if (from == DType::I32 || to == DType::I32) throw Error("cannot convert {} to {}", name_of(from), name_of(to));
+  if (from > DType::F16 || to > DType::F16) throw Error("cannot convert {} to {}", name_of(from), name_of(to));
   Floats floats{};
   for (size_t done = 0; done < count; done += kBlock) {
     const size_t block = std::min(kBlock, count - done);

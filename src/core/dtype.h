@@ -6,11 +6,14 @@
 
 namespace ferrule {
 
-enum class DType : uint8_t { F32, BF16, F16, I32 };
+enum class DType : uint8_t { F32, BF16, F16, I32, U8, U32 };
 
-constexpr size_t size_of(DType dtype) { return dtype == DType::BF16 || dtype == DType::F16 ? 2 : 4; }
+constexpr size_t size_of(DType dtype) {
+  if (dtype == DType::U8) return 1;
+  return dtype == DType::BF16 || dtype == DType::F16 ? 2 : 4;
+}
 
-// "float32", "bfloat16", "float16" or "int32".
+// "float32", "bfloat16", "float16", "int32" and so on.
 std::string_view name_of(DType dtype);
 // The float type of that name; throws InputError for any other.
 DType parse_float_dtype(std::string_view name);

@@ -2,7 +2,7 @@
 
 #include <array>
 
-#include "core/tensor.h"
+#include "core/weight_matrix.h"
 
 namespace ferrule::kernel {
 
@@ -17,6 +17,12 @@ struct Matmul {
   bool accumulate = false;
   float alpha = 1;
   Tensor bias;  // optional, [1, c.cols], of a's type
+
+  // If present it stands in for b, and a is not transposed. Its planes are contiguous, but may start at any row of a
+  // larger matrix. The product is that of its decoded values, which may be rounded to a's type.
+  WeightMatrix quantized_b;
+  // With a quantized b: a may be rounded to 8 bits in groups along its rows. Never set for float32.
+  bool may_quantize_a = false;
   bool operator==(const Matmul&) const = default;
 };
 

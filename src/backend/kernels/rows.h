@@ -1,6 +1,6 @@
 #pragma once
 
-#include "core/tensor.h"
+#include "core/weight_matrix.h"
 
 namespace ferrule::kernel {
 
@@ -9,6 +9,7 @@ struct GatherRows {
   Tensor table;
   Tensor indices;  // int32 [1, out.rows]
   Tensor out;
+  WeightMatrix quantized_table;  // if present it stands in for the table; its values are rounded to out's type
   bool operator==(const GatherRows&) const = default;
 };
 

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include "core/json.h"
+#include "core/weight_matrix.h"
+#include "weights/safetensors.h"
+
+namespace ferrule {
+
+// A checkpoint's weights in the format that they are stored in: one tensor, or codes with their scales and biases.
+// A vector counts as one row. It lives as long as the TensorFiles that it came from.
+struct StoredMatrix {
+  WeightFormat format;
+  int64_t rows = 0;
+  int64_t cols = 0;
+  const StoredTensor* codes = nullptr;
+  const StoredTensor* scales = nullptr;
+  const StoredTensor* biases = nullptr;
+
+  // Finds the tensor `name`, such as "model.norm.weight", and checks it against the shape that the model needs and
+  // against the quantization that `config` (config.json) describes. Throws InputError that names the tensor.
+  static StoredMatrix open(const TensorFiles& files, const Json& config, const std::string& name,
+                           std::span<const int64_t> shape, std::string_view origin);
+
+  // Reads rows from `first_row` on into host memory of any format; the target's planes are contiguous. Codes are copied
+  // if the formats are the same, and else go through float32 a few rows at a time. Several threads may read at once.
+  void read(int64_t first_row, const WeightMatrix& target) const;
+};
+
+// The format that `config` gives the module, such as "model.layers.0.mlp.up_proj", if it is quantized at all.
+// Throws InputError for a quantization that is not supported, such as GPTQ.
+std::optional<WeightFormat> configured_format(const Json& config, const std::string& module, DType float_type);
+
+}  // namespace ferrule
