@@ -1,0 +1,340 @@
+#include "weights/stored_adapter.h"
+
+#include <algorithm>
+#include <charconv>
+#include <cmath>
+#include <map>
+#include <nlohmann/json.hpp>
+#include <optional>
+#include <set>
+
+#include "core/error.h"
+#include "core/json.h"
+
+namespace ferrule {
+namespace {
+
+namespace fs = std::filesystem;
+using Module = StoredAdapter::Module;
+
+// How a tool names and lays out its tensors.
+struct Layout {
+  std::string_view tool;
+  const char* file;
+  std::string_view prefix;
+  std::string_view a_suffix;
+  std::string_view b_suffix;
+};
+
+constexpr Layout kPeft = {"PEFT", kPeftAdapterFile, "base_model.model.", ".lora_A.weight", ".lora_B.weight"};
+constexpr Layout kMlx = {"mlx-lm", kMlxAdapterFile, "", ".lora_a", ".lora_b"};
+constexpr Layout kPmetal = {"pMetal", kPmetalAdapterFile, "", ".lora_a", ".lora_b"};
+
+constexpr std::string_view kLayers = "model.layers.";
+
+bool is_present(const fs::path& path) {
+  std::error_code ignored;
+  return fs::exists(fs::symlink_status(path, ignored));
+}
+
+bool is_pickle(const fs::path& path) {
+  return std::ranges::count(std::array{".bin", ".pt", ".pth", ".ckpt", ".pkl"}, path.extension().string()) > 0;
+}
+
+[[noreturn]] void refuse_pickle(const fs::path& path) {
+  throw InputError(
+      "{} is in PyTorch's pickle format, which is not supported; load it in PEFT and save it again with "
+      "safe_serialization=True",
+      path.string());
+}
+
+fs::path find_config(const fs::path& folder) {
+  if (is_present(folder / kAdapterConfigFile)) return folder / kAdapterConfigFile;
+  // pMetal keeps one config for a run, above its checkpoints/step_N.
+  if (is_present(folder / kPmetalAdapterFile) && is_present(folder / ".." / ".." / "checkpoints") &&
+      is_present(folder / ".." / ".." / kAdapterConfigFile)) {
+    return folder / ".." / ".." / kAdapterConfigFile;
+  }
+  throw InputError("{} has no {}, so it is not an adapter of PEFT, mlx-lm or pMetal{}", folder.string(),
+                   kAdapterConfigFile, is_present(folder / "config.json") ? "; give a whole model as --model" : "");
+}
+
+const Json* field(const Json& object, const char* key) {
+  const auto entry = object.find(key);
+  return entry == object.end() || entry->is_null() ? nullptr : &*entry;
+}
+
+const Layout& layout_of(const Json& settings) {
+  if (field(settings, "peft_type") != nullptr) return kPeft;
+  if (settings.contains("lora_parameters") || settings.contains("fine_tune_type")) return kMlx;
+  if (settings.contains("alpha")) return kPmetal;
+  throw InputError("it has none of PEFT's 'peft_type', mlx-lm's 'lora_parameters' and pMetal's 'alpha'");
+}
+
+double number(const Json& object, const char* key) {
+  const Json* value = field(object, key);
+  if (value == nullptr) throw InputError("'{}' is missing", key);
+  if (!value->is_number()) throw InputError("'{}' must be a number, not {}", key, json_text(*value).substr(0, 60));
+  return value->get<double>();
+}
+
+int64_t rank_in(const Json& object, const char* key) {
+  const double rank = number(object, key);
+  if (rank < 1 || rank > 0x1p20 || rank != std::floor(rank)) {
+    throw InputError("'{}' must be a whole number from 1 to {}, not {}", key, 1 << 20, rank);
+  }
+  return static_cast<int64_t>(rank);
+}
+
+bool flag(const Json& object, const char* key) {
+  const Json* value = field(object, key);
+  if (value != nullptr && !value->is_boolean()) throw InputError("'{}' must be true or false", key);
+  return value != nullptr && value->get<bool>();
+}
+
+std::string text(const Json& object, const char* key) {
+  const Json* value = field(object, key);
+  return value != nullptr && value->is_string() ? value->get<std::string>() : "";
+}
+
+AdapterConfig mlx_config(const Json& settings) {
+  if (const Json* type = field(settings, "fine_tune_type"); type != nullptr && *type != "lora") {
+    throw InputError(
+        "fine_tune_type = {} is not supported, only plain LoRA is; run mlx_lm.fuse and give its output "
+        "as --model",
+        json_text(*type).substr(0, 60));
+  }
+  if (flag(settings, "use_dora")) throw InputError("use_dora is not supported; run mlx_lm.fuse and use its output");
+  const Json* lora = field(settings, "lora_parameters");
+  if (lora == nullptr || !lora->is_object()) throw InputError("'lora_parameters' must be an object");
+  AdapterConfig config{.base_model = text(settings, "model"), .rank = rank_in(*lora, "rank")};
+  config.alpha = number(*lora, "scale") * static_cast<double>(config.rank);
+  if (field(*lora, "dropout") != nullptr) config.dropout = number(*lora, "dropout");
+  if (config.dropout < 0 || config.dropout >= 1) throw InputError("'dropout' must be at least 0 and below 1");
+  return config;
+}
+
+AdapterConfig pmetal_config(const Json& settings) {
+  if (flag(settings, "use_dora")) throw InputError("use_dora is not supported; run pmetal fuse and use its output");
+  return {.base_model = text(settings, "base_model"),
+          .rank = rank_in(settings, "r"),
+          .alpha = number(settings, "alpha"),
+          .rslora = flag(settings, "use_rslora")};
+}
+
+// The module that the tensor is the A or B of.
+std::optional<std::string> module_of(std::string_view tensor, const Layout& layout, std::string_view suffix) {
+  if (tensor.size() <= layout.prefix.size() + suffix.size() || !tensor.starts_with(layout.prefix) ||
+      !tensor.ends_with(suffix)) {
+    return std::nullopt;
+  }
+  const std::string name(tensor.substr(layout.prefix.size(), tensor.size() - layout.prefix.size() - suffix.size()));
+  return &layout == &kPmetal && name.starts_with("layers.") ? "model." + name : name;
+}
+
+void refuse_other_methods(const std::string& tensor, const Layout& layout) {
+  const auto has = [&](const char* part) { return tensor.find(part) != std::string::npos; };
+  if (has("magnitude") || tensor.ends_with(".m")) {
+    throw InputError(
+        "the tensor {} is DoRA's, and only plain LoRA is supported; merge the adapter into its model with "
+        "{} and give that as --model",
+        tensor, layout.tool);
+  }
+  if (has("embed_tokens") || has("lm_head")) {
+    throw InputError(
+        "the tensor {} adapts the embedding or head, which is not supported; merge the adapter into its "
+        "model with {} and give that as --model",
+        tensor, layout.tool);
+  }
+}
+
+void measure(Module& module, const Layout& layout) {
+  if (module.a == nullptr || module.b == nullptr) {
+    const std::string& present = (module.a != nullptr ? module.a : module.b)->name;
+    throw InputError("it lacks the tensor {}{}, so it is incomplete; save or download it again",
+                     present.substr(0, present.size() - layout.a_suffix.size()),
+                     module.a == nullptr ? layout.a_suffix : layout.b_suffix);
+  }
+  const size_t row = &layout == &kMlx ? 1 : 0;
+  const auto& a = module.a->shape;
+  const auto& b = module.b->shape;
+  if (a.size() != 2 || b.size() != 2 || a[row] != b[1 - row] || module.a->count() == 0 || module.b->count() == 0) {
+    throw InputError("the tensors {} {} and {} {} are not two matrices of the same rank", module.a->name, shape_text(a),
+                     module.b->name, shape_text(b));
+  }
+  module.rank = a[row];
+  module.inputs = a[1 - row];
+  module.outputs = b[row];
+}
+
+std::vector<Module> pair_up(const TensorFiles& files, const Layout& layout) {
+  std::map<std::string, Module> pairs;
+  for (const StoredTensor& tensor : files.tensors()) {
+    refuse_other_methods(tensor.name, layout);
+    const auto a_of = module_of(tensor.name, layout, layout.a_suffix);
+    const auto name = a_of ? a_of : module_of(tensor.name, layout, layout.b_suffix);
+    if (!name) {
+      throw InputError(
+          "the tensor {} is no part of plain LoRA as {} saves it, with names that end in {} and {}; merge "
+          "the adapter into its model with {} and give that as --model",
+          tensor.name, layout.tool, layout.a_suffix, layout.b_suffix, layout.tool);
+    }
+    const StoredTensor*& place = a_of ? pairs[*name].a : pairs[*name].b;
+    if (place != nullptr) throw InputError("the tensors {} and {} are for the same module", place->name, tensor.name);
+    place = &tensor;
+  }
+  std::vector<Module> modules;
+  for (auto& [name, module] : pairs) {
+    module.name = name;
+    measure(module, layout);
+    modules.push_back(std::move(module));
+  }
+  return modules;
+}
+
+// pMetal saves a row of zeros for each projection that it did not train.
+bool is_placeholder(const Module& module) {
+  if (module.rank != 1) return false;
+  std::array<float, 1024> values{};
+  for (int64_t first = 0; first < module.inputs; first += std::ssize(values)) {
+    module.a->read(first, std::min<int64_t>(std::ssize(values), module.inputs - first), values.data(), DType::F32);
+    if (std::ranges::any_of(values, [](float value) { return value != 0; })) return false;
+  }
+  return true;
+}
+
+// PEFT's targets for exactly these modules: short names and layers where those say the same, else the full names.
+void name_targets(const std::vector<Module>& modules, bool every_layer, AdapterConfig& config) {
+  std::set<std::string> leaves;
+  std::set<int> layers;
+  bool regular = true;
+  for (const Module& module : modules) {
+    const std::string_view name = module.name;
+    int layer = 0;
+    regular = regular && name.starts_with(kLayers) &&
+              std::from_chars(name.data() + kLayers.size(), name.data() + name.size(), layer).ec == std::errc();
+    layers.insert(layer);
+    leaves.emplace(name.substr(name.rfind('.') + 1));
+  }
+  if (!regular || leaves.size() * layers.size() != modules.size()) {
+    for (const Module& module : modules) config.target_modules.push_back(module.name);
+    return;
+  }
+  config.target_modules.assign(leaves.begin(), leaves.end());
+  if (!every_layer) config.kept.emplace_back("layers_to_transform", json_text(Json(layers)));
+}
+
+void read_matrix(const StoredTensor& tensor, bool transposed, float* target) {
+  if (!transposed) {
+    tensor.read(0, tensor.count(), target, DType::F32);
+    return;
+  }
+  std::vector<float> values(static_cast<size_t>(tensor.count()));
+  tensor.read(0, tensor.count(), values.data(), DType::F32);
+  const int64_t rows = tensor.shape[0];
+  const int64_t cols = tensor.shape[1];
+  for (int64_t row = 0; row < rows; ++row) {
+    for (int64_t col = 0; col < cols; ++col) target[col * rows + row] = values[row * cols + col];
+  }
+}
+
+template <class Step>
+auto blaming(const fs::path& file, Step step) {
+  try {
+    return step();
+  } catch (const InputError& error) {
+    throw InputError("{}: {}", file.string(), error.what());
+  }
+}
+
+}  // namespace
+
+bool StoredAdapter::is_in(const fs::path& folder) { return is_present(folder / kAdapterConfigFile); }
+
+StoredAdapter StoredAdapter::open(const fs::path& folder_or_weights_file) {
+  const fs::path& given = folder_or_weights_file;
+  if (!is_present(given)) throw InputError("there is no adapter at {}", given.string());
+  std::error_code ignored;
+  const bool is_folder = fs::is_directory(given, ignored);
+  if (!is_folder && is_pickle(given)) refuse_pickle(given);
+  const fs::path folder = is_folder ? given : given.has_parent_path() ? given.parent_path() : ".";
+
+  const fs::path config_file = find_config(folder);
+  const Json settings = read_json_file(config_file);
+  const Layout& layout = *blaming(config_file, [&] { return &layout_of(settings); });
+  StoredAdapter adapter;
+  adapter.transposed_ = &layout == &kMlx;
+  if (&layout == &kPeft) {
+    adapter.config_ = AdapterConfig::read(config_file);
+  } else {
+    adapter.config_ = blaming(config_file, [&] { return (&layout == &kMlx ? mlx_config : pmetal_config)(settings); });
+  }
+
+  const fs::path weights = is_folder || given.filename() == kAdapterConfigFile ? folder / layout.file : given;
+  if (!is_present(weights)) {
+    if (is_present(folder / "adapter_model.bin")) refuse_pickle(folder / "adapter_model.bin");
+    throw InputError("{} has {}'s {} but not its {}; if the weights have another name, give that file", folder.string(),
+                     layout.tool, kAdapterConfigFile, layout.file);
+  }
+  adapter.origin_ = weights.string();
+  adapter.files_ = TensorFiles::open_file(weights);
+  adapter.modules_ = blaming(weights, [&] { return pair_up(adapter.files_, layout); });
+  for (const StoredTensor& tensor : adapter.files_.tensors()) tensor.float_dtype();
+  if (&layout == &kPmetal) std::erase_if(adapter.modules_, is_placeholder);
+  if (adapter.modules_.empty()) throw InputError("{} holds no LoRA tensors", adapter.origin_);
+
+  for (Module& module : adapter.modules_) {
+    module.scale = blaming(weights, [&] { return adapter.config_.scale_for(module.name, module.rank); });
+    if (!(std::abs(module.scale) < 1e30)) {
+      throw InputError("{}: the scale {} is out of range", config_file.string(), module.scale);
+    }
+  }
+  if (&layout != &kPeft) name_targets(adapter.modules_, &layout == &kPmetal, adapter.config_);
+  return adapter;
+}
+
+const Module* StoredAdapter::find(std::string_view name) const {
+  const auto found = std::ranges::lower_bound(modules_, name, std::less(), &Module::name);
+  return found != modules_.end() && found->name == name ? &*found : nullptr;
+}
+
+void StoredAdapter::read_a(const Module& module, float* target) const { read_matrix(*module.a, transposed_, target); }
+void StoredAdapter::read_b(const Module& module, float* target) const { read_matrix(*module.b, transposed_, target); }
+
+void StoredAdapter::check_fits(std::span<const Projection> projections) const {
+  std::map<std::string_view, const Projection*> by_name;
+  for (const Projection& projection : projections) by_name[projection.name] = &projection;
+  for (const Module& module : modules_) {
+    const auto found = by_name.find(module.name);
+    if (found == by_name.end()) {
+      throw InputError("{}: the tensor {} fits no projection of this model; the adapter is for another model", origin_,
+                       module.a->name);
+    }
+    const Projection& projection = *found->second;
+    if (module.inputs == projection.inputs && module.outputs == projection.outputs) continue;
+    const StoredTensor& wrong = module.inputs != projection.inputs ? *module.a : *module.b;
+    throw InputError(
+        "{}: the tensor {} has shape {}, but this model's projection has {} inputs and {} outputs; the "
+        "adapter is for another model",
+        origin_, wrong.name, shape_text(wrong.shape), projection.inputs, projection.outputs);
+  }
+
+  // Further settings may narrow the list of targets.
+  if (std::ranges::any_of(config_.kept, [](const auto& setting) {
+        return setting.first == "layers_to_transform" || setting.first == "exclude_modules";
+      })) {
+    return;
+  }
+  for (const Projection& projection : projections) {
+    if (find(projection.name) != nullptr) continue;
+    for (const std::string& target : config_.target_modules) {
+      if (projection.name != target && !projection.name.ends_with('.' + target)) continue;
+      throw InputError(
+          "{} lacks the tensors of {}, though its config targets '{}'; the adapter is incomplete, or for "
+          "another model",
+          origin_, projection.name, target);
+    }
+  }
+}
+
+}  // namespace ferrule

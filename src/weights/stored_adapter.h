@@ -1,0 +1,67 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "weights/adapter_config.h"
+#include "weights/safetensors.h"
+
+namespace ferrule {
+
+constexpr const char* kAdapterConfigFile = "adapter_config.json";
+constexpr const char* kPeftAdapterFile = "adapter_model.safetensors";
+constexpr const char* kMlxAdapterFile = "adapters.safetensors";
+constexpr const char* kPmetalAdapterFile = "lora_weights.safetensors";
+
+// A LoRA adapter as PEFT, mlx-lm or pMetal saved it, seen in PEFT's terms. A module adds scale * B A x.
+class StoredAdapter {
+ public:
+  struct Module {
+    std::string name;  // "model.layers.0.mlp.up_proj"
+    int64_t rank = 0;
+    int64_t inputs = 0;
+    int64_t outputs = 0;
+    double scale = 1;
+    const StoredTensor* a = nullptr;
+    const StoredTensor* b = nullptr;
+  };
+
+  // A module of the model that can take an adapter.
+  struct Projection {
+    std::string name;
+    int64_t inputs = 0;
+    int64_t outputs = 0;
+  };
+
+  // Throws InputError for anything but plain LoRA on projections.
+  static StoredAdapter open(const std::filesystem::path& folder_or_weights_file);
+  // Whether the folder has an adapter's config.
+  static bool is_in(const std::filesystem::path& folder);
+
+  // With the modules under PEFT's names, AdapterConfig::write makes of it the same adapter for PEFT.
+  const AdapterConfig& config() const { return config_; }
+  // Sorted by name, and never empty.
+  const std::vector<Module>& modules() const { return modules_; }
+  // Null if the module is not adapted.
+  const Module* find(std::string_view name) const;
+
+  // Several threads may read at once.
+  void read_a(const Module& module, float* target) const;  // [rank, inputs]
+  void read_b(const Module& module, float* target) const;  // [outputs, rank]
+
+  // Throws InputError for a module that the model lacks or has in another shape, or a listed target without tensors.
+  void check_fits(std::span<const Projection> projections) const;
+
+ private:
+  std::string origin_;
+  TensorFiles files_;
+  AdapterConfig config_;
+  std::vector<Module> modules_;
+  bool transposed_ = false;
+};
+
+}  // namespace ferrule
