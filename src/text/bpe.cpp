@@ -10,6 +10,17 @@
 namespace ferrule::text {
 namespace {
 
+constexpr int kSeamBits = 20;
+constexpr size_t kShortWord = 32;
+
+uint64_t hash_pair(uint64_t left, uint64_t right) { return (left << 32 | right) * 0x9E3779B97F4A7C15; }
+
+size_t seam_between(std::string_view left, std::string_view right) {
+  if (left.empty() || right.empty()) return 0;
+  return hash_pair(code_point(character_before(left, left.size())), code_point(character_at(right, 0))) >>
+         (64 - kSeamBits);
+}
+
 void refuse_unsupported(const Component& model) {
   // Old files leave the type out. Of those, only BPE has this field.
   if (!model.has("type") && !model.json().contains("dropout")) throw InputError("the model is not BPE");
@@ -25,6 +36,7 @@ void refuse_unsupported(const Component& model) {
 Bpe::Bpe(const Component& model, Vocabulary vocabulary, const MergeList& merges)
     : vocabulary_(std::move(vocabulary)),
       merges_(2 * merges.size() + 1),
+      seams_(size_t{1} << kSeamBits),
       fuse_unknown_(model.flag("fuse_unk", false)),
       ignore_merges_(model.flag("ignore_merges", false)) {
   refuse_unsupported(model);
@@ -38,6 +50,7 @@ Bpe::Bpe(const Component& model, Vocabulary vocabulary, const MergeList& merges)
     const int32_t left = id_of(merges.left(rank));
     const int32_t right = id_of(merges.right(rank));
     merges_[slot_of(left, right)] = {left, right, static_cast<uint32_t>(rank), id_of(merges.joined(rank))};
+    seams_[seam_between(merges.left(rank), merges.right(rank))] = true;
   }
 
   for (char32_t code = 0; code < character_ids_.size(); ++code) {
@@ -61,13 +74,24 @@ void Bpe::encode(std::string_view word, Workspace& workspace, std::vector<int32_
       return;
     }
   }
-  const size_t first = ids.size();
-  append_characters(word, ids);
-  if (ids.size() - first > 1) merge(first, workspace, ids);
+  workspace.characters.clear();
+  append_characters(word, workspace.characters);
+  // Without a pre-tokenizer a whole text is one word. Cutting it where no merge can reach across changes nothing,
+  // and keeps the queue in the cache.
+  for (std::span<const int32_t> rest = workspace.characters; !rest.empty();) {
+    size_t length = std::min(rest.size(), kShortWord);
+    while (length < rest.size() && may_join(rest[length - 1], rest[length])) ++length;
+    merge(rest.first(length), workspace, ids);
+    rest = rest.subspan(length);
+  }
+}
+
+bool Bpe::may_join(int32_t left, int32_t right) const {
+  return seams_[seam_between(vocabulary_.token_of(left).value_or(""), vocabulary_.token_of(right).value_or(""))];
 }
 
 size_t Bpe::slot_of(int32_t left, int32_t right) const {
-  const uint64_t hash = (static_cast<uint64_t>(left) << 32 | static_cast<uint64_t>(right)) * 0x9E3779B97F4A7C15;
+  const uint64_t hash = hash_pair(static_cast<uint64_t>(left), static_cast<uint64_t>(right));
   size_t slot = ((hash >> 32) * merges_.size()) >> 32;
   while (merges_[slot].left != kNone && (merges_[slot].left != left || merges_[slot].right != right)) {
     if (++slot == merges_.size()) slot = 0;
@@ -100,7 +124,7 @@ void Bpe::append_characters(std::string_view word, std::vector<int32_t>& ids) co
   }
 }
 
-void Bpe::merge(size_t first, Workspace& workspace, std::vector<int32_t>& ids) const {
+void Bpe::merge(std::span<const int32_t> characters, Workspace& workspace, std::vector<int32_t>& ids) const {
   auto& symbols = workspace.symbols;
   auto& queue = workspace.queue;
   const auto symbol = [&](int32_t position) -> Workspace::Symbol& { return symbols[static_cast<size_t>(position)]; };
@@ -114,10 +138,10 @@ void Bpe::merge(size_t first, Workspace& workspace, std::vector<int32_t>& ids) c
     std::ranges::push_heap(queue, std::greater());
   };
 
-  const auto count = static_cast<int32_t>(ids.size() - first);
+  const auto count = static_cast<int32_t>(characters.size());
   symbols.clear();
   for (int32_t at = 0; at < count; ++at) {
-    symbols.push_back({ids[first + static_cast<size_t>(at)], at - 1, at + 1 < count ? at + 1 : kNone, kNoRank, kNone});
+    symbols.push_back({characters[static_cast<size_t>(at)], at - 1, at + 1 < count ? at + 1 : kNone, kNoRank, kNone});
   }
   for (int32_t at = 0; at + 1 < count; ++at) offer_pair(at);
 
@@ -138,7 +162,6 @@ void Bpe::merge(size_t first, Workspace& workspace, std::vector<int32_t>& ids) c
     if (left.previous != kNone) offer_pair(left.previous);
   }
 
-  ids.resize(first);
   for (int32_t at = 0; at != kNone; at = symbol(at).next) ids.push_back(symbol(at).id);
 }
 

@@ -3,6 +3,7 @@
 #include <array>
 #include <cstdint>
 #include <optional>
+#include <span>
 #include <string_view>
 #include <vector>
 
@@ -24,6 +25,7 @@ class Bpe {
       uint32_t rank;  // of the merge with the next symbol
       int32_t merged;
     };
+    std::vector<int32_t> characters;
     std::vector<Symbol> symbols;
     std::vector<uint64_t> queue;  // rank, then position
   };
@@ -47,10 +49,12 @@ class Bpe {
   size_t slot_of(int32_t left, int32_t right) const;
   int32_t id_of_character(std::string_view character) const;
   void append_characters(std::string_view word, std::vector<int32_t>& ids) const;
-  void merge(size_t first, Workspace& workspace, std::vector<int32_t>& ids) const;
+  bool may_join(int32_t left, int32_t right) const;
+  void merge(std::span<const int32_t> characters, Workspace& workspace, std::vector<int32_t>& ids) const;
 
   Vocabulary vocabulary_;
   std::vector<Merge> merges_;                 // open addressing, half full
+  std::vector<bool> seams_;                   // by hash, the pairs of characters that some merge brings together
   std::array<int32_t, 512> character_ids_{};  // covers the byte-level alphabet
   std::array<int32_t, 256> byte_ids_{};       // <0xNN>, under byte fallback
   std::optional<int32_t> unknown_id_;
