@@ -16,7 +16,7 @@ from bookings import Form, make_forms
 
 TRAINING_FLAGS = (
     "--epochs 1 --batch-size 4 --lora-r 16 --lora-alpha 32 --learning-rate 1e-3 --lr-schedule cosine --warmup-steps 5 "
-    "--logging-steps 1 --eval-steps 25 --overwrite"
+    "--logging-steps 1 --eval-steps 15 --overwrite"
 )
 VALIDATION_FORMS = 8
 MAX_ANSWER_TOKENS = 80
@@ -92,7 +92,7 @@ def main() -> None:
     parser.add_argument("--ferrule", type=Path, required=True, help="the program; ./run sets this")
     parser.add_argument("--output", type=Path, required=True, help="folder for data and adapter; ./run sets build/demo")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="folder or hub id")
-    parser.add_argument("--train-forms", type=positive, default=400, help="forms to learn from")
+    parser.add_argument("--train-forms", type=positive, default=240, help="forms to learn from")
     parser.add_argument("--test-forms", type=positive, default=20, help="unseen forms to score")
     parser.add_argument("--seed", type=int, default=0, help="of the forms")
     options = parser.parse_args()
