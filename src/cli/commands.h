@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <span>
 #include <string>
 
@@ -26,10 +27,12 @@ void infer(Invocation& call);
 void eval(Invocation& call);
 void tokenizer(Invocation& call);
 void download(Invocation& call);
+void convert(Invocation& call);
+void fuse(Invocation& call);
 void bench(Invocation& call);
 void info(Invocation& call);
 
 // What `ferrule plan COMMAND` prints in place of running the command.
-void print_plan(const MemoryPlan& plan, bool json);
+void print_plan(const MemoryPlan& plan, bool json, std::optional<int64_t> longest_context = {});
 
 }  // namespace ferrule::cli

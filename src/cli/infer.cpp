@@ -48,7 +48,7 @@ void add_peer_flags(Flags& flags) {
   }
   for (const char* name : {"--kv-turboquant", "--kv-qjl"})
     flags.unsupported(name, Takes::Nothing, "the KV cache cannot be quantized");
-  flags.unsupported("--fp8", Takes::Nothing, "weights are float32, bfloat16 or float16");
+  flags.unsupported("--fp8", Takes::Nothing, "use --quantize mxfp8 or affine8");
   flags.unsupported("--experts-dir", Takes::Value, "only dense models run");
   for (const char* name : {"--benchmark", "--profile-layers"})
     flags.unsupported(name, Takes::Nothing, "use ferrule bench");
@@ -140,7 +140,8 @@ void infer(Invocation& call) {
 
   InferJob job(options);
   if (call.plan_only) {
-    print_plan(job.plan(), call.json);
+    const int64_t longest_context = job.longest_fitting_context();
+    print_plan(job.plan(), call.json, longest_context);
   } else if (!options.prompt) {
     converse(job, call.json);
   } else {

@@ -3,7 +3,8 @@
 #include <charconv>
 
 #include "cli/console.h"
-#include "core/log.h"
+#include "core/error.h"
+#include "core/quantize.h"
 
 namespace ferrule::cli {
 namespace {
@@ -24,11 +25,11 @@ void add_model_flags(Invocation& call, ModelOptions& options) {
   Flags& flags = call.flags;
   flags.group("Model and machine");
   flags.text("-m,--model", "DIR|ID", options.model, "A folder or a hub id");
-  flags.text("--lora", "DIR", options.lora, "A PEFT adapter to apply; train continues it");
+  flags.text("--lora", "DIR", options.lora, "An adapter of PEFT, mlx-lm or pMetal; train continues it");
   flags.text("--device", "NAME", options.device, "auto (default), cpu, cuda or cuda:N");
   flags.choice("--dtype", {"auto", "float32", "bfloat16", "float16"}, "The checkpoint's type, or another",
                [&](const std::string& name) {
-                 options.dtype = name == "auto" ? std::nullopt : std::optional(parse_float_dtype(name));
+                 options.precision.dtype = name == "auto" ? std::nullopt : std::optional(parse_float_dtype(name));
                });
   flags.option("--max-memory", "SIZE", "Such as 8GiB, or cuda:0=20GiB,cpu=30GiB (what is free)",
                [&](const std::string& text) { options.max_memory = MemoryLimits(text); });
@@ -43,10 +44,17 @@ void add_model_flags(Invocation& call, ModelOptions& options) {
   flags.toggle("--random-weights", options.random_weights,
                "Make the weights from the seed; only config.json is needed");
 
-  flags.choice("--offload", {"auto", "off"}, "", [](const std::string&) {});
-  flags.choice("--device-map", {"auto"}, "",
-               [](const std::string&) { notice("--device-map auto: a job runs on one device"); });
-  flags.unsupported("--quantize", Flags::Takes::Value, "weights are float32, bfloat16 or float16", {"none"});
+  flags.option("--quantize", "NAME", "Quantize while loading: affine2 to affine8, mxfp4, mxfp8, nvfp4, nf4 or fp4",
+               [&](const std::string& name) {
+                 if (name != "none") parse_weight_format(name, DType::F32);
+                 options.precision.quantize = name == "none" ? "" : name;
+               });
+  flags.choice("--offload", {"auto", "off"}, "Keep weights that do not fit in RAM or on disk (auto)",
+               [&](const std::string& mode) { options.offload = mode == "auto"; });
+  flags.text("--offload-folder", "DIR", options.offload_folder,
+             "For offloaded weights that were quantized while loading");
+  flags.choice("--device-map", {"auto"}, "Also put weights on further GPUs",
+               [&](const std::string&) { options.all_gpus = true; });
   flags.without_effect("--trust-remote-code", Flags::Takes::Nothing, "Ferrule runs no code from a model");
 }
 

@@ -71,9 +71,8 @@ void add_peer_flags(Flags& flags) {
     flags.without_effect(name, Takes::Nothing, "it concerns Apple hardware");
   }
   flags.without_effect("--loss-scale", Takes::Value, "float16 finds its own scale, and other types need none");
-  flags.without_effect("--quant-block-size", Takes::Value, "the base is not quantized");
-  flags.unsupported("--quantization", Takes::Value, "the base cannot be quantized", {"none"});
-  flags.unsupported("--double-quant", Takes::Nothing, "the base cannot be quantized");
+  flags.unsupported("--double-quant", Takes::Nothing,
+                    "scales are not quantized; --quantize affine4 is as small as nf4");
   flags.unsupported("--use-dora", Takes::Nothing, "adapters are plain LoRA");
   flags.unsupported("--optimizer", Takes::Value, "the optimizer is AdamW", {"adamw", "adam_w"});
   flags.unsupported("--set", Takes::Value, "these architectures and this loss have no settings");
@@ -122,6 +121,8 @@ void train(Invocation& call) {
   std::string config_file;
   int64_t batch_size = 1;
   int64_t accumulation = 1;
+  std::string quantization = "none";
+  std::string block_size = "64";
 
   flags.text("-c,--config", "FILE", config_file, "Settings in YAML; flags win");
   add_model_flags(call, options.model);
@@ -136,6 +137,10 @@ void train(Invocation& call) {
   flags.integer("--epochs", batching.epochs, {1, 1e6}, "Passes over the data (1)");
   flags.integer("--max-steps", batching.max_steps, {1}, "Run this many steps instead");
   add_adapter_flags(flags, options);
+  flags.choice("--quantization", {"none", "nf4", "fp4", "int8"}, "QLoRA on quantized layers",
+               [&](const std::string& name) { quantization = name; });
+  flags.choice("--quant-block-size", {"32", "64", "128"}, "The weights that share a scale there (64)",
+               [&](const std::string& size) { block_size = size; });
   add_optimizer_flags(flags, options.settings);
   add_run_flags(flags, options);
   add_peer_flags(flags);
@@ -146,6 +151,11 @@ void train(Invocation& call) {
   require(options.output, "--output");
   batching.records_per_step = batch_size * accumulation;
   batching.seed = options.model.seed;
+  if (Precision& precision = options.model.precision; quantization != "none") {
+    if (!precision.quantize.empty()) throw InputError("give either --quantize or --quantization, not both");
+    precision.quantize = (quantization == "int8" ? "affine8" : quantization) + "-g" + block_size;
+    precision.layers_only = true;
+  }
 
   TrainJob job(options);
   if (call.plan_only) {

@@ -4,6 +4,7 @@
 #include <nlohmann/json.hpp>
 
 #include "core/log.h"
+#include "core/quantize.h"
 #include "core/stopwatch.h"
 #include "engine/generation_planner.h"
 #include "engine/records.h"
@@ -40,16 +41,24 @@ Dataset generated_records(int64_t count, int64_t vocab) {
   return dataset;
 }
 
-double layer_weights(const Model& model) {
-  double count = 0;
-  for (const Parameter& parameter : model.parameters()) {
-    const bool in_layer = parameter.role == Parameter::Role::Matrix && &parameter.weight != &model.head();
-    if (in_layer) count += static_cast<double>(parameter.rows() * parameter.cols());
-  }
-  return count;
-}
+// What one token reads: the matrices of all layers, and the head.
+struct Footprint {
+  double layer_weights = 0;
+  double head_weights = 0;
+  double bytes = 0;
+};
 
-double head_weights(const Model& model) { return static_cast<double>(model.head().value.count()); }
+Footprint footprint(const Model& model) {
+  Footprint total;
+  for (const Parameter& parameter : model.parameters()) {
+    const bool is_head = &parameter.weight == &model.head();
+    if (!is_head && parameter.role != Parameter::Role::Matrix) continue;
+    (is_head ? total.head_weights : total.layer_weights) += static_cast<double>(parameter.rows() * parameter.cols());
+    for (const auto& slice : parameter.slices)
+      total.bytes += static_cast<double>(slice.size * row_bytes(slice.format, parameter.width));
+  }
+  return total;
+}
 
 // The best of several rounds, in seconds a call.
 double best_time(Context& context, const Kernel& call) {
@@ -66,19 +75,32 @@ double best_time(Context& context, const Kernel& call) {
   return best;
 }
 
-// On the loaded head, since zeros would run faster than real values.
-void measure_limits(Context& context, const Model& model, BenchResult& result) {
-  context.begin_pass();
-  const Tensor& head = model.head().value;
-  const int64_t side = std::min<int64_t>(head.rows, context.workspace().device().info().host_memory ? 2048 : 8192);
-  const Tensor part = head.row_range(0, side);
-  const kernel::Matmul product{.a = part, .b = part, .c = context.lasting(head.dtype, side, side), .transpose_b = true};
-  result.flops = 2 * static_cast<double>(part.count() * side) / best_time(context, product);
-
-  // One row times the whole head reads memory as decoding does.
-  const kernel::Matmul reading{
-      .a = head.row_range(0, 1), .b = head, .c = context.lasting(DType::F32, 1, head.rows), .transpose_b = true};
-  result.bytes_per_s = static_cast<double>(head.bytes()) / best_time(context, reading);
+void measure_limits(Runtime& runtime, BenchResult& result) {
+  Device& device = runtime.device();
+  const int64_t side = device.info().host_memory ? 2048 : 8192;
+  // Larger than any cache. Random, since zeros run faster than real values.
+  const int64_t rows = device.info().host_memory ? 32 * side : 4 * side;
+  const auto run = [&](Workspace& workspace) {
+    Context context(workspace, Compile::Off);
+    const Tensor matrix = context.lasting(runtime.dtype(), rows, side);
+    const NamedTensor values{"matrix", {rows, side}, Parameter::Role::Matrix, matrix.reshaped(1, matrix.count())};
+    context.stream().on_host(
+        [&] { load_tensors(device, std::span(&values, 1), initial_values(0, 0.02F), runtime.threads()); });
+    const Tensor square = matrix.row_range(0, side);
+    const kernel::Matmul product{.a = square,
+                                 .b = matrix.row_range(side, side),
+                                 .c = context.lasting(matrix.dtype, side, side),
+                                 .transpose_b = true};
+    result.flops = 2 * static_cast<double>(square.count() * side) / best_time(context, product);
+    // One row times the whole matrix reads memory as decoding does.
+    const kernel::Matmul reading{
+        .a = matrix.row_range(0, 1), .b = matrix, .c = context.lasting(DType::F32, 1, rows), .transpose_b = true};
+    result.bytes_per_s = static_cast<double>(matrix.bytes()) / best_time(context, reading);
+  };
+  Workspace counted(device);
+  run(counted);
+  Workspace reserved = Workspace::reserve(counted);
+  run(reserved);
 }
 
 void bench_generation(const BenchOptions& options, BenchResult& result) {
@@ -89,19 +111,12 @@ void bench_generation(const BenchOptions& options, BenchResult& result) {
   result.dtype = runtime.dtype();
   const PlannedGeneration planned =
       plan_generation(runtime, options.prompt_tokens + options.decode_tokens, options.prompt_tokens);
-  MemoryPlan memory = planned.memory;
-  memory.pools = runtime
-                     .measure([&](Context& counted) {
-                       Generator(counted, model, runtime.dtype(), planned.generation).rehearse();
-                       measure_limits(counted, model, result);
-                     })
-                     .pools;
-  memory.require_fit();
+  planned.memory.require_fit();
+  measure_limits(runtime, result);
 
-  Context& context = runtime.reserve();
-  Generator generator(context, model, runtime.dtype(), planned.generation);
+  Generator generator(runtime.reserve(), model, runtime.dtype(), planned.generation);
   runtime.load();
-  measure_limits(context, model, result);
+
   generator.rehearse();
   const auto generate = [&](uint64_t key, int64_t tokens) {
     const Generation generation =
@@ -111,10 +126,8 @@ void bench_generation(const BenchOptions& options, BenchResult& result) {
   };
   generate(1, 2);
   const Generation generation = generate(2, options.decode_tokens);
-  const double weight_bytes =
-      (layer_weights(model) + head_weights(model)) * static_cast<double>(size_of(runtime.dtype()));
-  result.prefill = {generation.prefill_speed(), result.flops / (2 * layer_weights(model))};
-  result.decode = {generation.decode_speed(), result.bytes_per_s / weight_bytes};
+  result.prefill = {generation.prefill_speed(), result.flops / (2 * footprint(model).layer_weights)};
+  result.decode = {generation.decode_speed(), result.bytes_per_s / footprint(model).bytes};
 }
 
 void bench_training(const BenchOptions& options, BenchResult& result) {
@@ -158,7 +171,8 @@ void bench_training(const BenchOptions& options, BenchResult& result) {
   const Sequences sequences = all_sequences(data);
   const double trained_share =
       static_cast<double>(trained_count(sequences)) / static_cast<double>(token_count(sequences));
-  result.train = {speed, result.flops / (4 * (layer_weights(model) + trained_share * head_weights(model)))};
+  result.train = {
+      speed, result.flops / (4 * (footprint(model).layer_weights + trained_share * footprint(model).head_weights))};
   result.train_peak_bytes = runtime.peak_bytes();
 }
 

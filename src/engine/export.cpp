@@ -15,14 +15,16 @@ constexpr std::array kCompanionFiles = {"generation_config.json", "tokenizer.jso
 }  // namespace
 
 const char* trained_weights_file(Runtime& runtime) {
-  return runtime.source().adapter() ? ModelSource::kAdapterWeightsFile : "model.safetensors";
+  return runtime.source().adapter() ? kPeftAdapterFile : "model.safetensors";
 }
 
 void export_trained(Runtime& runtime, std::span<const NamedTensor> tensors, const std::filesystem::path& folder) {
   if (const auto& adapter = runtime.source().adapter()) {
-    adapter->write(folder / ModelSource::kAdapterConfigFile);
+    adapter->write(folder / kAdapterConfigFile);
   } else {
     Json config = runtime.source().config().json();
+    config.erase("quantization");
+    config.erase("quantization_config");
     config[config.contains("torch_dtype") ? "torch_dtype" : "dtype"] = name_of(tensors.front().view.dtype);
     if (config.contains("dtype")) config["dtype"] = name_of(tensors.front().view.dtype);
     write_json_file(folder / "config.json", config);

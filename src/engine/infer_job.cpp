@@ -68,14 +68,15 @@ InferJob::InferJob(InferOptions options)
     request_.stop_ids = runtime_.stop_ids();
     if (const auto eos = tokenizer_.eos_id()) request_.stop_ids.push_back(*eos);
   }
+  if (runtime_.max_context() > runtime_.model().max_context()) {
+    notice("--max-context {} is past the {} tokens that the model was made for", runtime_.max_context(),
+           runtime_.model().max_context());
+  }
   plan_context();
 }
 
 void InferJob::plan_context() {
   const int64_t limit = runtime_.max_context();
-  if (limit > runtime_.model().max_context()) {
-    notice("--max-context {} is past the {} tokens that the model was made for", limit, runtime_.model().max_context());
-  }
   if (options_.prompt) {
     const int64_t length = std::ssize(encode(prompt_text(*options_.prompt)));
     if (length >= limit) {
@@ -91,8 +92,14 @@ void InferJob::plan_context() {
   const bool asked = options_.model.max_context > 0;
   for (int64_t context = asked ? limit : std::min<int64_t>(limit, 16384);; context /= 2) {
     planned_ = plan_generation(runtime_, context, context);
-    if (asked || planned_.memory.fits() || context <= 1024) return;
+    if (asked || (planned_.memory.fits() && !planned_.memory.spreads()) || context <= 2048) return;
   }
+}
+
+int64_t InferJob::longest_fitting_context() {
+  const int64_t longest = longest_context(runtime_, plan().spreads());
+  plan_context();
+  return longest;
 }
 
 void InferJob::load() {

@@ -46,6 +46,8 @@ class InferJob {
   explicit InferJob(InferOptions options);
 
   const MemoryPlan& plan() const { return planned_.memory; }
+  // The longest context that would fit: with offload if this plan has any, and else without.
+  int64_t longest_fitting_context();
   void load();
   // In a chat, the message and its answer join the history; a message that is refused does not.
   Answer answer(const std::string& message, const TextSink& on_text = {});

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "core/error.h"
+#include "core/log.h"
 
 namespace ferrule {
 
@@ -24,16 +24,28 @@ size_t PoolPlan::peak() const {
 
 bool MemoryPlan::fits() const { return std::ranges::all_of(pools, &PoolPlan::fits); }
 
+bool MemoryPlan::spreads() const {
+  return std::ranges::any_of(placement, [&](const PlacedBlocks& blocks) { return blocks.home != pools.front().name; });
+}
+
 void MemoryPlan::require_fit() const {
   const auto pool = std::ranges::find_if_not(pools, &PoolPlan::fits);
-  if (pool == pools.end()) return;
+  if (pool == pools.end()) {
+    for (const auto& [name, home, bytes] : placement) {
+      if (home != pools.front().name)
+        notice("Offloaded to {} for lack of memory on {}: {} ({})", home, pools.front().name, name,
+               format_bytes(bytes));
+    }
+    return;
+  }
   std::string parts;
   for (const auto& [part, bytes] : pool->parts)
     parts += format_text("{}{} {}", parts.empty() ? "" : ", ", part, format_bytes(bytes));
   throw MemoryError(
-      format_text("the job needs {} on {} even with {}, but {} {} ({}). {}, or {}", format_bytes(pool->peak()),
-                  pool->name, choices, pool->limited_by_flag ? "--max-memory allows" : "the free memory there is",
-                  format_bytes(pool->budget), parts, pool->limited_by_flag ? "Raise --max-memory" : "Free some memory",
+      format_text("the job needs {} on {} even with {}{}, but {} {} ({}). {}, or try {}", format_bytes(pool->peak()),
+                  pool->name, choices, spreads() ? " and weights offloaded" : "",
+                  pool->limited_by_flag ? "--max-memory allows" : "the free memory there is",
+                  format_bytes(pool->budget), parts, pool->limited_by_flag ? "Raise --max-memory" : "Free some",
                   advice),
       pool->peak(), pool->budget);
 }

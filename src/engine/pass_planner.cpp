@@ -70,14 +70,12 @@ std::vector<PassPlan> candidates(Runtime& runtime, int64_t wanted_tokens, int64_
   return plans;
 }
 
-std::string describe(const PassPlan& plan) {
-  return format_text("micro-batches of up to {} tokens{}", plan.micro_tokens,
-                     plan.recompute ? " and recomputation" : "");
-}
-
-std::string advice(Runtime& runtime, int64_t longest) {
-  return format_text("try {}a --max-seq-len below the longest record's {} tokens, or a smaller model",
-                     runtime.dtype() == DType::F32 ? "--dtype bfloat16, " : "", longest);
+PlannedPasses finish(Runtime& runtime, const PassPlan& plan, MemoryPlan memory, int64_t longest) {
+  memory.choices =
+      format_text("micro-batches of up to {} tokens{}", plan.micro_tokens, plan.recompute ? " and recomputation" : "");
+  memory.advice += format_text("{}a --max-seq-len below the longest record's {} tokens, or a smaller model",
+                               runtime.dtype() == DType::F32 ? "--dtype bfloat16, " : "", longest);
+  return {plan, std::move(memory)};
 }
 
 }  // namespace
@@ -95,37 +93,28 @@ PlannedPasses plan_training(Runtime& runtime, const TrainingNeeds& needs) {
     plans.insert(plans.begin(), *plan);
   }
 
-  Workspace unused(runtime.device());
-  Context sizing(unused, runtime.options().compile);
-  PlannedPasses planned;
-  for (const PassPlan& plan : plans) {
-    planned.passes = plan;
-    if (sizing.stream().captures()) planned.graph_sizes = commonest_sizes(sizing, steps, plan.micro_tokens);
-    const auto rehearse = [&](Context& context) {
-      Trainer trainer(context, runtime.model(), runtime.dtype(), needs.settings, needs.order, plan);
-      trainer.rehearse(std::span(&plan.micro_tokens, 1));
-      if (needs.evaluation_data != nullptr) trainer.loss.rehearse(plan.micro_tokens, false);
-    };
-    planned.memory = runtime.measure(rehearse, planned.graph_sizes.size());
-    if (planned.memory.fits()) break;
-  }
-  planned.memory.choices = describe(planned.passes);
-  planned.memory.advice = advice(runtime, longest);
+  std::vector<int64_t> graph_sizes;
+  const auto [way, memory] = runtime.choose(plans.size(), [&](Context& context, size_t index) {
+    const PassPlan& plan = plans[index];
+    if (context.stream().captures()) graph_sizes = commonest_sizes(context, steps, plan.micro_tokens);
+    Trainer trainer(context, runtime.model(), runtime.dtype(), needs.settings, needs.order, plan);
+    trainer.rehearse(std::span(&plan.micro_tokens, 1));
+    if (needs.evaluation_data != nullptr) trainer.loss.rehearse(plan.micro_tokens, false);
+    return graph_sizes.size();
+  });
+  PlannedPasses planned = finish(runtime, plans[way], memory, longest);
+  planned.graph_sizes = graph_sizes;
   return planned;
 }
 
 PlannedPasses plan_evaluation(Runtime& runtime, const Dataset& data) {
   const int64_t longest = longest_sequence(data);
-  PlannedPasses planned;
-  for (const PassPlan& plan : candidates(runtime, token_count(all_sequences(data)), longest, Recompute::Never)) {
-    planned.passes = plan;
-    planned.memory = runtime.measure(
-        [&](Context& context) { TokenLoss(context, runtime.model(), plan).rehearse(plan.micro_tokens, false); });
-    if (planned.memory.fits()) break;
-  }
-  planned.memory.choices = describe(planned.passes);
-  planned.memory.advice = advice(runtime, longest);
-  return planned;
+  const std::vector<PassPlan> plans = candidates(runtime, token_count(all_sequences(data)), longest, Recompute::Never);
+  const auto [way, memory] = runtime.choose(plans.size(), [&](Context& context, size_t index) {
+    TokenLoss(context, runtime.model(), plans[index]).rehearse(plans[index].micro_tokens, false);
+    return 1;
+  });
+  return finish(runtime, plans[way], memory, longest);
 }
 
 }  // namespace ferrule

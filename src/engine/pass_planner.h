@@ -26,8 +26,8 @@ struct TrainingNeeds {
   std::optional<PassPlan> preferred;  // a checkpoint's, which gives the same bits
 };
 
-// The fastest plan that fits: whole steps, then smaller micro-batches, then recomputation. If none
-// does, the smallest. Either way it is the one that the runtime measured last.
+// The fastest plan that fits: whole steps, then smaller micro-batches, then recomputation, then offload.
+// If none does, the smallest.
 PlannedPasses plan_training(Runtime& runtime, const TrainingNeeds& needs);
 PlannedPasses plan_evaluation(Runtime& runtime, const Dataset& data);
 

@@ -5,36 +5,75 @@
 #include <utility>
 
 #include "backend/open_device.h"
-#include "core/error.h"
-#include "placement/loader.h"
+#include "core/log.h"
 #include "train/run_folder.h"
+#include "weights/hub_headers.h"
 
 namespace ferrule {
 namespace {
 
 namespace fs = std::filesystem;
 
-constexpr size_t kMiB = size_t{1} << 20;
-// The heap's growth while a job runs: batches, the tape, lists of calls, the report.
-constexpr size_t kHostSlack = 16 * kMiB;
-// What a GPU's libraries and driver come to hold in host memory as kernels load.
-constexpr size_t kGpuHostLibraries = 512 * kMiB;
+Pools open_pools(const ModelOptions& options, int threads) {
+  Pools pools(options.max_memory, options.compile, threads);
+  pools.add(open_device(options.device, threads), true);
+  if (pools.device().info().host_memory) return pools;
+  for (int index = 0; options.all_gpus; ++index) {
+    const std::string name = format_text("cuda:{}", index);
+    try {
+      if (name != pools.device().info().name) pools.add(open_device(name, threads), true);
+    } catch (const InputError& error) {
+      notice("--device-map auto stops at {}, since {}", name, error.what());
+      break;
+    }
+  }
+  pools.add(open_cpu_device(threads), false);
+  return pools;
+}
+
+// Neighbouring layers with one home are named together, as in "layers 3 to 27".
+std::vector<PlacedBlocks> describe(const Placement& placement, const std::vector<PoolPlan>& pools) {
+  constexpr std::string_view kLayer = "layer ";
+  std::vector<PlacedBlocks> placed;
+  std::string first_layer;
+  for (const Placement::Block& block : placement.blocks()) {
+    const std::string home = block.home ? pools[*block.home].name : "disk";
+    if (block.name.starts_with(kLayer) && !first_layer.empty() && placed.back().home == home) {
+      placed.back().name = format_text("layers {} to {}", first_layer, block.name.substr(kLayer.size()));
+      placed.back().bytes += block.bytes;
+      continue;
+    }
+    first_layer = block.name.starts_with(kLayer) ? block.name.substr(kLayer.size()) : "";
+    placed.push_back({block.name, home, block.bytes});
+  }
+  return placed;
+}
+
+size_t free_disk_bytes(fs::path folder) {
+  for (folder = fs::absolute(folder); !fs::exists(folder);) folder = folder.parent_path();
+  return fs::space(folder).available;
+}
 
 fs::path model_folder(const ModelOptions& options) {
   const bool weights = !options.plan_only && !options.random_weights;
   return resolve_model(options.model, weights ? ModelFiles::All : ModelFiles::Description, options.on_download);
 }
 
+std::optional<TensorFiles> open_weights(const fs::path& folder, const ModelOptions& options) {
+  if (options.random_weights) return std::nullopt;
+  if (!options.plan_only) return TensorFiles::open_model(folder);
+  if (folder != options.model) return open_hub_headers(options.model, folder);
+  // A folder that has only a config can be planned too.
+  const bool stored = fs::exists(folder / "model.safetensors") || fs::exists(folder / "model.safetensors.index.json");
+  return stored ? std::optional(TensorFiles::open_model(folder)) : std::nullopt;
+}
+
 ModelSource open_source(const fs::path& folder, const ModelOptions& options) {
-  if (!fs::exists(folder / "config.json") && fs::exists(folder / ModelSource::kAdapterConfigFile)) {
+  if (!fs::exists(folder / "config.json") && fs::exists(folder / kAdapterConfigFile)) {
     throw InputError("{} is an adapter; give it as --lora, and its base model as --model", options.model);
   }
   Config config = Config::read(folder / "config.json");
-  const bool stored = fs::exists(folder / "model.safetensors") ||
-                      (fs::exists(folder / "model.safetensors.index.json") && folder == options.model);
-  std::optional<TensorFiles> weights;
-  if (!options.random_weights && (stored || !options.plan_only)) weights = TensorFiles::open_model(folder);
-  return {std::move(config), std::move(weights), options.dtype};
+  return {std::move(config), open_weights(folder, options), options.precision, options.seed};
 }
 
 }  // namespace
@@ -42,10 +81,10 @@ ModelSource open_source(const fs::path& folder, const ModelOptions& options) {
 Runtime::Runtime(ModelOptions options, std::optional<Config> config)
     : options_(std::move(options)),
       threads_(options_.threads > 0 ? static_cast<int>(options_.threads) : os::usable_cores()),
-      device_(open_device(options_.device, threads_)),
+      pools_(open_pools(options_, threads_)),
       folder_(config ? fs::path() : model_folder(options_)),
-      source_(config ? ModelSource(*std::move(config), std::nullopt, options_.dtype) : open_source(folder_, options_)) {
-}
+      source_(config ? ModelSource(*std::move(config), std::nullopt, options_.precision, options_.seed)
+                     : open_source(folder_, options_)) {}
 
 Config Runtime::generation_config() const {
   const fs::path path = folder_ / "generation_config.json";
@@ -59,67 +98,92 @@ std::vector<int32_t> Runtime::stop_ids() const {
 
 void Runtime::open_adapter(std::optional<double> dropout) {
   if (options_.lora.empty()) return;
-  const fs::path given = options_.lora;
-  const bool names_file = fs::is_regular_file(given);
-  if (names_file && given.filename() != ModelSource::kAdapterWeightsFile &&
-      given.filename() != ModelSource::kAdapterConfigFile) {
-    throw InputError("--lora {} is not a PEFT adapter; give the folder that holds {}", options_.lora,
-                     ModelSource::kAdapterWeightsFile);
-  }
-  const fs::path folder = names_file ? fs::absolute(given).parent_path()
-                                     : resolve_model(options_.lora, ModelFiles::All, options_.on_download);
-  if (const auto newest = RunFolder::newest_checkpoint(folder);
-      newest && !fs::exists(folder / ModelSource::kAdapterWeightsFile)) {
+  const fs::path path = fs::is_regular_file(options_.lora)
+                            ? fs::path(options_.lora)
+                            : resolve_model(options_.lora, ModelFiles::All, options_.on_download);
+  if (const auto newest = RunFolder::newest_checkpoint(path); newest && !StoredAdapter::is_in(path)) {
     throw InputError(
         "{} holds no finished adapter. Finish its run with --resume, or use --lora {}; a full fine-tune is given as "
         "--model",
-        folder.string(), newest->string());
+        path.string(), newest->string());
   }
-  source_.open_adapter(folder, dropout);
+  source_.open_adapter(path, dropout);
 }
 
-PoolPlan Runtime::pool(const std::string& name, size_t used, size_t free) const {
-  // Some memory is left for the system and for allocators' rounding.
-  PoolPlan plan{.name = name, .budget = used + free - std::min(free / 32, 512 * kMiB)};
-  const auto limit = options_.max_memory.of(name, name == device_->info().name);
-  plan.limited_by_flag = limit && *limit <= plan.budget;
-  if (plan.limited_by_flag) plan.budget = *limit;
+// Not the folder for temporary files, which is often held in memory.
+fs::path Runtime::spill_folder() const {
+  if (!options_.offload_folder.empty()) return options_.offload_folder;
+  return fs::path(os::environment("XDG_CACHE_HOME").value_or(os::environment("HOME").value_or(".") + "/.cache")) /
+         "ferrule";
+}
+
+MemoryPlan Runtime::measure(const std::vector<size_t>& room, const Rehearsal& rehearse, size_t way) {
+  placement_->distribute(room);
+  placement_->place(pools_.count());
+  const size_t graph_variants = rehearse(pools_.context(), way);
+  MemoryPlan plan{.pools = pools_.plans(pools_.context().stream().counted_graph_calls() * graph_variants)};
+  plan.placement = describe(*placement_, plan.pools);
+  if (const size_t spilled = placement_->spill_bytes(); spilled > 0) {
+    plan.pools.push_back({.name = "disk",
+                          .parts = {{"weights in " + spill_folder().string(), spilled}},
+                          .budget = free_disk_bytes(spill_folder())});
+  }
   return plan;
 }
 
-MemoryPlan Runtime::measure(const std::function<void(Context&)>& rehearse, size_t graph_variants) {
-  if (!baseline_) {
-    os::trim_heap();
-    baseline_ = {device_->used_bytes(), device_->available_bytes(), os::resident_memory(), os::available_memory()};
+MemoryPlan Runtime::spread(const Rehearsal& rehearse, size_t way) {
+  // With all blocks on disk, what is left of each pool is its room for them.
+  MemoryPlan plan = measure({}, rehearse, way);
+  std::vector<size_t> room;
+  for (const PoolPlan& pool : plan.pools) {
+    if (pool.name == "disk") continue;
+    if (!pool.fits()) return plan;
+    const bool allowed = options_.offload || room.empty() || pool.name != "cpu";
+    room.push_back(allowed ? pool.budget - pool.peak() : 0);
   }
-  Workspace& counted = workspace_.emplace(*device_);
-  Context context(counted, options_.compile);
-  place_frozen(model().parameters(), counted, dtype());
-  rehearse(context);
-
-  const DeviceInfo& info = device_->info();
-  MemoryPlan plan{.pools = {pool(info.name, baseline_->device_used, baseline_->device_free)}};
-  for (const Arena& arena : counted.arenas()) plan.pools[0].add(arena.name(), arena.peak());
-  const size_t graph_calls = context.stream().counted_graph_calls() * graph_variants;
-  plan.pools[0].add("graphs", graph_calls * info.bytes_per_captured_kernel);
-  plan.pools[0].add("program and data", baseline_->device_used + info.reserve_bytes);
-  if (!info.host_memory) {
-    plan.pools.push_back(pool("cpu", baseline_->host_used, baseline_->host_free));
-    plan.pools[1].add("program and data", baseline_->host_used + kGpuHostLibraries);
-    plan.pools[1].add("graphs", graph_calls * (sizeof(Kernel) + info.bytes_per_captured_kernel));
+  // Blocks bring scratch and graphs with them, so a pool that comes out too full gives some back.
+  for (bool shrunk = true; shrunk;) {
+    plan = measure(room, rehearse, way);
+    shrunk = false;
+    for (size_t home = 0; home < room.size(); ++home) {
+      if (plan.pools[home].fits() || room[home] == 0) continue;
+      size_t held = 0;
+      for (const Placement::Block& block : placement_->blocks()) held += block.home == home ? block.bytes : 0;
+      room[home] = held - std::min(held, plan.pools[home].peak() - plan.pools[home].budget);
+      shrunk = true;
+    }
   }
-  plan.pools.back().add("program and data", staging_bytes(info) + kHostSlack);
   return plan;
+}
+
+Runtime::Choice Runtime::choose(size_t ways, const Rehearsal& rehearse) {
+  if (!placement_) placement_.emplace(source_, threads_);
+  Choice resident;
+  for (size_t way = 0; way < ways; ++way) {
+    resident = {way, measure({SIZE_MAX}, rehearse, way)};
+    if (resident.memory.fits()) return resident;
+  }
+  if (placement_->blocks().empty()) return resident;
+  if (!options_.offload) resident.memory.advice = "--offload auto, ";
+  if (source_.quantization().empty()) resident.memory.advice += "--quantize affine4, ";
+  if (!options_.offload && !options_.all_gpus) return resident;
+
+  Choice spread_out;
+  for (size_t way = 0; way < ways; ++way) {
+    spread_out = {way, spread(rehearse, way)};
+    const bool uses_disk = std::ranges::count(spread_out.memory.placement, "disk", &PlacedBlocks::home) > 0;
+    if (spread_out.memory.fits() && (options_.offload || !uses_disk)) return spread_out;
+  }
+  return options_.offload ? spread_out : resident;
 }
 
 Context& Runtime::reserve() {
-  workspace_ = Workspace::reserve(workspace_.value());
-  place_frozen(model().parameters(), *workspace_, dtype());
-  return context_.emplace(*workspace_, options_.compile);
+  placement_.value().place(pools_.reserve());
+  return pools_.context();
 }
 
 size_t Runtime::peak_bytes() {
-  peak_bytes_ = std::max(peak_bytes_, device_->info().host_memory ? os::peak_resident_memory() : device_->used_bytes());
+  peak_bytes_ = std::max(peak_bytes_, device().info().host_memory ? os::peak_resident_memory() : device().used_bytes());
   return peak_bytes_;
 }
 

@@ -3,13 +3,10 @@
 #include <cstdint>
 #include <filesystem>
 #include <functional>
-#include <memory>
 #include <optional>
 #include <string>
 
-#include "engine/budget.h"
-#include "engine/memory_plan.h"
-#include "placement/model_source.h"
+#include "engine/pools.h"
 #include "weights/hub.h"
 
 namespace ferrule {
@@ -19,7 +16,10 @@ struct ModelOptions {
   std::string model;  // a folder or a hub id
   std::string lora;
   std::string device = "auto";
-  std::optional<DType> dtype;
+  bool all_gpus = false;  // further GPUs take the blocks that do not fit
+  bool offload = true;    // and then host memory and the disk
+  std::string offload_folder;
+  Precision precision;
   MemoryLimits max_memory;
   int64_t max_context = 0;  // 0 for the model's own
   int64_t threads = 0;      // 0 for all cores
@@ -30,7 +30,7 @@ struct ModelOptions {
   DownloadProgress on_download;
 };
 
-// A model and a device, on the way from files to a loaded job: open, measure, reserve, load.
+// A model and its devices, on the way from files to a loaded job: open, choose a plan, reserve, load.
 class Runtime {
  public:
   // With `config`, there are no files and the weights are random.
@@ -38,7 +38,7 @@ class Runtime {
 
   const ModelOptions& options() const { return options_; }
   const std::filesystem::path& folder() const { return folder_; }
-  Device& device() { return *device_; }
+  Device& device() { return pools_.device(); }
   ModelSource& source() { return source_; }
   Model& model() { return source_.model(); }
   DType dtype() const { return source_.dtype(); }
@@ -51,32 +51,33 @@ class Runtime {
   // Opens options().lora, if there is one.
   void open_adapter(std::optional<double> dropout = {});
 
-  // Counts what `rehearse` takes, beside the frozen weights. Each list that it flushes as a graph counts
-  // `graph_variants` times.
-  MemoryPlan measure(const std::function<void(Context&)>& rehearse, size_t graph_variants = 1);
-  // Reserves what the last measure() counted, and places the frozen weights.
+  // Goes through the worst case of one way to run a job. It returns how many variants of its graphs there will be.
+  using Rehearsal = std::function<size_t(Context& context, size_t way)>;
+  struct Choice {
+    size_t way = 0;
+    MemoryPlan memory;
+  };
+  // The first of the ways that fits with all weights on the computing device; else the first that fits with
+  // some elsewhere; else the last.
+  Choice choose(size_t ways, const Rehearsal& rehearse);
+  // Reserves the memory of the last choice, and places the frozen weights.
   Context& reserve();
-  void load() { source_.load(*device_, options_.seed, threads_); }
+  void load() { placement_.value().load(spill_folder()); }
 
-  // The most that this process has held on the device, as far as it has looked.
+  // The most that this process has held on the computing device, as far as it has looked.
   size_t peak_bytes();
 
  private:
-  // The process before it reserves anything. Taken once, so that the planner's attempts are comparable.
-  struct Baseline {
-    size_t device_used, device_free, host_used, host_free;
-  };
-
-  PoolPlan pool(const std::string& name, size_t used, size_t free) const;
+  MemoryPlan measure(const std::vector<size_t>& room, const Rehearsal& rehearse, size_t way);
+  MemoryPlan spread(const Rehearsal& rehearse, size_t way);
+  std::filesystem::path spill_folder() const;
 
   ModelOptions options_;
   int threads_;
-  std::unique_ptr<Device> device_;
+  Pools pools_;
   std::filesystem::path folder_;
   ModelSource source_;
-  std::optional<Baseline> baseline_;
-  std::optional<Workspace> workspace_;
-  std::optional<Context> context_;
+  std::optional<Placement> placement_;
   size_t peak_bytes_ = 0;
 };
 

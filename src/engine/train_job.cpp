@@ -98,6 +98,7 @@ Config TrainJob::result_settings() {
   const Json named = {
       {"--fine-tune-type", options_.full ? "full" : "lora"},
       {"--dtype", name_of(runtime_.dtype())},
+      {"--quantize or --quantization", runtime_.source().quantization()},
       {"--seed", batching.seed},
       {"--lora-r", adapter.rank},
       {"--lora-alpha", adapter.alpha},

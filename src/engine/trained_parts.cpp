@@ -2,7 +2,7 @@
 
 #include <set>
 
-#include "core/error.h"
+#include "core/log.h"
 
 namespace ferrule {
 namespace {
@@ -48,6 +48,10 @@ void choose_trained_parts(Runtime& runtime, bool full, const LoraOptions& lora) 
           "--fine-tune-type full trains no adapter, so leave out --lora, --lora-r, --lora-alpha, "
           "--lora-dropout, --use-rslora and --target-modules");
     }
+    if (!runtime.options().precision.quantize.empty())
+      throw InputError("--fine-tune-type full cannot train quantized weights; leave out --quantize and --quantization");
+    if (!runtime.source().quantization().empty())
+      notice("The checkpoint is quantized; its decoded weights are trained and saved");
   } else if (runtime.options().lora.empty()) {
     runtime.source().create_adapter(new_adapter(runtime, lora));
   } else {

@@ -44,7 +44,7 @@ class DenseDecoder final : public Model {
   }
 
   Bundle embed(Context& context, const Batch& batch) const override {
-    return {ops::embedding(context, batch.ids, embedding_->weight), Var{}};
+    return {ops::embedding(context, batch.ids, embedding_->weight, final_norm_->weight.value.dtype), Var{}};
   }
 
   Bundle run_layers(Context& context, const Batch& batch, Bundle state, size_t first, size_t last) const override {

@@ -66,8 +66,11 @@ constexpr std::array kFamilies = {Family{"llama", make_llama}, Family{"mistral",
 }  // namespace
 
 std::unique_ptr<Model> make_model(const Config& config) {
-  for (const char* key : {"quantization", "quantization_config"}) {
-    if (config.has(key)) config.refuse(key, "but quantized checkpoints are not supported; use the unquantized model");
+  const Config classes = config.section("auto_map");
+  if (classes.has("AutoModelForCausalLM") || classes.has("AutoModel")) {
+    config.refuse("auto_map",
+                  "so the model is defined by remote code, which Ferrule never runs. If that code computes what "
+                  "transformers' own class does, remove the key; else use a release of the model without it");
   }
   const std::string model_type = config.text("model_type");
   std::string known;

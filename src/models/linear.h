@@ -32,6 +32,7 @@ class Linear {
   Linear(Parameters& parameters, std::vector<Projection> projections, int64_t inputs, bool bias);
 
   const std::vector<Projection>& projections() const { return projections_; }
+  int64_t inputs() const { return weight_->width; }
   void add_adapter(Parameters& parameters, const LoraChoice& choose, float dropout);
 
   Var operator()(Context& context, const Var& x) const;

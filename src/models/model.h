@@ -37,6 +37,7 @@ class Model {
 
   // The modules that can take an adapter.
   std::vector<std::string> linear_modules() const;
+  const std::deque<Linear>& linears() const { return linears_; }
   void add_adapter(const LoraChoice& choose, float dropout);
 
   static constexpr const char* kEmbeddingName = "model.embed_tokens.weight";

@@ -11,7 +11,7 @@ int64_t Parameter::joined_size() const {
 std::vector<NamedTensor> named_slices(const Parameter& parameter, const Tensor& storage) {
   std::vector<NamedTensor> named;
   int64_t first = 0;
-  for (const auto& [name, size] : parameter.slices) {
+  for (const auto& [name, size, format] : parameter.slices) {
     const int64_t count = size * parameter.width;
     named.push_back({name, parameter.is_vector() ? std::vector{size} : std::vector{size, parameter.width},
                      parameter.role,

@@ -13,8 +13,9 @@ namespace ferrule {
 struct Parameter {
   enum class Role : uint8_t { Matrix, Embedding, Norm, Bias, LoraA, LoraB, Constant };
   struct Slice {
-    std::string name;  // in the checkpoint
-    int64_t size = 0;  // its rows; of a vector, its elements
+    std::string name;     // in the checkpoint
+    int64_t size = 0;     // its rows; of a vector, its elements
+    WeightFormat format;  // in memory, while it is frozen
   };
 
   Role role = Role::Matrix;
@@ -24,7 +25,8 @@ struct Parameter {
 
   bool trained = false;  // the optimizer then gives it its place
   Weight weight;
-  Tensor master;  // its float32 values, if it is trained
+  std::vector<WeightPart> parts;  // what weight.parts views
+  Tensor master;                  // its float32 values, if it is trained
 
   bool is_vector() const { return role == Role::Norm || role == Role::Bias || role == Role::Constant; }
   bool is_adapter() const { return role == Role::LoraA || role == Role::LoraB; }

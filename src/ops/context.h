@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "ops/stream.h"
+#include "ops/weight.h"
 
 namespace ferrule {
 
@@ -18,12 +19,6 @@ struct Var {
 
 // What a range of layers takes and returns.
 using Bundle = std::vector<Var>;
-
-// A parameter as ops see it. Gradients are added to `grad`, which is float32, and absent if it is frozen.
-struct Weight {
-  Tensor value;
-  Tensor grad;
-};
 
 struct PassOptions {
   bool gradients = false;
@@ -45,6 +40,7 @@ class Context {
 
   // Frees all that the last pass held.
   void begin_pass(PassOptions options = {});
+  bool computes_gradients() const { return options_.gradients; }
   // `tokens` rounded up so that a job sees few distinct sizes.
   int64_t bucket(int64_t tokens) const;
 

@@ -8,9 +8,9 @@ namespace ferrule::ops {
 
 void target_log_probs(Context& context, const Var& hidden, const Weight& head, const HeadTargets& targets,
                       int64_t chunk_rows, const Tensor& log_probs) {
-  const DType dtype = head.value.dtype;
-  const int64_t vocab = head.value.rows;
-  const int64_t width = head.value.cols;
+  const DType dtype = hidden.value.dtype;
+  const int64_t vocab = head.rows();
+  const int64_t width = head.cols();
   const int64_t count = targets.rows.cols;
   check_shape("the head's input", hidden.value, dtype, hidden.value.rows, width);
   check_shape("the list of log-probabilities", log_probs, DType::F32, 1, count);
@@ -34,7 +34,7 @@ void target_log_probs(Context& context, const Var& hidden, const Weight& head, c
     const Tensor picked = picked_rows.row_range(0, length);
     const Tensor logits = logit_rows.row_range(0, length);
     context.launch(kernel::GatherRows{.table = hidden.value, .indices = rows, .out = picked});
-    context.launch(kernel::Matmul{.a = picked, .b = head.value, .c = logits, .transpose_b = true});
+    multiply(context, picked, head, logits);
     context.launch(kernel::TokenLogProbs{logits, targets.ids.col_range(first, length),
                                          targets.weights ? targets.weights.col_range(first, length) : Tensor{},
                                          log_probs.col_range(first, length)});
@@ -42,7 +42,7 @@ void target_log_probs(Context& context, const Var& hidden, const Weight& head, c
       context.launch(kernel::Matmul{.a = logits, .b = picked, .c = head.grad, .transpose_a = true, .accumulate = true});
     }
     if (dhidden) {
-      context.launch(kernel::Matmul{.a = logits, .b = head.value, .c = picked});
+      multiply_back(context, logits, head, picked);
       context.launch(kernel::ScatterAddRows{.x = picked, .indices = rows, .table = dhidden});
     }
   }
@@ -51,9 +51,9 @@ void target_log_probs(Context& context, const Var& hidden, const Weight& head, c
 }
 
 Tensor logits(Context& context, const Tensor& hidden, const Weight& head) {
-  check_shape("the head's input", hidden, head.value.dtype, hidden.rows, head.value.cols);
-  const Tensor out = context.lasting(DType::F32, hidden.rows, head.value.rows);
-  context.launch(kernel::Matmul{.a = hidden, .b = head.value, .c = out, .transpose_b = true});
+  check_shape("the head's input", hidden, hidden.dtype, hidden.rows, head.cols());
+  const Tensor out = context.lasting(DType::F32, hidden.rows, head.rows());
+  multiply(context, hidden, head, out);
   return out;
 }
 

@@ -41,15 +41,15 @@ void lora_backward(Context& context, const LoraRecord& record, const Tensor& dy,
 Var linear(Context& context, const Var& x, const LinearWeights& weights) {
   const Weight weight = weights.weight;
   const Weight bias = weights.bias;
-  check_shape("a linear layer's input", x.value, weight.value.dtype, x.value.rows, weight.value.cols);
-  const Tensor y = context.result(x.value.dtype, x.value.rows, weight.value.rows);
-  context.launch(kernel::Matmul{.a = x.value, .b = weight.value, .c = y, .transpose_b = true, .bias = bias.value});
+  check_shape("a linear layer's input", x.value, x.value.dtype, x.value.rows, weight.cols());
+  const Tensor y = context.result(x.value.dtype, x.value.rows, weight.rows());
+  multiply(context, x.value, weight, y, bias.value);
   const LoraRecord lora = weights.lora.a ? add_lora(context, x.value, y, weights) : LoraRecord{};
 
   const bool trained = x.needs_grad() || weight.grad || weights.lora.da;
   return context.output(y, trained, [&context, x, weight, bias, lora](const Tensor& dy) {
     const Tensor dx = x.needs_grad() ? context.temporary_like(x.value) : Tensor{};
-    if (dx) context.launch(kernel::Matmul{.a = dy, .b = weight.value, .c = dx});
+    if (dx) multiply_back(context, dy, weight, dx);
     if (lora.call.low) lora_backward(context, lora, dy, dx);
     if (weight.grad) {
       context.launch(kernel::Matmul{.a = dy, .b = x.value, .c = weight.grad, .transpose_a = true, .accumulate = true});
@@ -59,10 +59,10 @@ Var linear(Context& context, const Var& x, const LinearWeights& weights) {
   });
 }
 
-Var embedding(Context& context, const Tensor& ids, const Weight& table) {
+Var embedding(Context& context, const Tensor& ids, const Weight& table, DType dtype) {
   check_shape("the list of token ids", ids, DType::I32, 1, ids.cols);
-  const Tensor out = context.result(table.value.dtype, ids.cols, table.value.cols);
-  context.launch(kernel::GatherRows{.table = table.value, .indices = ids, .out = out});
+  const Tensor out = context.result(dtype, ids.cols, table.cols());
+  look_up(context, ids, table, out);
   return context.output(out, static_cast<bool>(table.grad), [&context, ids, table](const Tensor& dout) {
     context.launch(kernel::ScatterAddRows{.x = dout, .indices = ids, .table = table.grad});
   });

@@ -15,6 +15,6 @@ struct LinearWeights {
 Var linear(Context& context, const Var& x, const LinearWeights& weights);
 
 // The rows of `table` that `ids` name. The ids were checked where they entered.
-Var embedding(Context& context, const Tensor& ids, const Weight& table);
+Var embedding(Context& context, const Tensor& ids, const Weight& table, DType dtype);
 
 }  // namespace ferrule::ops

@@ -26,12 +26,19 @@ class Stream {
   // For lists that will come again with the same shapes and addresses.
   void flush_as_graph();
 
-  // Both flush first.
+  // These flush first.
   void upload(const Tensor& target, const void* source);
   void download(void* target, const Tensor& source);
+  // Work that the host must do after the calls so far, and before the next.
+  template <class Work>
+  void on_host(const Work& work) {
+    flush();
+    if (running()) work();
+  }
 
   // While set, graphs are captured but nothing runs, so that a job can capture before its first step.
   void set_rehearsing(bool rehearsing) { rehearsing_ = rehearsing; }
+  bool rehearsing() const { return rehearsing_; }
   bool captures() const { return captures_; }
   // The calls that flush_as_graph() has seen in a counting workspace.
   size_t counted_graph_calls() const { return counted_graph_calls_; }

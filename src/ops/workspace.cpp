@@ -5,8 +5,8 @@
 namespace ferrule {
 
 Workspace::Workspace(Device& device)
-    : device_(&device), arenas_{Arena("weights"),     Arena("optimizer"),   Arena("KV cache"), Arena("activations"),
-                                Arena("temporaries"), Arena("temporaries"), Arena("scratch")} {}
+    : device_(&device), arenas_{Arena("weights"),     Arena("offload slot"), Arena("optimizer"),   Arena("KV cache"),
+                                Arena("activations"), Arena("temporaries"),  Arena("temporaries"), Arena("scratch")} {}
 
 Workspace Workspace::reserve(const Workspace& counted) {
   Workspace reserved(counted.device());

@@ -7,46 +7,83 @@
 
 #include "core/error.h"
 #include "core/parallel.h"
+#include "core/quantize.h"
 
 namespace ferrule {
 namespace {
 
 using Role = Parameter::Role;
 
-constexpr int64_t kPieceElements = int64_t{1} << 19;
-constexpr size_t kPieceBytes = kPieceElements * sizeof(float);
-constexpr size_t kPiecesPerWave = 32;
+constexpr size_t kPieceBytes = size_t{1} << 20;
+constexpr size_t kStagedPieces = 64;
+// Without staging, a wave only bounds the wait for a stop signal.
+constexpr size_t kDirectPieces = 256;
 
 struct Piece {
-  const NamedTensor* tensor;
-  int64_t first;
-  Tensor view;
+  const RowReader* read;
+  int64_t first_row;
+  WeightMatrix target;
 };
 
-std::vector<Piece> cut_into_pieces(std::span<const NamedTensor> tensors) {
+std::vector<Piece> cut_into_pieces(std::span<const Transfer> transfers) {
   std::vector<Piece> pieces;
-  for (const NamedTensor& tensor : tensors) {
-    for (int64_t first = 0; first < tensor.view.cols; first += kPieceElements) {
-      pieces.push_back(
-          {&tensor, first, tensor.view.col_range(first, std::min(kPieceElements, tensor.view.cols - first))});
+  for (const auto& [target, read] : transfers) {
+    const auto step = static_cast<int64_t>(std::max<size_t>(1, kPieceBytes / row_bytes(target.format, target.cols)));
+    for (int64_t first = 0; first < target.rows(); first += step) {
+      pieces.push_back({&read, first, target.row_range(first, std::min(step, target.rows() - first))});
     }
   }
   return pieces;
 }
 
-}  // namespace
-
-size_t staging_bytes(const DeviceInfo& device) {
-  constexpr size_t kWriterBytes = size_t{8} << 20;
-  return device.host_memory ? kWriterBytes : kPiecesPerWave * kPieceBytes;
+std::vector<WeightMatrix> lay_out_staging(std::span<const Piece> wave, std::vector<std::byte>& staging) {
+  Arena arena("staging area");
+  std::vector<WeightMatrix> matrices;
+  const auto lay_out_all = [&] {
+    matrices.clear();
+    for (const Piece& piece : wave) {
+      matrices.push_back(
+          lay_out(piece.target.format, piece.target.rows(), piece.target.cols,
+                  [&](DType dtype, int64_t rows, int64_t cols) { return arena.take(dtype, rows, cols); }));
+    }
+  };
+  lay_out_all();
+  if (staging.size() < arena.peak()) {
+    std::vector<std::byte>().swap(staging);  // first, so that the old and the new are never held together
+    staging.resize(arena.peak());
+  }
+  arena.assign(staging);
+  lay_out_all();
+  return matrices;
 }
 
-void place_frozen(Parameters& parameters, Workspace& workspace, DType dtype) {
-  for (Parameter& parameter : parameters) {
-    if (parameter.trained) continue;
-    const DType type = parameter.role == Role::Constant ? DType::F32 : dtype;
-    parameter.weight = {workspace[Region::Weights].take(type, parameter.rows(), parameter.cols())};
-    parameter.master = {};
+}  // namespace
+
+size_t staging_bytes(const DeviceInfo& device, int threads) {
+  constexpr size_t kWriterBytes = size_t{8} << 20;
+  constexpr size_t kConversionBytes = size_t{640} << 10;  // a thread's
+  return kWriterBytes + threads * kConversionBytes + (device.host_memory ? 0 : kStagedPieces * kPieceBytes);
+}
+
+void Loader::load(std::span<const Transfer> transfers, OnStop on_stop) {
+  const std::vector<Piece> pieces = cut_into_pieces(transfers);
+  const bool direct = device_.info().host_memory;
+  const size_t wave_size = direct ? kDirectPieces : kStagedPieces;
+  if (direct) device_.synchronize();
+  for (size_t first = 0; first < pieces.size(); first += wave_size) {
+    if (on_stop == OnStop::Throw && os::stop_requested())
+      throw Interrupted("stopped while loading; nothing was changed");
+    const auto wave = std::span(pieces).subspan(first, std::min(wave_size, pieces.size() - first));
+    const std::vector<WeightMatrix> staged = direct ? std::vector<WeightMatrix>() : lay_out_staging(wave, staging_);
+    parallel_tasks(wave.size(), threads_,
+                   [&](size_t i) { (*wave[i].read)(wave[i].first_row, direct ? wave[i].target : staged[i]); });
+    for (size_t i = 0; i < staged.size(); ++i) upload_matrix(device_, wave[i].target, staged[i]);
+  }
+}
+
+void upload_matrix(Device& device, const WeightMatrix& target, const WeightMatrix& source) {
+  for (const auto plane : {&WeightMatrix::codes, &WeightMatrix::scales, &WeightMatrix::biases}) {
+    if (target.*plane) device.upload(target.*plane, (source.*plane).data);
   }
 }
 
@@ -90,18 +127,14 @@ void check_stored(const TensorFiles& files, std::span<const NamedTensor> tensors
 }
 
 void load_tensors(Device& device, std::span<const NamedTensor> tensors, const ValueSource& source, int threads) {
-  const std::vector<Piece> pieces = cut_into_pieces(tensors);
-  const bool direct = device.info().host_memory;
-  std::vector<std::byte> staging(direct ? 0 : std::min(pieces.size(), kPiecesPerWave) * kPieceBytes);
-  device.synchronize();
-  for (size_t first = 0; first < pieces.size(); first += kPiecesPerWave) {
-    if (os::stop_requested()) throw Interrupted("stopped while loading; nothing was changed");
-    const auto wave = std::span(pieces).subspan(first, std::min(kPiecesPerWave, pieces.size() - first));
-    const auto host_address = [&](size_t i) { return direct ? wave[i].view.data : &staging[i * kPieceBytes]; };
-    parallel_tasks(wave.size(), threads,
-                   [&](size_t i) { source(*wave[i].tensor, wave[i].first, wave[i].view.cols, host_address(i)); });
-    for (size_t i = 0; !direct && i < wave.size(); ++i) device.upload(wave[i].view, host_address(i));
+  std::vector<Transfer> transfers;
+  for (const NamedTensor& tensor : tensors) {
+    // As one column, so that a row is an element.
+    transfers.push_back(
+        {unquantized(tensor.view.reshaped(tensor.view.count(), 1)),
+         [&](int64_t first, const WeightMatrix& host) { source(tensor, first, host.rows(), host.codes.data); }});
   }
+  Loader(device, threads).load(transfers);
 }
 
 void save_tensors(Device& device, std::span<const NamedTensor> tensors, const std::filesystem::path& path) {

@@ -3,6 +3,7 @@
 #include <filesystem>
 #include <functional>
 #include <span>
+#include <vector>
 
 #include "models/parameters.h"
 #include "weights/safetensors.h"
@@ -10,10 +11,30 @@
 namespace ferrule {
 
 // Host memory that loading and saving hold at most, beside the tensors themselves.
-size_t staging_bytes(const DeviceInfo& device);
+size_t staging_bytes(const DeviceInfo& device, int threads);
 
-// Gives every parameter that is not trained its place among the weights.
-void place_frozen(Parameters& parameters, Workspace& workspace, DType dtype);
+// Rows of a matrix on a device, and what reads them into host memory. Several threads call `read`.
+struct Transfer {
+  WeightMatrix target;
+  RowReader read;
+};
+
+// Threads fill disjoint ranges of memory that is already there; only the caller talks to the device.
+class Loader {
+ public:
+  Loader(Device& device, int threads) : device_(device), threads_(threads) {}
+
+  enum class OnStop : uint8_t { Throw, Finish };
+  void load(std::span<const Transfer> transfers, OnStop on_stop = OnStop::Throw);
+
+ private:
+  Device& device_;
+  int threads_;
+  std::vector<std::byte> staging_;
+};
+
+// Copies each plane between host memory and the device.
+void upload_matrix(Device& device, const WeightMatrix& target, const WeightMatrix& source);
 
 // Writes elements [first, first + count) of a tensor to host memory, in its view's type. Several threads call it.
 using ValueSource = std::function<void(const NamedTensor& tensor, int64_t first, int64_t count, void* target)>;
@@ -26,7 +47,6 @@ ValueSource initial_values(uint64_t seed, float deviation);
 // Throws InputError for the first tensor that is missing, has another shape or is no float.
 void check_stored(const TensorFiles& files, std::span<const NamedTensor> tensors, std::string_view origin);
 
-// Threads fill disjoint ranges of memory that is already there; only the caller talks to the device.
 void load_tensors(Device& device, std::span<const NamedTensor> tensors, const ValueSource& source, int threads);
 void save_tensors(Device& device, std::span<const NamedTensor> tensors, const std::filesystem::path& path);
 

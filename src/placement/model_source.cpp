@@ -8,31 +8,40 @@
 
 #include "core/error.h"
 #include "core/log.h"
+#include "core/quantize.h"
 #include "placement/loader.h"
 
 namespace ferrule {
 namespace {
 
-bool same_values(const StoredTensor& a, const StoredTensor& b) {
-  if (a.shape != b.shape) return false;
-  constexpr int64_t kBlock = 1 << 16;
-  std::vector<uint32_t> left(kBlock);
-  std::vector<uint32_t> right(kBlock);
-  for (int64_t first = 0; first < a.count(); first += kBlock) {
-    const int64_t count = std::min(kBlock, a.count() - first);
-    a.read(first, count, left.data(), a.float_dtype());
-    b.read(first, count, right.data(), a.float_dtype());
-    if (left != right) return false;
+using Role = Parameter::Role;
+
+constexpr int64_t kBlockElements = 1 << 16;
+
+// The same bytes in the same type.
+bool same_tensor(const StoredTensor* a, const StoredTensor* b) {
+  if (a == nullptr || b == nullptr) return a == b;
+  if (a->shape != b->shape || a->dtype != b->dtype) return false;
+  const uint64_t bytes = a->count() * (a->dtype.ends_with("32") ? 4 : a->dtype.ends_with("16") ? 2 : 1);
+  std::vector<std::byte> left;
+  std::vector<std::byte> right;
+  for (uint64_t first = 0; first < bytes && left == right; first += left.size()) {
+    left.resize(std::min<uint64_t>(1 << 20, bytes - first));
+    right.resize(left.size());
+    a->file->read_at(a->offset + first, left);
+    b->file->read_at(b->offset + first, right);
   }
-  return true;
+  return left == right;
 }
 
 // Like transformers, keeps a stored head that differs from the embedding it is said to be tied to.
 Config untie_if_needed(Config config, const std::optional<TensorFiles>& weights) {
-  if (!weights || !config.flag("tie_word_embeddings", false)) return config;
-  const StoredTensor* embedding = weights->find(Model::kEmbeddingName);
-  const StoredTensor* head = weights->find(Model::kHeadName);
-  if (embedding == nullptr || head == nullptr || same_values(*embedding, *head)) return config;
+  if (!weights || !config.flag("tie_word_embeddings", false) || weights->find(Model::kHeadName) == nullptr)
+    return config;
+  const auto same = [&](const std::string& plane) {
+    return same_tensor(weights->find("model.embed_tokens." + plane), weights->find("lm_head." + plane));
+  };
+  if (same("weight") && same("scales")) return config;
   notice("{} ties {} to the embedding, but the stored tensors differ; both are kept", config.origin(),
          Model::kHeadName);
   Json untied = config.json();
@@ -40,21 +49,32 @@ Config untie_if_needed(Config config, const std::optional<TensorFiles>& weights)
   return {untied, config.origin()};
 }
 
-DType checkpoint_dtype(const Config& config, const std::optional<TensorFiles>& weights) {
-  if (const StoredTensor* embedding = weights ? weights->find(Model::kEmbeddingName) : nullptr) {
-    return embedding->float_dtype();
-  }
-  return parse_float_dtype(config.text("dtype", config.text("torch_dtype", "bfloat16")));
+std::string module_of(const std::string& tensor) { return tensor.substr(0, tensor.rfind('.')); }
+
+std::vector<int64_t> shape_of(const Parameter& parameter, const Parameter::Slice& slice) {
+  return parameter.is_vector() ? std::vector{slice.size} : std::vector{slice.size, parameter.width};
 }
 
-std::vector<std::string> leftovers(const TensorFiles& files, const std::vector<NamedTensor>& used) {
-  std::set<std::string_view> names;
-  for (const NamedTensor& tensor : used) names.insert(tensor.name);
-  std::vector<std::string> unused;
-  for (const StoredTensor& stored : files.tensors()) {
-    if (!names.contains(stored.name)) unused.push_back(stored.name);
-  }
-  return unused;
+// Random values are those of a checkpoint in `dtype`, whatever format they are then given.
+RowReader random_rows(NamedTensor tensor, DType dtype, ValueSource values) {
+  tensor.view.dtype = dtype;
+  return
+      [tensor = std::move(tensor), dtype, values = std::move(values)](int64_t first_row, const WeightMatrix& target) {
+        const int64_t cols = target.cols;
+        if (target.format == WeightFormat{.dtype = dtype}) {
+          values(tensor, first_row * cols, target.rows() * cols, target.codes.data);
+          return;
+        }
+        const int64_t step = std::min(target.rows(), ceil_div(kBlockElements, cols));
+        std::vector<float> made(static_cast<size_t>(step * cols));
+        std::vector<float> widened(made.size());
+        for (int64_t done = 0; done < target.rows(); done += step) {
+          const int64_t rows = std::min(step, target.rows() - done);
+          values(tensor, (first_row + done) * cols, rows * cols, made.data());
+          convert_floats(made.data(), dtype, widened.data(), DType::F32, rows * cols);
+          encode_rows(widened.data(), target.row_range(done, rows));
+        }
+      };
 }
 
 // PEFT's rule for a list of target modules.
@@ -64,50 +84,110 @@ bool is_target(const std::string& module, const std::string& target) {
 
 }  // namespace
 
-ModelSource::ModelSource(Config config, std::optional<TensorFiles> weights, std::optional<DType> dtype)
+ModelSource::ModelSource(Config config, std::optional<TensorFiles> weights, const Precision& precision, uint64_t seed)
     : config_(untie_if_needed(std::move(config), weights)),
       weights_(std::move(weights)),
-      model_(make_model(config_)),
-      dtype_(dtype ? *dtype : checkpoint_dtype(config_, weights_)) {
-  if (!weights_) return;
-  const std::vector<NamedTensor> needed = tensors(false);
-  check_stored(*weights_, needed,
-               "the checkpoint in " + std::filesystem::path(config_.origin()).parent_path().string());
-  std::vector<std::string> unused = leftovers(*weights_, needed);
-  std::erase_if(unused, [](const auto& name) { return name == Model::kHeadName || name.ends_with(".inv_freq"); });
-  if (!unused.empty()) {
-    notice("The checkpoint has {} tensors that its config does not use, such as {}", unused.size(), unused.front());
+      seed_(seed),
+      model_(make_model(config_)) {
+  // For its refusal of other quantizers' checkpoints, which would else be refused for a missing tensor.
+  configured_format(config_.json(), "", DType::F32);
+  if (weights_) {
+    open_stored();
+    const WeightFormat& embedding = stored_.at(Model::kEmbeddingName).format;
+    stored_dtype_ = embedding.quantized() ? stored_.at("model.norm.weight").format.dtype : embedding.dtype;
+  } else {
+    stored_dtype_ = parse_float_dtype(config_.text("dtype", config_.text("torch_dtype", "bfloat16")));
   }
+  dtype_ = precision.dtype.value_or(stored_dtype_);
+  choose_formats(precision);
 }
 
-void ModelSource::open_adapter(const std::filesystem::path& folder, std::optional<double> dropout) {
-  AdapterConfig& config = adapter_.emplace(AdapterConfig::read(folder / kAdapterConfigFile));
-  config.dropout = dropout.value_or(config.dropout);
-  const TensorFiles& files = adapter_weights_.emplace(TensorFiles::open_file(folder / kAdapterWeightsFile));
-  const std::string origin = (folder / kAdapterWeightsFile).string();
-
-  // A listed target must be stored, unless further settings narrow the list.
-  const bool narrowed = std::ranges::any_of(config.kept, [](const auto& setting) {
-    return setting.first == "layers_to_transform" || setting.first == "exclude_modules";
-  });
-  const auto choose = [&](const std::string& module) -> std::optional<LoraShape> {
-    const bool listed = std::ranges::any_of(config.target_modules, [&](const auto& t) { return is_target(module, t); });
-    const bool stored = files.find(lora_a_name(module)) != nullptr || files.find(lora_b_name(module)) != nullptr;
-    if (!stored && (narrowed || !listed)) return std::nullopt;
-    const int64_t rank = config.rank_for(module);
-    return LoraShape{rank, static_cast<float>(config.scale_for(module, rank))};
-  };
-  model_->add_adapter(choose, static_cast<float>(config.dropout));
-
-  const std::vector<NamedTensor> needed = tensors(true);
-  check_stored(files, needed, origin);
-  if (const auto unused = leftovers(files, needed); !unused.empty()) {
-    throw InputError(
-        "{}: the tensor {} fits no projection of this model. The adapter is for another model, or adapts "
-        "the embedding or head, which is not supported",
-        origin, unused.front());
+void ModelSource::open_stored() {
+  const std::string origin = "the checkpoint in " + std::filesystem::path(config_.origin()).parent_path().string();
+  std::set<const StoredTensor*> used;
+  for (const Parameter& parameter : model_->parameters()) {
+    if (parameter.role == Role::Constant) continue;
+    for (const Parameter::Slice& slice : parameter.slices) {
+      const StoredMatrix& stored = stored_[slice.name] =
+          StoredMatrix::open(*weights_, config_.json(), slice.name, shape_of(parameter, slice), origin);
+      used.insert({stored.codes, stored.scales, stored.biases});
+    }
   }
-  if (needed.empty()) throw InputError("{} holds no LoRA tensors", origin);
+  std::vector<std::string_view> unused;
+  for (const StoredTensor& tensor : weights_->tensors()) {
+    const bool expected = tensor.name.starts_with("lm_head.") || tensor.name.ends_with(".inv_freq");
+    if (!expected && !used.contains(&tensor)) unused.push_back(tensor.name);
+  }
+  if (!unused.empty())
+    notice("The checkpoint has {} tensors that its config does not use, such as {}", unused.size(), unused.front());
+}
+
+void ModelSource::choose_formats(const Precision& precision) {
+  const WeightFormat wanted =
+      precision.quantize.empty() ? WeightFormat{} : parse_weight_format(precision.quantize, stored_dtype_);
+  size_t quantized = 0;
+  size_t requantized = 0;
+  size_t too_narrow = 0;
+  for (Parameter& parameter : model_->parameters()) {
+    for (Parameter::Slice& slice : parameter.slices) {
+      slice.format = {.dtype = parameter.role == Role::Constant ? DType::F32 : dtype_};
+      if (parameter.is_vector()) continue;
+      const auto found = weights_ ? stored_.at(slice.name).format
+                                  : configured_format(config_.json(), module_of(slice.name), stored_dtype_);
+      if (found && found->quantized() && can_hold(*found, parameter.width)) slice.format = *found;
+
+      const bool is_table = slice.name == Model::kEmbeddingName || slice.name == Model::kHeadName;
+      if (!wanted.quantized() || (is_table && precision.layers_only)) continue;
+      if (!can_hold(wanted, parameter.width)) {
+        ++too_narrow;
+        continue;
+      }
+      ++quantized;
+      if (name_of(slice.format) == name_of(wanted)) continue;
+      requantized += slice.format.quantized() ? 1 : 0;
+      slice.format = wanted;
+    }
+  }
+  if (wanted.quantized() && quantized == 0) {
+    throw InputError("{} quantizes groups of {} weights, and no matrix of this model has rows of such groups",
+                     precision.quantize, wanted.group);
+  }
+  if (too_narrow > 0)
+    notice("{} matrices stay as they are, since groups of {} do not divide their rows", too_narrow, wanted.group);
+  if (requantized > 0) notice("{} matrices are quantized already, and quantizing them again adds error", requantized);
+}
+
+std::string ModelSource::quantization() const {
+  std::set<std::string> names;
+  for (const Parameter& parameter : model_->parameters()) {
+    for (const Parameter::Slice& slice : parameter.slices) {
+      if (slice.format.quantized() && !parameter.trained) names.insert(name_of(slice.format));
+    }
+  }
+  std::string joined;
+  for (const std::string& name : names) joined.append(joined.empty() ? "" : ", ").append(name);
+  return joined;
+}
+
+void ModelSource::open_adapter(const std::filesystem::path& path, std::optional<double> dropout) {
+  const auto stored = std::make_shared<const StoredAdapter>(StoredAdapter::open(path));
+  std::vector<StoredAdapter::Projection> projections;
+  for (const Linear& linear : model_->linears()) {
+    for (const auto& [module, outputs] : linear.projections())
+      projections.push_back({module, linear.inputs(), outputs});
+  }
+  stored->check_fits(projections);
+
+  const auto choose = [&](const std::string& name) -> std::optional<LoraShape> {
+    const StoredAdapter::Module* module = stored->find(name);
+    if (module == nullptr) return std::nullopt;
+    adapter_readers_[lora_a_name(name)] = [stored, module](float* target) { stored->read_a(*module, target); };
+    adapter_readers_[lora_b_name(name)] = [stored, module](float* target) { stored->read_b(*module, target); };
+    return LoraShape{module->rank, static_cast<float>(module->scale)};
+  };
+  AdapterConfig config = stored->config();
+  config.dropout = dropout.value_or(config.dropout);
+  add_adapter(config, choose);
 }
 
 void ModelSource::create_adapter(const AdapterConfig& config) {
@@ -122,42 +202,59 @@ void ModelSource::create_adapter(const AdapterConfig& config) {
     if (std::ranges::none_of(config.target_modules, [&](const auto& t) { return is_target(module, t); })) return {};
     return LoraShape{config.rank, static_cast<float>(config.scale_for(module, config.rank))};
   };
-  model_->add_adapter(choose, static_cast<float>(config.dropout));
+  add_adapter(config, choose);
+}
+
+void ModelSource::add_adapter(const AdapterConfig& config, const LoraChoice& choose) {
   adapter_ = config;
+  model_->add_adapter(choose, static_cast<float>(config.dropout));
+  for (Parameter& parameter : model_->parameters()) {
+    for (Parameter::Slice& slice : parameter.slices) {
+      if (parameter.is_adapter()) slice.format = {.dtype = dtype_};
+    }
+  }
 }
 
 uint64_t ModelSource::fingerprint() const {
   uint64_t key = 0;
-  for (const bool of_adapter : {false, true}) {
-    const auto& files = of_adapter ? adapter_weights_ : weights_;
-    if (!files) continue;
-    for (const NamedTensor& tensor : tensors(of_adapter)) {
-      const StoredTensor& stored = *files->find(tensor.name);
-      std::vector<float> start(static_cast<size_t>(std::min<int64_t>(stored.count(), 1024)));
-      stored.read(0, std::ssize(start), start.data(), DType::F32);
-      for (const float value : start) key = random_bits(key, std::bit_cast<uint32_t>(value));
+  for (const Parameter& parameter : model_->parameters()) {
+    // Constants come from the maths library, whose last bit may differ on another machine.
+    if (parameter.role == Role::Constant) continue;
+    for (const Parameter::Slice& slice : parameter.slices) {
+      std::vector<float> row(static_cast<size_t>(shape_of(parameter, slice).back()));
+      reader(parameter, slice)(
+          0, unquantized({reinterpret_cast<std::byte*>(row.data()), DType::F32, 1, std::ssize(row), std::ssize(row)}));
+      for (const float value : row) key = random_bits(key, std::bit_cast<uint32_t>(value));
     }
   }
   return key;
 }
 
-void ModelSource::load(Device& device, uint64_t seed, int threads) const {
-  const ValueSource initial = initial_values(seed, static_cast<float>(config_.number("initializer_range", 0.02)));
-  load_tensors(device, tensors(false), weights_ ? stored_values(*weights_) : initial, threads);
-  load_tensors(device, tensors(true), adapter_weights_ ? stored_values(*adapter_weights_) : initial, threads);
-  for (const Parameter& parameter : model_->parameters()) {
-    if (parameter.role == Parameter::Role::Constant) device.upload(parameter.weight.value, parameter.constant.data());
+RowReader ModelSource::reader(const Parameter& parameter, const Parameter::Slice& slice) const {
+  if (parameter.role == Role::Constant) {
+    return [&parameter](int64_t, const WeightMatrix& target) { encode_rows(parameter.constant.data(), target); };
   }
+  if (const auto stored = stored_.find(slice.name); stored != stored_.end()) {
+    return
+        [&matrix = stored->second](int64_t first_row, const WeightMatrix& target) { matrix.read(first_row, target); };
+  }
+  if (const auto stored = adapter_readers_.find(slice.name); stored != adapter_readers_.end()) {
+    return [&read = stored->second, rows = slice.size](int64_t first_row, const WeightMatrix& target) {
+      std::vector<float> whole(static_cast<size_t>(rows * target.cols));
+      read(whole.data());
+      encode_rows(&whole[first_row * target.cols], target);
+    };
+  }
+  return random_rows({slice.name, shape_of(parameter, slice), parameter.role},
+                     parameter.is_adapter() ? DType::F32 : stored_dtype_,
+                     initial_values(seed_, static_cast<float>(config_.number("initializer_range", 0.02))));
 }
 
-std::vector<NamedTensor> ModelSource::tensors(bool of_adapter) const {
-  std::vector<NamedTensor> all;
-  for (const Parameter& parameter : model_->parameters()) {
-    if (parameter.role == Parameter::Role::Constant || parameter.is_adapter() != of_adapter) continue;
-    std::ranges::move(named_slices(parameter, parameter.trained ? parameter.master : parameter.weight.value),
-                      std::back_inserter(all));
-  }
-  return all;
+bool ModelSource::is_stored_ready(const Parameter::Slice& slice) const {
+  const auto stored = stored_.find(slice.name);
+  if (stored == stored_.end()) return false;
+  const WeightFormat& format = stored->second.format;
+  return format == slice.format || (!format.quantized() && !slice.format.quantized());
 }
 
 }  // namespace ferrule

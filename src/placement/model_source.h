@@ -1,25 +1,34 @@
 #pragma once
 
 #include <filesystem>
+#include <map>
 #include <memory>
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "models/model.h"
-#include "weights/adapter_config.h"
-#include "weights/safetensors.h"
+#include "weights/stored_adapter.h"
+#include "weights/stored_matrix.h"
 
 namespace ferrule {
 
+// How a model is to be held in memory.
+struct Precision {
+  std::optional<DType> dtype;  // else the checkpoint's own
+  std::string quantize;        // a name for parse_weight_format; if empty, weights stay as they are stored
+  bool layers_only = false;    // spare the embedding and head, as QLoRA does
+};
+
 // A model, its adapter, and where their values come from. Everything that can be wrong with the files is found
-// here, before any device memory is taken.
+// here, before any device memory is taken. It gives each slice of a parameter its format.
 class ModelSource {
  public:
-  // Without `weights` the values are random. Without `dtype` the checkpoint's own is used.
-  ModelSource(Config config, std::optional<TensorFiles> weights, std::optional<DType> dtype);
+  // Without `weights` the values are made from the seed.
+  ModelSource(Config config, std::optional<TensorFiles> weights, const Precision& precision, uint64_t seed);
 
-  // A PEFT folder. Its modules and ranks are those of its tensors.
-  void open_adapter(const std::filesystem::path& folder, std::optional<double> dropout = {});
+  // Of PEFT, mlx-lm or pMetal.
+  void open_adapter(const std::filesystem::path& path, std::optional<double> dropout = {});
   // An untrained adapter on the modules that the config's targets name.
   void create_adapter(const AdapterConfig& config);
 
@@ -27,24 +36,30 @@ class ModelSource {
   const Config& config() const { return config_; }
   DType dtype() const { return dtype_; }
   const std::optional<AdapterConfig>& adapter() const { return adapter_; }
+  // The quantized formats in use, such as "affine4"; empty if there are none.
+  std::string quantization() const;
   // Tells checkpoints of the same shape apart, from the start of each tensor.
   uint64_t fingerprint() const;
 
-  // Fills the placed parameters: a trained one's master, and any other's value.
-  void load(Device& device, uint64_t seed, int threads) const;
-
-  static constexpr const char* kAdapterWeightsFile = "adapter_model.safetensors";
-  static constexpr const char* kAdapterConfigFile = "adapter_config.json";
+  // Gives a slice's values in any format. Several threads may use it at once.
+  RowReader reader(const Parameter& parameter, const Parameter::Slice& slice) const;
+  // Whether reading it in its format takes no more than a copy or a cast, so that it can be read for every use.
+  bool is_stored_ready(const Parameter::Slice& slice) const;
 
  private:
-  std::vector<NamedTensor> tensors(bool of_adapter) const;
+  void open_stored();
+  void add_adapter(const AdapterConfig& config, const LoraChoice& choose);
+  void choose_formats(const Precision& precision);
 
   Config config_;
   std::optional<TensorFiles> weights_;
+  uint64_t seed_;
   std::unique_ptr<Model> model_;
+  std::map<std::string, StoredMatrix> stored_;
+  DType stored_dtype_;
   DType dtype_;
   std::optional<AdapterConfig> adapter_;
-  std::optional<TensorFiles> adapter_weights_;
+  std::map<std::string, std::function<void(float*)>> adapter_readers_;  // of whole tensors, by PEFT's names
 };
 
 }  // namespace ferrule

@@ -3,7 +3,11 @@
 import json
 import os
 import subprocess
+import sys
+import time
 from pathlib import Path
+
+import pytest
 
 BUILD = Path(os.environ.get("FERRULE_BUILD", Path(__file__).resolve().parents[2] / "build"))
 
@@ -42,3 +46,21 @@ def refusal(*words, status=2, **flags):
 def metrics(output, key="loss"):
     lines = [json.loads(line) for line in (Path(output) / "metrics.jsonl").read_text().splitlines()]
     return [line[key] for line in lines if key in line]
+
+
+def peak_seen_from_outside(line, device):
+    if device == "cpu":
+        # Through a small parent, since a child's peak starts at that of the process that forked it.
+        report = "import resource as r, subprocess as s, sys; s.run(sys.argv[1:], check=True, stdout=s.DEVNULL); "
+        report += "print(r.getrusage(r.RUSAGE_CHILDREN).ru_maxrss * (1 if sys.platform == 'darwin' else 1024))"
+        return int(subprocess.check_output([sys.executable, "-c", report, *line]))
+    nvml = pytest.importorskip("pynvml")
+    nvml.nvmlInit()
+    gpu = nvml.nvmlDeviceGetHandleByIndex(0)
+    peak = before = nvml.nvmlDeviceGetMemoryInfo(gpu).used
+    with subprocess.Popen(line) as process:
+        while process.poll() is None:
+            peak = max(peak, nvml.nvmlDeviceGetMemoryInfo(gpu).used)
+            time.sleep(0.002)
+    assert process.returncode == 0
+    return peak - before

@@ -2,9 +2,6 @@
 
 import json
 import shutil
-import subprocess
-import sys
-import time
 
 import program
 import pytest
@@ -65,7 +62,8 @@ def test_a_cut_model_names_a_tensor(model, dataset):
         ({"model_type": "gemma3"}, "gemma3"),
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"rope_parameters": {"rope_type": "longrope"}}, "longrope"),
-        ({"quantization_config": {"bits": 4}}, "quantization_config"),
+        ({"quantization_config": {"quant_method": "gptq", "bits": 4}}, "gptq"),
+        ({"auto_map": {"AutoModelForCausalLM": "modeling.Custom"}}, "remote code"),
         ({"num_key_value_heads": 3}, "num_key_value_heads"),
         ({"num_attention_heads": 0}, "num_attention_heads"),
         ({"hidden_size": "64"}, "hidden_size"),
@@ -124,36 +122,18 @@ def test_steps_that_are_not_finite_are_skipped(model, tmp_path, device, dtype):
     assert "not finite" in program.refusal("infer", model=model, prompt="~", device=device, status=1)["message"]
 
 
-def peak_seen_from_outside(line, device):
-    if device == "cpu":
-        # Through a small parent, since a child's peak starts at that of the process that forked it.
-        report = "import resource as r, subprocess as s, sys; s.run(sys.argv[1:], check=True, stdout=s.DEVNULL); "
-        report += "print(r.getrusage(r.RUSAGE_CHILDREN).ru_maxrss * (1 if sys.platform == 'darwin' else 1024))"
-        return int(subprocess.check_output([sys.executable, "-c", report, *line]))
-    nvml = pytest.importorskip("pynvml")
-    nvml.nvmlInit()
-    gpu = nvml.nvmlDeviceGetHandleByIndex(0)
-    peak = before = nvml.nvmlDeviceGetMemoryInfo(gpu).used
-    with subprocess.Popen(line) as process:
-        while process.poll() is None:
-            peak = max(peak, nvml.nvmlDeviceGetMemoryInfo(gpu).used)
-            time.sleep(0.002)
-    assert process.returncode == 0
-    return peak - before
-
-
 @pytest.mark.parametrize("words", ["train", "train --fine-tune-type full", "eval", "infer"])
 def test_memory_agrees_with_the_plan(model, dataset, tmp_path, device, words):
     edit_config(model, hidden_size=512, intermediate_size=2048, head_dim=128, vocab_size=32000, dtype="bfloat16")
     words = words.split()
-    job = {"model": model, "random_weights": True, "device": device}
+    job = {"model": model, "random_weights": True, "device": device, "offload": "off"}
     job |= {"prompt": "1 plus " * 300, "max_tokens": 8} if words == ["infer"] else {"dataset": dataset}
     if words[0] == "train":
         job |= {"batch_size": 30, "max_steps": 2, "output": tmp_path / "out", "overwrite": True}
     pool = "cpu" if device == "cpu" else "cuda:0"
 
     planned = program.result("plan", *words, **job)["peak_bytes"][pool]
-    assert 0.9 * planned - 256 * MIB < peak_seen_from_outside(program.command(*words, **job), device) <= planned
+    assert 0.9 * planned - 256 * MIB < program.peak_seen_from_outside(program.command(*words, **job), device) <= planned
 
     error = program.refusal(*words, **job, max_memory="20MiB", status=3)
     assert error["available_bytes"] == 20 * MIB < error["needed_bytes"] < planned
@@ -161,10 +141,10 @@ def test_memory_agrees_with_the_plan(model, dataset, tmp_path, device, words):
     assert not program.result("plan", *words, **job, max_memory="20MiB")["fits"]
     # What a refusal asks for is enough; a little is added, since a process's own size varies.
     tight = error["needed_bytes"] + 4 * MIB
-    assert peak_seen_from_outside(program.command(*words, **job, max_memory=tight), device) <= tight
+    assert program.peak_seen_from_outside(program.command(*words, **job, max_memory=tight), device) <= tight
 
 
 def test_a_model_beyond_any_machine_is_refused_at_once(model):
     edit_config(model, hidden_size=2**20, intermediate_size=2**22, num_hidden_layers=100)
-    error = program.refusal("infer", model=model, random_weights=True, prompt="1", device="cpu", status=3)
+    error = program.refusal("infer", model=model, random_weights=True, prompt="1", offload="off", status=3)
     assert error["needed_bytes"] > 2**50

@@ -1,0 +1,51 @@
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "engine/budget.h"
+#include "engine/memory_plan.h"
+#include "placement/placement.h"
+
+namespace ferrule {
+
+// The memories that a job may use: the computing device, any further devices, and host memory beside a GPU.
+class Pools {
+ public:
+  Pools(MemoryLimits limits, Compile compile, int threads)
+      : limits_(std::move(limits)), compile_(compile), threads_(threads) {}
+
+  // The first is the computing device.
+  void add(std::unique_ptr<Device> device, bool computes);
+  Device& device() { return *pools_.front().device; }
+  Context& context() { return pools_.front().context.value(); }
+
+  // Both give new homes for a placement: ones that only count, and real ones of the size last counted.
+  std::vector<Placement::Home> count();
+  std::vector<Placement::Home> reserve();
+  // What was last counted, with that many calls in graphs.
+  std::vector<PoolPlan> plans(size_t graph_calls) const;
+
+ private:
+  struct Pool {
+    std::unique_ptr<Device> device;
+    bool computes;
+    // The process before it reserves anything. Taken once, so that the planner's attempts are comparable.
+    size_t used = 0;
+    size_t free = 0;
+    std::optional<Workspace> workspace;
+    std::optional<Context> context;
+  };
+
+  std::vector<Placement::Home> homes();
+
+  MemoryLimits limits_;
+  Compile compile_;
+  int threads_;
+  std::deque<Pool> pools_;
+};
+
+}  // namespace ferrule
