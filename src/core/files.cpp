@@ -3,6 +3,8 @@
 #include <array>
 #include <utility>
 
+#include "core/error.h"
+
 namespace ferrule {
 
 std::string read_file(const std::filesystem::path& path) {
@@ -11,6 +13,22 @@ std::string read_file(const std::filesystem::path& path) {
   std::array<char, 1 << 16> block{};
   while (const size_t count = file.read_some(std::as_writable_bytes(std::span(block))))
     text.append(block.data(), count);
+  return text;
+}
+
+std::string read_regular_file(const std::filesystem::path& path, size_t limit) {
+  std::error_code ignored;
+  if (const auto status = std::filesystem::status(path, ignored); exists(status) && !is_regular_file(status)) {
+    throw InputError("{} is not a regular file", path.string());
+  }
+  const os::File file(path, os::File::Mode::Read);
+  const uint64_t size = file.size();
+  if (size > limit) {
+    throw InputError("{} has {}, over the limit of {} for such a file; check that it is the right one", path.string(),
+                     format_bytes(size), format_bytes(limit));
+  }
+  std::string text(size, '\0');
+  file.read_at(0, std::as_writable_bytes(std::span(text)));
   return text;
 }
 

@@ -10,6 +10,8 @@
 namespace ferrule {
 
 std::string read_file(const std::filesystem::path& path);
+// For the files that a model brings. A pipe, a device or a file of more than `limit` bytes is refused unread.
+std::string read_regular_file(const std::filesystem::path& path, size_t limit);
 
 // Written beside its place, then synced and renamed by commit(). Without that the old file stays as it was.
 class AtomicFile {

@@ -5,6 +5,7 @@
 #include <nlohmann/json.hpp>
 #include <utility>
 
+#include "core/files.h"
 #include "core/log.h"
 #include "generate/thinking_filter.h"
 
@@ -43,7 +44,7 @@ Sampling resolve_sampling(const SamplingOptions& given, const Config& generation
 }
 
 std::string read_tools(const std::string& path) {
-  const Json file = read_json_file(path);
+  const Json file = parse_json(read_file(path), path);  // it may be a pipe
   const Json tools = file.is_object() ? file.value("tools", Json::array({file})) : file;
   if (!tools.is_array()) throw InputError("{} must hold a list of tools in OpenAI's format", path);
   return json_text(tools);

@@ -57,6 +57,10 @@ double Config::number(std::string_view key, std::optional<double> fallback) cons
   const Json* value = find(key);
   if (value == nullptr && fallback) return *fallback;
   if (value == nullptr || !value->is_number()) refuse(key, "but must be a number");
+  // Kernels take these as float32, where others would turn into zero or infinity.
+  if (const double size = std::abs(value->get<double>()); size != 0 && (size < 1e-37 || size > 1e38)) {
+    refuse(key, "but must be within the range of float32");
+  }
   return value->get<double>();
 }
 

@@ -2,6 +2,7 @@
 #include <array>
 #include <string_view>
 
+#include "core/error.h"
 #include "models/dense_decoder.h"
 
 namespace ferrule {
@@ -15,7 +16,7 @@ int64_t sliding_window(const Config& config) {
 void read_qwen_windows(const Config& config, DenseTraits& traits) {
   if (!config.flag("use_sliding_window", false)) return;
   traits.window = sliding_window(config);
-  const auto layers = static_cast<size_t>(config.size("num_hidden_layers"));
+  const size_t layers = read_layer_count(config);
   const std::vector<std::string> types = config.texts("layer_types");
   if (types.empty()) {
     traits.windowed_layers.assign(std::min(layers, static_cast<size_t>(config.count("max_window_layers", 28))), false);
@@ -55,6 +56,20 @@ std::unique_ptr<Model> make_qwen3(const Config& config) {
   return make_dense_decoder(config, traits);
 }
 
+// Plans add up the bytes of weights, gradients and moments in 64 bits.
+std::unique_ptr<Model> within_bounds(std::unique_ptr<Model> model, const Config& config) {
+  constexpr double kMaxWeights = 1e15;
+  double weights = 0;
+  for (const Parameter& parameter : model->parameters()) {
+    weights += static_cast<double>(parameter.rows()) * static_cast<double>(parameter.cols());
+  }
+  if (weights > kMaxWeights) {
+    throw InputError("{}: its sizes make {:.3g} weights, but at most {:g} are supported", config.origin(), weights,
+                     kMaxWeights);
+  }
+  return model;
+}
+
 struct Family {
   std::string_view model_type;
   std::unique_ptr<Model> (*make)(const Config&);
@@ -75,7 +90,7 @@ std::unique_ptr<Model> make_model(const Config& config) {
   const std::string model_type = config.text("model_type");
   std::string known;
   for (const Family& family : kFamilies) {
-    if (family.model_type == model_type) return family.make(config);
+    if (family.model_type == model_type) return within_bounds(family.make(config), config);
     known.append(known.empty() ? "" : ", ").append(family.model_type);
   }
   config.refuse("model_type", "but the supported architectures are " + known);

@@ -11,8 +11,13 @@ constexpr size_t kMaxLayers = 4096;
 
 }  // namespace
 
-Model::Model(const Config& config) : layer_count_(static_cast<size_t>(config.size("num_hidden_layers"))) {
-  if (layer_count_ > kMaxLayers) config.refuse("num_hidden_layers", "but at most 4096 are supported");
+size_t read_layer_count(const Config& config) {
+  const auto count = static_cast<size_t>(config.size("num_hidden_layers"));
+  if (count > kMaxLayers) config.refuse("num_hidden_layers", "but at most 4096 are supported");
+  return count;
+}
+
+Model::Model(const Config& config) : layer_count_(read_layer_count(config)) {
   const auto declare_table = [&](Role role, const char* name) {
     return &parameters_.emplace_back(
         Parameter{.role = role, .slices = {{name, config.size("vocab_size")}}, .width = config.size("hidden_size")});

@@ -64,6 +64,8 @@ class Model {
   std::vector<int64_t> state_widths_;
 };
 
+size_t read_layer_count(const Config& config);
+
 // The architecture that model_type names. Throws InputError for any setting that we would not honour.
 std::unique_ptr<Model> make_model(const Config& config);
 

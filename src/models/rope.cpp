@@ -4,6 +4,8 @@
 #include <cmath>
 #include <numbers>
 
+#include "core/error.h"
+
 namespace ferrule {
 namespace {
 
@@ -83,6 +85,10 @@ Rope read_rope(const Config& config, int64_t head_dim) {
     apply_yarn(rope, scaling, original, theta);
   } else if (type != "default") {
     scaling.refuse(type_key, "but only default, linear, llama3 and yarn are supported");
+  }
+  const auto is_finite = [](float value) { return std::isfinite(value); };
+  if (!is_finite(rope.magnitude) || !std::ranges::all_of(rope.frequencies, is_finite)) {
+    throw InputError("{}: rope_theta and the RoPE scaling give rotations that are not finite", config.origin());
   }
   return rope;
 }

@@ -73,6 +73,31 @@ TEST(Json, ErrorsNameTheOrigin) {
   EXPECT_ERROR(parse_json(std::string(100000, '['), "config"), InputError, "levels deep");
 }
 
+TEST(Json, KeysKeepTheirOrderAndTheirLastValue) {
+  EXPECT_EQ(json_text(parse_json(R"({"b": 1, "a": [{"z": null, "y": {}}, []], "b": "two"})", "config")),
+            R"({"b":"two","a":[{"z":null,"y":{}},[]]})");
+}
+
+// In quadratic time these would outlast the test's timeout.
+TEST(Json, ReadsWideObjectsAndLongLists) {
+  std::string object = "{";
+  std::string list = "[";
+  for (int index = 0; index < 500'000; ++index) {
+    object += format_text("\"{}\":{{}},", index);
+    list += "{},{},";
+  }
+  EXPECT_EQ(parse_json(object + R"("last": 1})", "config").size(), 500'001U);
+  EXPECT_EQ(parse_json(list + "1]", "config").size(), 1'000'001U);
+}
+
+TEST(Json, RefusesAHugeFileOrADeviceUnread) {
+  const testing::ScratchFolder folder;
+  write_file(folder / "config.json", "{}");
+  std::filesystem::resize_file(folder / "config.json", size_t{1} << 30);
+  EXPECT_ERROR(read_json_file(folder / "config.json"), InputError, "over the limit of 16");
+  EXPECT_ERROR(read_json_file("/dev/zero"), InputError, "/dev/zero is not a regular file");
+}
+
 TEST(ParallelTasks, RunsEachOnceAndReportsTheFirstFailure) {
   std::atomic<size_t> total = 0;
   parallel_tasks(100, 4, [&](size_t index) { total += index; });
