@@ -26,7 +26,13 @@ Json parse_record(std::string_view json, const std::string& origin) {
   if (json == "{" || json == "{\r") {
     throw InputError("{}: a record spans several lines; give one object a line, or one JSON array", origin);
   }
-  return parse_json(json, origin);
+  try {
+    return parse_json(json, origin);
+  } catch (const InputError& error) {
+    // The parser counts lines from the start of the record, which would contradict the file's.
+    const std::string message = text::replaced(error.what(), "error at line 1, ", "error at ");
+    throw InputError("{}", text::replaced(message, "error at line ", "error at the record's line "));
+  }
 }
 
 // Each piece is hashed under the hash so far, so that boundaries count too.

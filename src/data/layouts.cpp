@@ -1,6 +1,7 @@
 #include "data/layouts.h"
 
 #include <algorithm>
+#include <cctype>
 #include <nlohmann/json.hpp>
 #include <string_view>
 #include <utility>
@@ -41,14 +42,18 @@ std::string optional_text(const Json& object, std::string_view key) {
 
 Json message(std::string_view role, std::string_view content) { return {{"role", role}, {"content", content}}; }
 
-std::string standard_role(const std::string& role) {
+std::string standard_role(std::string_view spelling) {
+  std::string role;
+  for (const char letter : spelling) {
+    if (letter != ' ') role += static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
+  }
   if (role == "human") return "user";
   if (role == "gpt") return "assistant";
   for (const char* known : {"system", "user", "assistant", "tool", "developer", "function", "ipython", "observation"}) {
     if (role == known) return role;
   }
   // Some templates skip a role they do not know, and a misspelt assistant would never be trained.
-  throw InputError("the role '{}' is not known; use system, user, assistant or tool", role);
+  throw InputError("the role '{}' is not known; use system, user, assistant or tool", spelling);
 }
 
 std::string content_of(const Json& turn, std::string_view key) {
@@ -212,8 +217,11 @@ class LayoutReader {
 
   // Tables often hold the list as JSON in a string.
   Json read_tools() const {
-    if (!has(record_, "tools") || record_["tools"] == "") return Json::array();
-    Json tools = record_["tools"].is_string() ? parse_json(text_field(record_, "tools"), "'tools'") : record_["tools"];
+    Json tools = has(record_, "tools") ? record_["tools"] : Json::array();
+    if (tools.is_string()) {
+      const std::string& text = text_field(record_, "tools");
+      tools = is_blank(text) ? Json::array() : parse_json(text, "'tools'");
+    }
     if (!tools.is_array()) throw InputError("'tools' must be a list, not {}", tools.type_name());
     return tools;
   }

@@ -13,9 +13,10 @@ constexpr std::string_view kSpace = " \t\r\n";
 constexpr size_t kNotFound = std::string_view::npos;
 
 std::vector<RawRecord> split_lines(std::string_view contents) {
+  const char line_end = contents.find('\n') == kNotFound ? '\r' : '\n';
   std::vector<RawRecord> records;
   for (size_t line = 1; !contents.empty(); ++line) {
-    const std::string_view json = contents.substr(0, contents.find('\n'));
+    const std::string_view json = contents.substr(0, contents.find(line_end));
     if (json.find_first_not_of(kSpace) != kNotFound) records.push_back({json, line});
     contents.remove_prefix(std::min(json.size() + 1, contents.size()));
   }

@@ -50,6 +50,7 @@ std::map<std::string, Source> find_sources(const std::filesystem::path& folder, 
     const std::filesystem::path path = folder / file;
     if (!std::filesystem::exists(path)) continue;
     sources[name] = {path.string(), std::string(text::without_byte_order_mark(read_file(path)))};
+    if (sources[name].text.empty()) throw InputError("{} is empty; restore it or remove it", path.string());
   }
   if (!sources.empty()) return sources;
   for (const auto& [name, text] : config.chat_templates) {

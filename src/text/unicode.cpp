@@ -102,9 +102,8 @@ std::string_view character_at(std::string_view text, size_t at) {
 }
 
 std::string_view character_before(std::string_view text, size_t at) {
-  size_t start = at;
-  while (start > 0 && is_continuation_byte(text[--start])) {
-  }
+  size_t start = at > 0 ? at - 1 : 0;
+  while (start > 0 && is_continuation_byte(text[start])) --start;
   return text.substr(start, at - start);
 }
 

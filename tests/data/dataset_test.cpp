@@ -72,7 +72,7 @@ TEST_F(DatasetTest, LayoutsWithATemplate) {
             "<s>s:S<end>\nu:Q\n\nI<end>\na:[<end>]"},
            {R"({"prompt": "Q", "completion": "A<end>B"})", "<s>u:Q<end>\na:[A<end>B<end>]"},
            {R"({"problem": "Q", "thinking": "T", "solution": "A"})", "<s>u:Q<end>\na:[<think>\nT\n</think>\n\nA<end>]"},
-           {R"({"conversations": [{"from": "human", "value": "Q"}, {"from": "gpt", "value": "A"}]})",
+           {R"({"conversations": [{"from": "human", "value": "Q"}, {"from": "GPT ", "value": "A"}]})",
             "<s>u:Q<end>\na:[A<end>]"},
            {kTwoTurns, "<s>u:Q<end>\na:[A<end>]\nu:R<end>\na:[B<end>]"},
            {R"({"prompt": [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}],)"
@@ -172,7 +172,7 @@ TEST_F(DatasetTest, ABadRecordIsNamedByItsLine) {
   use_template();
   options.vocab_size = testing::kEndOfTurn;
   for (const auto& [record, message] : {
-           std::pair(R"({"text": "a)", "not valid JSON"),
+           std::pair(R"({"text": "a)", "not valid JSON: parse error at column 12"),
            {"{", "a record spans several lines"},
            {"{\"text\": \"caf\xE9\"}", "not UTF-8"},
            {R"("text")", "a record must be an object"},
@@ -209,6 +209,7 @@ TEST_F(DatasetTest, TheFingerprintFollowsOnlyTokensAndMasks) {
   const Dataset array = load("[\n {\n  \"text\": \"x\"\n },\n {\"text\": \"yz\"}\n]\n");
   EXPECT_EQ(windows.fingerprint, clean);
   EXPECT_EQ(array.fingerprint, clean);
+  EXPECT_EQ(load("{\"text\": \"x\"}\r{\"text\": \"yz\"}\r").fingerprint, clean);
   EXPECT_THAT((std::vector{windows.records[1].line, array.records[0].line, array.records[1].line}),
               ElementsAre(3, 2, 5));
 

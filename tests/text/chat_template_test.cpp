@@ -44,6 +44,8 @@ TEST_F(ChatTemplateTest, ErrorsNameTheFileAndLine) {
   EXPECT_ERROR(render(), InputError, "no chat template named 'default'");
   write_file(folder / "tokenizer_config.json", R"({"chat_template": "\n{% call a() %}"})");
   EXPECT_ERROR(render(), InputError, "tokenizer_config.json: chat_template line 2: the tag 'call'");
+  write_file(folder / "chat_template.jinja", "");
+  EXPECT_ERROR(render(), InputError, "chat_template.jinja is empty");
   write_file(folder / "chat_template.jinja", "\n\n{{ messages[0].role }}");
   EXPECT_ERROR(render(), InputError, "chat_template.jinja line 3: 'item 0' is undefined");
 }

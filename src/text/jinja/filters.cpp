@@ -108,7 +108,7 @@ Value to_float(const Value& self, const Arguments& arguments) {
 }
 
 Value to_int(const Value& self, const Arguments& arguments) {
-  const Value fallback = or_else(arguments.bind("int", {"default"})[0], Value::of_int(0));
+  Value fallback = or_else(arguments.bind("int", {"default"})[0], Value::of_int(0));
   if (self.is_integer()) return Value::of_int(self.integer());
   if (const auto whole = parse_number<int64_t>(self)) return Value::of_int(*whole);
   const auto number = as_real(self);
