@@ -1,0 +1,56 @@
+#pragma once
+
+#include "backend/cuda/packs.cuh"
+
+// The parts of SwiGlu and AddRmsNorm that their own kernels share with the products that absorb them.
+namespace ferrule::cuda {
+
+template <class T, int N>
+__device__ Floats<N> swiglu(const kernel::SwiGlu& call, int64_t row, int64_t col) {
+  const auto gate = load<T, N>(call.gate_up, row, col);
+  auto out = load<T, N>(call.gate_up, row, call.out.cols + col);
+  for (int i = 0; i < N; ++i) out[i] *= gate[i] * sigmoid_for<T>(gate[i]);
+  return out;
+}
+
+// Norms one row with the whole block, and calls emit(col, sum, y) for each pack.
+template <class T, int N, class Emit>
+__device__ void add_rms_norm(const kernel::AddRmsNorm& call, int64_t row, Emit emit) {
+  const auto sum_at = [&](int64_t col) {
+    auto sum = read_pack<N>(at<T>(call.x, row, col));
+    if (call.update.data != nullptr) {
+      const auto update = load<T, N>(call.update, row, col);
+      for (int i = 0; i < N; ++i) sum[i] = static_cast<T>(static_cast<float>(sum[i]) + update[i]);
+    }
+    return sum;
+  };
+  // A thread's first pack, usually its only one, stays in registers.
+  const int first = threadIdx.x * N;
+  const int step = blockDim.x * N;
+  const int cols = static_cast<int>(call.x.cols);
+  Pack<T, N> sum{};
+  Pack<T, N> weight{};
+  if (first < cols) {
+    weight = read_pack<N>(at<T>(call.weight, 0, first));
+    sum = sum_at(first);
+  }
+  float squares = 0;
+#pragma unroll 1
+  for (int col = first; col < cols; col += step) {
+    const auto part = widened(col == first ? sum : sum_at(col));
+    for (int i = 0; i < N; ++i) squares += part[i] * part[i];
+  }
+  const float factor = rsqrtf(reduce_block(squares) / static_cast<float>(cols) + call.eps);
+#pragma unroll 1
+  for (int col = first; col < cols; col += step) {
+    if (col != first) {
+      weight = read_pack<N>(at<T>(call.weight, 0, col));
+      sum = sum_at(col);
+    }
+    auto y = widened(weight);
+    for (int i = 0; i < N; ++i) y[i] *= static_cast<float>(sum[i]) * factor;
+    emit(col, widened(sum), y);
+  }
+}
+
+}  // namespace ferrule::cuda

@@ -1,0 +1,202 @@
+#pragma once
+
+#include <cuda.h>
+
+#include "backend/cuda/tiles.cuh"
+
+// The instructions that only sm_90a has: barriers that count bytes, the copy engine, and products by a group of
+// four warps. Addresses are in shared memory's own space.
+namespace ferrule::cuda {
+
+// Blocks run in clusters of two.
+__device__ inline void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+
+// True in one lane. Unlike after a test of the lane's index, the compiler knows that it is only one.
+__device__ inline bool is_elected() {
+  uint32_t elected = 0;
+  asm volatile("{ .reg .pred one; elect.sync _|one, 0xFFFFFFFF; selp.u32 %0, 1, 0, one; }" : "=r"(elected));
+  return elected != 0;
+}
+
+// A phase ends once `arrivals` threads have arrived and the bytes that they announced have landed.
+struct Barrier {
+  uint32_t address;
+
+  __device__ void initialize(int arrivals) const {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(arrivals) : "memory");
+    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+  }
+  __device__ void arrive_expecting(int bytes) const {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes) : "memory");
+  }
+  // Arrives once this thread's fetch_pack() calls have landed.
+  __device__ void arrive_after_fetches() const {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address) : "memory");
+  }
+  __device__ void arrive_in_block(int block_of_cluster) const {
+    asm volatile(
+        "{ .reg .b32 remote; mapa.shared::cluster.u32 remote, %0, %1;"
+        "  mbarrier.arrive.shared::cluster.b64 _, [remote]; }" ::"r"(address),
+        "r"(block_of_cluster)
+        : "memory");
+  }
+  // For the end of the phase with this parity. A new barrier counts as having ended an odd one.
+  __device__ void wait(uint32_t parity) const {
+    asm volatile(
+        "{ .reg .pred done; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;"
+        "  @!done bra AGAIN; }" ::"r"(address),
+        "r"(parity)
+        : "memory");
+  }
+};
+
+__device__ inline void prefetch_map(const CUtensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
+
+// With `to_both`, the data lands in both blocks of the cluster, and counts on both their barriers.
+#define FERRULE_COPY(rank, option, coordinates, ...)                                                      \
+  asm volatile("cp.async.bulk.tensor." rank ".shared::cluster.global.mbarrier::complete_tx::bytes" option \
+               " [%0], [%1, " coordinates "], [%2]" __VA_ARGS__ ";" ::"r"(target),                        \
+               "l"(&map), "r"(barrier.address), "r"(row), "r"(col), "h"(uint16_t{3}), "r"(0)              \
+               : "memory")
+
+__device__ inline void fetch_box(uint32_t target, const CUtensorMap& map, int row, int col, Barrier barrier,
+                                 bool to_both) {
+  if (to_both) {
+    FERRULE_COPY("2d", ".multicast::cluster", "{%4, %3}", ", %5");
+  } else {
+    FERRULE_COPY("2d", "", "{%4, %3}", "");
+  }
+}
+
+// `col` counts boxes.
+__device__ inline void fetch_strip(uint32_t target, const CUtensorMap& map, int row, int col, Barrier barrier,
+                                   bool to_both) {
+  if (to_both) {
+    FERRULE_COPY("3d", ".multicast::cluster", "{%6, %3, %4}", ", %5");
+  } else {
+    FERRULE_COPY("3d", "", "{%6, %3, %4}", "");
+  }
+}
+#undef FERRULE_COPY
+
+// Lets the copy engine see what this thread wrote to shared memory.
+__device__ inline void publish_to_copy_engine() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+__device__ inline void store_box(const CUtensorMap& map, int row, int col, uint32_t source) {
+  asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];" ::"l"(&map), "r"(col),
+               "r"(row), "r"(source)
+               : "memory");
+}
+
+__device__ inline void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+
+// Until this thread's stores have read their sources.
+__device__ inline void await_store_sources() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
+
+// Lane i names row i % 16 of the fragment's left half, or from 16 on of its right half.
+__device__ inline void put_fragment(uint32_t address, const Left& fragment) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
+               "r"(fragment.pairs[0]), "r"(fragment.pairs[1]), "r"(fragment.pairs[2]), "r"(fragment.pairs[3])
+               : "memory");
+}
+
+// Where a box with rows of 64 or 128 bytes keeps one of its packs.
+template <int RowBytes>
+__device__ uint32_t swizzled(int row, int pack) {
+  return row * RowBytes + (pack ^ (RowBytes == 128 ? row % 8 : row / 2 % 4)) * 16;
+}
+
+// Describes such boxes as a factor of multiply_add().
+__device__ inline uint64_t describe(uint32_t address, uint64_t row_bytes, uint64_t bytes_to_next_box) {
+  const uint64_t swizzle = row_bytes == 128 ? 1 : 2;
+  return (address & 0x3FFFF) >> 4 | (bytes_to_next_box >> 4) << 16 | (8 * row_bytes >> 4) << 32 | swizzle << 62;
+}
+
+// Products run in the background, between begin_products() and await_products(), and own their registers
+// meanwhile. pin() keeps the compiler from moving work on those past such a border.
+template <int Parts>
+__device__ void pin(Sums (&sums)[Parts]) {
+#pragma unroll
+  for (int i = 0; i < Parts * Sums::kCount; ++i) {
+    asm volatile("" : "+f"(sums[i / Sums::kCount][i % Sums::kCount])::"memory");
+  }
+}
+
+template <int Parts>
+__device__ void begin_products(Sums (&sums)[Parts]) {
+  pin(sums);
+  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+}
+
+// Makes a group of the products since the last call.
+__device__ inline void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+// Waits for all but the newest `Pending` groups.
+template <int Pending, int Parts>
+__device__ void await_products(Sums (&sums)[Parts]) {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
+  pin(sums);
+}
+
+// The instruction lists every sum. The factors come first, as outputs, so that the sums' numbers are the same for
+// every width.
+#define FERRULE_NAMES_9                                                                        \
+  "%6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, %20, %21, %22, %23, "     \
+  "%24, %25, %26, %27, %28, %29, %30, %31, %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, " \
+  "%42, %43, %44, %45, %46, %47, %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, " \
+  "%60, %61, %62, %63, %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77"
+#define FERRULE_NAMES_13                                                                           \
+  FERRULE_NAMES_9                                                                                  \
+      ", "                                                                                         \
+      "%78, %79, %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, " \
+      "%96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109"
+#define FERRULE_PART(n)                                                                                       \
+  "+f"(sums[n][0]), "+f"(sums[n][1]), "+f"(sums[n][2]), "+f"(sums[n][3]), "+f"(sums[n][4]), "+f"(sums[n][5]), \
+      "+f"(sums[n][6]), "+f"(sums[n][7])
+#define FERRULE_SUMS_9                                                                                  \
+  FERRULE_PART(0), FERRULE_PART(1), FERRULE_PART(2), FERRULE_PART(3), FERRULE_PART(4), FERRULE_PART(5), \
+      FERRULE_PART(6), FERRULE_PART(7), FERRULE_PART(8)
+#define FERRULE_SUMS_13 FERRULE_SUMS_9, FERRULE_PART(9), FERRULE_PART(10), FERRULE_PART(11), FERRULE_PART(12)
+
+#define FERRULE_WGMMA(parts, cols, type, factors)                                                           \
+  if constexpr (Parts == parts)                                                                             \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" cols "k16.f32." type "." type " {" FERRULE_NAMES_##parts \
+               "}, " factors ";"                                                                            \
+               : "+l"(left), "+l"(right), "+r"(own.pairs[0]), "+r"(own.pairs[1]), "+r"(own.pairs[2]),       \
+                 "+r"(own.pairs[3]), FERRULE_SUMS_##parts)
+#define FERRULE_ANY_WIDTH(type, factors)  \
+  FERRULE_WGMMA(9, "144", type, factors); \
+  FERRULE_WGMMA(13, "208", type, factors)
+#define FERRULE_ANY_TYPE(factors)           \
+  static_assert(Parts == 9 || Parts == 13); \
+  if constexpr (std::is_same_v<T, Bf16>) {  \
+    FERRULE_ANY_WIDTH("bf16", factors);     \
+  } else {                                  \
+    FERRULE_ANY_WIDTH("f16", factors);      \
+  }
+
+// sums += left * right', over 16 terms, where each warp of the group holds 16 of the 64 rows. `right` lies in
+// shared memory as it is, or transposed. `left` is there too, or in the warps' own registers.
+template <class T, bool Transposed, int Parts>
+__device__ void multiply_add(Sums (&sums)[Parts], uint64_t left, uint64_t right) {
+  Left own{};
+  if constexpr (Transposed) {
+    FERRULE_ANY_TYPE("%0, %1, 1, 1, 1, 0, 1")
+  } else {
+    FERRULE_ANY_TYPE("%0, %1, 1, 1, 1, 0, 0")
+  }
+}
+
+template <class T, bool Transposed, int Parts>
+__device__ void multiply_add(Sums (&sums)[Parts], Left own, uint64_t right) {
+  uint64_t left = 0;
+  if constexpr (Transposed) {
+    FERRULE_ANY_TYPE("{%2, %3, %4, %5}, %1, 1, 1, 1, 1")
+  } else {
+    FERRULE_ANY_TYPE("{%2, %3, %4, %5}, %1, 1, 1, 1, 0")
+  }
+}
+
+}  // namespace ferrule::cuda

@@ -1,0 +1,65 @@
+#pragma once
+
+#include <optional>
+
+#include "backend/cuda/context.h"
+
+// enqueue() puts a call on the context's stream. scratch_bytes() is declared for the calls that need any.
+namespace ferrule::cuda {
+
+// Empty where the build has no code for the current GPU.
+std::optional<Gpu> probe_gpu(const cudaDeviceProp& properties);
+
+// An unquantized product uses only this much of scratch, from its start.
+constexpr size_t kProductScratchBytes = size_t{40} << 20;
+
+void enqueue(Context& context, const kernel::Matmul& call);
+void enqueue(Context& context, const kernel::Lora& call);
+void enqueue(Context& context, const kernel::LoraBackward& call);
+size_t scratch_bytes(const kernel::Matmul& call);
+size_t scratch_bytes(const kernel::Lora& call);
+size_t scratch_bytes(const kernel::LoraBackward& call);
+
+void enqueue(Context& context, const kernel::Zero& call);
+void enqueue(Context& context, const kernel::Copy& call);
+void enqueue(Context& context, const kernel::Add& call);
+void enqueue(Context& context, const kernel::Dropout& call);
+void enqueue(Context& context, const kernel::SwiGlu& call);
+void enqueue(Context& context, const kernel::SwiGluBackward& call);
+
+void enqueue(Context& context, const kernel::GatherRows& call);
+void enqueue(Context& context, const kernel::ScatterAddRows& call);
+void enqueue(Context& context, const kernel::SumRows& call);
+
+void enqueue(Context& context, const kernel::AddRmsNorm& call);
+void enqueue(Context& context, const kernel::AddRmsNormBackward& call);
+size_t scratch_bytes(const kernel::AddRmsNormBackward& call);
+
+void enqueue(Context& context, const kernel::RopeTable& call);
+void enqueue(Context& context, const kernel::NormRope& call);
+void enqueue(Context& context, const kernel::NormRopeBackward& call);
+
+void enqueue(Context& context, const kernel::Attention& call);
+void enqueue(Context& context, const kernel::AttentionBackward& call);
+void enqueue(Context& context, const kernel::PagedAttention& call);
+size_t scratch_bytes(const kernel::AttentionBackward& call);
+size_t scratch_bytes(const kernel::PagedAttention& call);
+
+void enqueue(Context& context, const kernel::TokenLogProbs& call);
+void enqueue(Context& context, const kernel::BestTokens& call);
+
+void enqueue(Context& context, const kernel::SumSquares& call);
+void enqueue(Context& context, const kernel::AdamW& call);
+size_t scratch_bytes(const kernel::SumSquares& call);
+
+// These do the work of two neighbouring calls in fewer passes, or return false and do nothing.
+bool enqueue_fused(Context& context, const kernel::AddRmsNorm& first, const kernel::Matmul& second);
+bool enqueue_fused(Context& context, const kernel::SwiGlu& first, const kernel::Matmul& second);
+bool enqueue_fused(Context& context, const kernel::NormRope& first, const kernel::PagedAttention& second);
+bool enqueue_fused(Context& context, const kernel::Matmul& first, const kernel::Lora& second);
+bool enqueue_fused(Context& context, const kernel::Matmul& first, const kernel::LoraBackward& second);
+
+// The last of those leaves work in Context::postponed, which this puts on the stream.
+void enqueue_postponed(Context& context);
+
+}  // namespace ferrule::cuda

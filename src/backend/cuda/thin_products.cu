@@ -1,0 +1,290 @@
+#include "backend/cuda/thin_products.h"
+#include "backend/cuda/tiles.cuh"
+
+namespace ferrule::cuda {
+namespace {
+
+struct Job : ThinProduct {
+  int first_block = 0;
+};
+
+struct Jobs {
+  Job list[kMaxThinProducts];
+  int count = 0;
+  int blocks = 0;
+
+  void add(const ThinProduct& product, int64_t job_blocks) {
+    list[count++] = {product, blocks};
+    blocks += static_cast<int>(job_blocks);
+  }
+
+  __device__ const Job& of_this_block() const {
+    int index = 0;
+    while (index + 1 < count && list[index + 1].first_block <= blockIdx.x) ++index;
+    return list[index];
+  }
+};
+
+__host__ __device__ int tiles_in(int64_t size, int tile) { return (static_cast<int>(size) + tile - 1) / tile; }
+
+// A piece of a job's matrix, as it lies in memory.
+template <class T, bool RankMajor, int Ranks, int Features>
+struct MatrixTile {
+  Tile<T, RankMajor ? Ranks : Features, RankMajor ? Features : Ranks> tile;
+
+  template <int Threads>
+  __device__ void fetch(const Tensor& matrix, int rank, int feature) {
+    const int row = RankMajor ? rank : feature;
+    const int col = RankMajor ? feature : rank;
+    tile.template fetch<Threads>(at<T>(matrix, row, col), matrix.stride, matrix.rows - row, matrix.cols - col);
+  }
+  // The right factor whose result has ranks, or features, for columns.
+  __device__ Right to_ranks(int rank, int feature) const {
+    return RankMajor ? tile.right(rank, feature) : tile.right_transposed(feature, rank);
+  }
+  __device__ Right to_features(int rank, int feature) const {
+    return RankMajor ? tile.right_transposed(rank, feature) : tile.right(feature, rank);
+  }
+};
+
+// thin = scale * wide * matrix. A block makes one fragment, and its warps share out the features.
+namespace shrink {
+
+constexpr int kWarps = 8;
+constexpr int kThreads = kWarps * kWarp;
+constexpr int kFeatures = 256;
+constexpr int kStages = 4;
+
+template <class T, bool RankMajor>
+union Shared {
+  struct {
+    Tile<T, kFragment, kFeatures> wide;
+    MatrixTile<T, RankMajor, kFragment, kFeatures> matrix;
+  } stages[kStages];
+  float of_warp[kWarps][kFragment][kFragment];
+};
+
+template <class T, bool RankMajor>
+__global__ void __launch_bounds__(kThreads) lora_shrink_kernel(const __grid_constant__ Jobs jobs) {
+  auto& shared = shared_as<Shared<T, RankMajor>>();
+  const Job& job = jobs.of_this_block();
+  const int block = blockIdx.x - job.first_block;
+  const int rank_tiles = tiles_in(job.thin.cols, kFragment);
+  const int rank = block % rank_tiles * kFragment;
+  const int token = block / rank_tiles * kFragment;
+  begin_kernel();
+  Sums sums;
+  pipeline<kStages>(
+      tiles_in(job.wide.cols, kFeatures),
+      [&](int step, int stage) {
+        const int feature = step * kFeatures;
+        shared.stages[stage].wide.template fetch<kThreads>(at<T>(job.wide, token, feature), job.wide.stride,
+                                                           job.wide.rows - token, job.wide.cols - feature);
+        shared.stages[stage].matrix.template fetch<kThreads>(job.matrix, rank, feature);
+      },
+      [&](int, int stage) {
+        for (int first = 0; first < kFeatures; first += kWarps * kFragment) {
+          const int feature = first + warp_index() * kFragment;
+          multiply_add<T>(sums, shared.stages[stage].wide.left(0, feature),
+                          shared.stages[stage].matrix.to_ranks(0, feature));
+        }
+      });
+  for (int i = 0; i < Sums::kCount; ++i) shared.of_warp[warp_index()][Sums::row(i)][Sums::col(i)] = sums[i];
+  __syncthreads();
+  const int row = threadIdx.x / kFragment;
+  const int col = threadIdx.x % kFragment;
+  float total = 0;
+  for (int warp = 0; warp < kWarps; ++warp) total += shared.of_warp[warp][row][col];
+  if (token + row < job.thin.rows && rank + col < job.thin.cols) {
+    *at<T>(job.thin, token + row, rank + col) = static_cast<T>(total * job.scale);
+  }
+}
+
+template <bool RankMajor>
+void run(Context& context, ThinProducts list) {
+  Jobs jobs;
+  for (const ThinProduct& job : list)
+    jobs.add(job, tiles_in(job.thin.rows, kFragment) * tiles_in(job.thin.cols, kFragment));
+  with_half(list[0].wide.dtype, [&]<class T>(T) {
+    launch(context, lora_shrink_kernel<T, RankMajor>, {blocks(jobs.blocks), kThreads, sizeof(Shared<T, RankMajor>)},
+           jobs);
+  });
+}
+
+}  // namespace shrink
+
+// wide += scale * thin * matrix.
+namespace expand {
+
+constexpr int kTokens = 64;
+constexpr int kFeatures = 128;
+constexpr int kThreads = kTokens / kFragment * kWarp;
+
+template <class T, bool RankMajor>
+__global__ void __launch_bounds__(kThreads) lora_expand_kernel(const __grid_constant__ Jobs jobs) {
+  // a holds the ranks of all slices.
+  constexpr int kRanks = RankMajor ? 3 * kFragment : kFragment;
+  __shared__ Tile<T, kTokens, kFeatures> wide;
+  __shared__ Tile<T, kTokens, kRanks> thin;
+  __shared__ MatrixTile<T, RankMajor, kRanks, kFeatures> matrix;
+  const Job& job = jobs.of_this_block();
+  const int block = blockIdx.x - job.first_block;
+  const int feature_tiles = tiles_in(job.wide.cols, kFeatures);
+  const int feature = block % feature_tiles * kFeatures;
+  const int token = block / feature_tiles * kTokens;
+  const int rows = job.wide.rows - token;
+  const int warp_row = warp_index() * kFragment;
+  begin_kernel();
+
+  T* corner = at<T>(job.wide, token, feature);
+  wide.template fetch<kThreads>(corner, job.wide.stride, rows, job.wide.cols - feature);
+  Sums sums[kFeatures / kFragment];
+  for (int rank = 0; rank < job.thin.cols; rank += kRanks) {
+    if (rank > 0) __syncthreads();
+    thin.template fetch<kThreads>(at<T>(job.thin, token, rank), job.thin.stride, rows, job.thin.cols - rank);
+    matrix.template fetch<kThreads>(job.matrix, rank, feature);
+    commit_fetches();
+    await_fetches<0>();
+    for (int k = 0; k < kRanks && rank + k < job.thin.cols; k += kFragment) {
+      const Left left = thin.left(warp_row, k);
+#pragma unroll
+      for (int n = 0; n < kFeatures / kFragment; ++n) {
+        multiply_add<T>(sums[n], left, matrix.to_features(k, n * kFragment));
+      }
+    }
+  }
+#pragma unroll
+  for (int n = 0; n < kFeatures / kFragment; ++n) {
+    for (int i = 0; i < Sums::kCount; i += 2) {
+      T* place = &wide.values[warp_row + Sums::row(i)][n * kFragment + Sums::col(i)];
+      const auto old = load<2>(place);
+      *reinterpret_cast<uint32_t*>(place) =
+          pair_of<T>(old[0] + job.scale * sums[n][i], old[1] + job.scale * sums[n][i + 1]);
+    }
+  }
+  __syncthreads();
+  wide.template write_to<kThreads>(corner, job.wide.stride, rows, job.wide.cols - feature);
+}
+
+template <bool RankMajor>
+void run(Context& context, ThinProducts list) {
+  Jobs jobs;
+  for (const ThinProduct& job : list)
+    jobs.add(job, tiles_in(job.wide.rows, kTokens) * tiles_in(job.wide.cols, kFeatures));
+  with_half(list[0].wide.dtype, [&]<class T>(T) {
+    launch(context, lora_expand_kernel<T, RankMajor>, {blocks(jobs.blocks), kThreads}, jobs);
+  });
+}
+
+}  // namespace expand
+
+// matrix += scale * wide' * thin, in float32. Blocks share out the tokens too, and add atomically.
+namespace gradient {
+
+constexpr int kTokens = 64;
+constexpr int kFeatures = 128;
+constexpr int kRanks = 3 * kFragment;
+constexpr int kThreads = kFeatures / kFragment * kWarp;
+constexpr int kStages = 3;
+
+template <class T>
+struct Stage {
+  Tile<T, kTokens, kFeatures> wide;
+  Tile<T, kTokens, kRanks> thin;
+};
+
+__device__ void add_pair(float* target, float first, float second) {
+#if __CUDA_ARCH__ >= 900
+  atomicAdd(reinterpret_cast<float2*>(target), make_float2(first, second));
+#else
+  atomicAdd(target, first);
+  atomicAdd(target + 1, second);
+#endif
+}
+
+template <class T>
+__global__ void __launch_bounds__(kThreads)
+    lora_gradient_kernel(const __grid_constant__ Jobs jobs, int steps, bool waits) {
+  auto& stages = shared_as<Stage<T>[kStages]>();
+  const Job& job = jobs.of_this_block();
+  const int spans = tiles_in(job.wide.rows, steps * kTokens);
+  const int block = (blockIdx.x - job.first_block) / spans;
+  const int rank_tiles = tiles_in(job.thin.cols, kRanks);
+  const int rank = block % rank_tiles * kRanks;
+  const int ranks = job.thin.cols - rank;
+  const int feature = block / rank_tiles * kFeatures;
+  const int first_token = (blockIdx.x - job.first_block) % spans * steps * kTokens;
+  release_successor();
+  if (waits) wait_for_predecessor();
+  Sums sums[kRanks / kFragment];
+  pipeline<kStages>(
+      min(steps, tiles_in(job.wide.rows - first_token, kTokens)),
+      [&](int step, int stage) {
+        const int token = first_token + step * kTokens;
+        const int rows = job.wide.rows - token;
+        stages[stage].wide.template fetch<kThreads>(at<T>(job.wide, token, feature), job.wide.stride, rows,
+                                                    job.wide.cols - feature);
+        stages[stage].thin.template fetch<kThreads>(at<T>(job.thin, token, rank), job.thin.stride, rows, ranks);
+      },
+      [&](int, int stage) {
+#pragma unroll
+        for (int token = 0; token < kTokens; token += kFragment) {
+          const Left left = stages[stage].wide.left_transposed(token, warp_index() * kFragment);
+#pragma unroll
+          for (int n = 0; n < kRanks / kFragment; ++n) {
+            if (n * kFragment < ranks) {
+              multiply_add<T>(sums[n], left, stages[stage].thin.right_transposed(token, n * kFragment));
+            }
+          }
+        }
+      });
+#pragma unroll
+  for (int n = 0; n < kRanks / kFragment; ++n) {
+    for (int i = 0; i < Sums::kCount; i += 2) {
+      const int own_feature = feature + warp_index() * kFragment + Sums::row(i);
+      const int own_rank = rank + n * kFragment + Sums::col(i);
+      if (own_feature >= job.wide.cols || own_rank >= job.thin.cols) continue;
+      if (job.rank_major) {
+        atomicAdd(at<float>(job.matrix, own_rank, own_feature), job.scale * sums[n][i]);
+        atomicAdd(at<float>(job.matrix, own_rank + 1, own_feature), job.scale * sums[n][i + 1]);
+      } else {
+        add_pair(at<float>(job.matrix, own_feature, own_rank), job.scale * sums[n][i], job.scale * sums[n][i + 1]);
+      }
+    }
+  }
+  // The others leave at once, to make room.
+  if (blockIdx.x == gridDim.x - 1) wait_for_predecessor();
+}
+
+void run(Context& context, ThinProducts list, bool waits) {
+  const auto tiles_of = [](const ThinProduct& job) {
+    return tiles_in(job.wide.cols, kFeatures) * tiles_in(job.thin.cols, kRanks);
+  };
+  int all_steps = 0;
+  for (const ThinProduct& job : list) all_steps += tiles_of(job) * tiles_in(job.wide.rows, kTokens);
+  // Few blocks mean few atomic additions, but all multiprocessors should have some.
+  const int steps = ceil_div(all_steps, 3 * context.gpu.multiprocessors);
+  Jobs jobs;
+  for (const ThinProduct& job : list) jobs.add(job, tiles_of(job) * tiles_in(job.wide.rows, steps * kTokens));
+  with_half(list[0].wide.dtype, [&]<class T>(T) {
+    launch(context, lora_gradient_kernel<T>, {blocks(jobs.blocks), kThreads, kStages * sizeof(Stage<T>)}, jobs, steps,
+           waits);
+  });
+}
+
+}  // namespace gradient
+}  // namespace
+
+void make_thin(Context& context, ThinProducts products) {
+  products[0].rank_major ? shrink::run<true>(context, products) : shrink::run<false>(context, products);
+}
+
+void add_to_wide(Context& context, ThinProducts products) {
+  products[0].rank_major ? expand::run<true>(context, products) : expand::run<false>(context, products);
+}
+
+void add_to_matrix(Context& context, ThinProducts products) { gradient::run(context, products, true); }
+
+void add_to_matrix_alongside(Context& context, ThinProducts products) { gradient::run(context, products, false); }
+
+}  // namespace ferrule::cuda
