@@ -101,7 +101,8 @@ class CpuDevice final : public Device {
       with_team(threads_, scratch.data(), [&](const Team& team) {
         do {
           std::visit([&](const auto& kernel) { cpu::run(kernel, team); }, *next);
-        } while (++next != calls.end() && !for_library(*next));
+          ++next;
+        } while (next != calls.end() && !for_library(*next));
       });
     }
   }

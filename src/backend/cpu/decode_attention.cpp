@@ -60,13 +60,13 @@ void weigh_typed(const Heads heads, const Tensor weights, const Tensor cached, c
       const std::array<int64_t, 2> pair = {head, std::min(head + 1, end - 1)};
       for (int64_t i = 0; i < heads.size; i += 2 * kLanes) {
         const std::array<int64_t, 2> cols = {i, i + kLanes < heads.size ? i + kLanes : i};
-        std::array<Floats, 4> totals;
+        Floats totals[4];
         HWY_UNROLL(4)
         for (size_t j = 0; j < 4; ++j) totals[j] = hn::Load(kFloats, sums.as<float>(pair[j / 2]) + cols[j % 2]);
         for (int64_t key = 0; key < cached.rows; ++key) {
           if (key % kKeysPerFetch == 0) ahead.fetch();
           const Row v = head_of<kType>(cached, key, (heads.keys + key_head) * heads.size, heads.size);
-          const std::array<Floats, 2> values = {v.load(cols[0]), v.load(cols[1])};
+          const Floats values[2] = {v.load(cols[0]), v.load(cols[1])};
           HWY_UNROLL(4)
           for (size_t j = 0; j < 4; ++j) {
             totals[j] = hn::MulAdd(splat(weights.as<float>(pair[j / 2])[key]), values[j % 2], totals[j]);

@@ -26,7 +26,7 @@ HWY_NOINLINE void dot_rows(const Tensor& a, const Tensor& b, int64_t first, int6
   const auto row_bytes = static_cast<int64_t>(b.cols * size_of(kType));
   std::array<const float*, kRows> lefts{};
   std::array<const std::byte*, kOutputs> rights{};
-  std::array<std::array<Floats, kOutputs>, kRows> dots;
+  Floats dots[kRows][kOutputs];
   HWY_UNROLL(4)
   for (int i = 0; i < kOutputs; ++i) {
     rights[i] = b.address(std::min(first + i * gap, b.rows - 1));
@@ -35,7 +35,7 @@ HWY_NOINLINE void dot_rows(const Tensor& a, const Tensor& b, int64_t first, int6
   }
   HWY_UNROLL(4)
   for (int row = 0; row < kRows; ++row) lefts[row] = a.as<float>(std::min<int64_t>(row, a.rows - 1));
-  const auto add_step = [&](int64_t step, const std::array<Floats, kOutputs>& weights) HWY_ATTR {
+  const auto add_step = [&](int64_t step, const Floats* weights) HWY_ATTR {
     HWY_UNROLL(4)
     for (int row = 0; row < kRows; ++row) {
       const Floats x = hn::Load(kFloats, lefts[row] + step * kLanes);
@@ -44,7 +44,7 @@ HWY_NOINLINE void dot_rows(const Tensor& a, const Tensor& b, int64_t first, int6
     }
   };
   const int64_t steps = row_bytes / kStepBytes;
-  std::array<Floats, kOutputs> weights;
+  Floats weights[kOutputs];
   if (const int64_t rest = row_bytes % kStepBytes; rest != 0) {
     for (int i = 0; i < kOutputs; ++i) weights[i] = load_part(rights[i] + steps * kStepBytes, kLoaded, rest);
     add_step(steps, weights);

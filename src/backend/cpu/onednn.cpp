@@ -13,6 +13,7 @@ namespace ferrule::cpu {
 namespace {
 
 // A step uses a dozen or two shapes, and the next step other ones, since its token count differs.
+// Making one takes under a millisecond, so token counts need no buckets.
 constexpr int kCachedPrimitives = 48;
 
 dnnl::memory::desc describe(const Tensor& tensor, bool transposed = false) {
@@ -36,6 +37,7 @@ class OneDnn final : public ProductLibrary {
     return format_text("oneDNN {}.{}{}", dnnl::version()->major, dnnl::version()->minor, has_amx() ? " with AMX" : "");
   }
 
+  // A full cache and the paged-in library take 24 MiB with AVX-512; AMX has more kernels for each shape.
   size_t reserve_bytes() const override { return size_t{64} << 20; }
 
   bool wants(const kernel::Matmul& call) const override {
@@ -106,6 +108,7 @@ class OneDnn final : public ProductLibrary {
 }  // namespace
 
 std::unique_ptr<ProductLibrary> open_onednn(OneDnnUse use) {
+  // Highway cannot reach AMX. Without it our tiles are as fast, and need no code for each shape.
   if (use == OneDnnUse::Never || (use == OneDnnUse::WhereFaster && !has_amx())) return nullptr;
   return std::make_unique<OneDnn>(use);
 }

@@ -70,7 +70,12 @@ class Across {
 void copy_along(const Tensor source, bool pairs, float* target, int64_t step) {
   const int64_t words = words_in(source.cols, pairs);
   for (int64_t row = 0; row < source.rows; ++row) {
-    for (int64_t word = 0; word < words; word += kLanes) {
+    int64_t word = 0;
+    // Without pairs, all of a passes through here for each block of columns.
+    for (; !pairs && source.dtype == DType::BF16 && word + kLanes <= words; word += kLanes) {
+      hn::Store(load_vector(source.address(row, word), DType::BF16), kFloats, target + row * step + word);
+    }
+    for (; word < words; word += kLanes) {
       hn::Store(load_along(source, row, word, pairs), kFloats, target + row * step + word);
     }
   }
@@ -92,7 +97,7 @@ void pack_across(const Tensor source, const Panels panels) {
   }
 }
 
-using Square = std::array<Floats, kLanes>;
+using Square = Floats[kLanes];
 
 // Interleaving the two halves log2(lanes) times transposes a square.
 HWY_INLINE void transpose(Square& square) {
@@ -104,7 +109,8 @@ HWY_INLINE void transpose(Square& square) {
       next[2 * i] = hn::InterleaveWholeLower(kFloats, square[i], square[i + kLanes / 2]);
       next[2 * i + 1] = hn::InterleaveWholeUpper(kFloats, square[i], square[i + kLanes / 2]);
     }
-    square = next;
+    HWY_UNROLL(16)
+    for (int64_t i = 0; i < kLanes; ++i) square[i] = next[i];
   }
 }
 
@@ -144,7 +150,7 @@ constexpr int64_t kWordsPerFetch = 16;
 template <bool kPairs, int kRows, int kVectors>
 HWY_NOINLINE void multiply_tile(const Tile& tile, Lookahead& ahead) {
   std::array<const std::byte*, kRows> lines{};
-  std::array<std::array<Floats, kVectors>, kRows> sums;
+  Floats sums[kRows][kVectors];
   HWY_UNROLL(8)
   for (int row = 0; row < kRows; ++row) {
     lines[row] = tile.left.data + std::min<int64_t>(row, tile.rows - 1) * tile.left.row_step;
@@ -160,7 +166,7 @@ HWY_NOINLINE void multiply_tile(const Tile& tile, Lookahead& ahead) {
     ahead.fetch();
     const int64_t pause = std::min(end, offset + kWordsPerFetch * word_step);
     do {
-      std::array<Floats, kVectors> columns;
+      Floats columns[kVectors];
       HWY_UNROLL(4)
       for (int i = 0; i < kVectors; ++i) columns[i] = hn::Load(kFloats, right + i * kLanes);
       HWY_UNROLL(8)

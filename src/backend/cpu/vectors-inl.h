@@ -20,6 +20,7 @@ namespace ferrule::cpu::HWY_NAMESPACE {
 namespace hn = hwy::HWY_NAMESPACE;
 
 using FloatTag = hn::ScalableTag<float>;
+// Arrays of these are plain ones, since the members of std::array are not compiled for the instruction set.
 using Floats = hn::Vec<FloatTag>;
 constexpr FloatTag kFloats;
 constexpr int64_t kLanes = hn::MaxLanes(kFloats);
