@@ -29,6 +29,7 @@
 #include <vector>
 
 #include "core/error.h"
+#include "core/parallel.h"
 
 namespace ferrule::os {
 namespace {
@@ -152,8 +153,15 @@ std::span<std::byte> reserve_pages(size_t bytes) {
 #ifdef MADV_HUGEPAGE
   madvise(address, bytes, MADV_HUGEPAGE);
 #endif
+  // Zeroing pages takes about as long as reading a model, so all cores share it.
+  constexpr size_t kTaskBytes = size_t{32} << 20;
   const size_t page = page_size();
-  for (size_t offset = 0; offset < bytes; offset += page) static_cast<volatile char*>(address)[offset] = 0;
+  const auto touch = [&](size_t task) {
+    const size_t end = std::min(bytes, (task + 1) * kTaskBytes);
+    for (size_t offset = task * kTaskBytes; offset < end; offset += page)
+      static_cast<volatile char*>(address)[offset] = 0;
+  };
+  parallel_tasks(bytes / kTaskBytes + 1, bytes > kTaskBytes ? usable_cores() : 1, touch);
   return {static_cast<std::byte*>(address), bytes};
 }
 

@@ -31,7 +31,8 @@ void parallel_tasks(size_t count, int threads, const std::function<void(size_t)>
   };
   std::vector<std::future<void>> workers;
   for (size_t started = 1; started < std::min(count, static_cast<size_t>(threads)); ++started) {
-    workers.push_back(std::async(std::launch::async, work));
+    // Where no thread can start, the task is deferred and dropped, and the others do its share.
+    workers.push_back(std::async(std::launch::async | std::launch::deferred, work));
   }
   work();
   workers.clear();
