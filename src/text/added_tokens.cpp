@@ -7,6 +7,10 @@
 namespace ferrule::text {
 namespace {
 
+// Each place in a text is compared with up to a whole token, and the trie takes some 40 bytes for each of its own.
+constexpr size_t kMaxAddedTokenBytes = 1024;
+constexpr size_t kMaxTrieBytes = size_t{4} << 20;
+
 bool is_word_character(std::string_view character) {
   static const Regex word(R"([\p{Alphabetic}\p{M}\p{Nd}\p{Pc}\p{Join_Control}])");
   return word.find(character).has_value();
@@ -27,6 +31,10 @@ AddedToken AddedToken::read(const Component& entry) {
 
 void AddedTokenFinder::add(std::string_view spelling, const AddedToken& token, int32_t id) {
   if (spelling.empty()) return;
+  if (spelling.size() > kMaxAddedTokenBytes) {
+    throw InputError("the added token {} has over {} bytes", id, kMaxAddedTokenBytes);
+  }
+  if (edges_.size() > kMaxTrieBytes) throw InputError("the added tokens take over {}", format_bytes(kMaxTrieBytes));
   first_bytes_.set(static_cast<uint8_t>(spelling[0]));
   size_t node = 0;
   for (const char byte : spelling) {

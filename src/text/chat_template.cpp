@@ -6,6 +6,7 @@
 
 #include "core/error.h"
 #include "core/files.h"
+#include "text/jinja/budget.h"
 #include "text/jinja/evaluator.h"
 #include "text/jinja/parser.h"
 #include "text/tokenizer_config.h"
@@ -48,8 +49,9 @@ std::map<std::string, Source> find_sources(const std::filesystem::path& folder, 
   for (const auto& [name, file] :
        {std::pair("default", "chat_template.jinja"), {"tool_use", "additional_chat_templates/tool_use.jinja"}}) {
     const std::filesystem::path path = folder / file;
-    if (!std::filesystem::exists(path)) continue;
-    sources[name] = {path.string(), std::string(text::without_byte_order_mark(read_file(path)))};
+    if (text::is_absent(path)) continue;
+    const std::string contents = read_regular_file(path, jinja::kMaxSourceBytes);
+    sources[name] = {path.string(), std::string(text::without_byte_order_mark(contents))};
     if (sources[name].text.empty()) throw InputError("{} is empty; restore it or remove it", path.string());
   }
   if (!sources.empty()) return sources;

@@ -56,8 +56,9 @@ Decoder::Decoder(const Json& file) : join_with_spaces_(!file.contains("decoder")
 void Decoder::push(std::string_view token, Progress& progress, std::string& text) const {
   const bool first = progress.tokens++ == 0;
   std::string piece(token);
-  for (const Replacement& replacement : replacements_) {
-    piece = replacement.pattern.replace_all(piece, first ? replacement.content_in_first_token : replacement.content);
+  const GrowthLimit limit("decoder", token.size());
+  for (const auto& [pattern, content, content_in_first_token] : replacements_) {
+    piece = pattern.replace_all(piece, first ? content_in_first_token : content, limit);
   }
   if (join_with_spaces_ && !first) text += ' ';
 

@@ -6,7 +6,7 @@ namespace ferrule::text {
 namespace {
 
 Normalizer::Step to_form(NormalForm form) {
-  return [form](std::string_view text, Place) { return normalized(text, form); };
+  return [form](std::string_view text, Place, const GrowthLimit&) { return normalized(text, form); };
 }
 
 Normalizer::Step make_step(const Component& step) {
@@ -16,13 +16,14 @@ Normalizer::Step make_step(const Component& step) {
   if (type == "NFKC") return to_form(NormalForm::NFKC);
   if (type == "NFKD") return to_form(NormalForm::NFKD);
   if (type == "Prepend") {
-    return [prefix = step.text("prepend")](std::string_view text, Place place) {
+    return [prefix = step.text("prepend")](std::string_view text, Place place, const GrowthLimit&) {
       return std::string(text.empty() || place == Place::Continuation ? "" : prefix).append(text);
     };
   }
   if (type == "Replace") {
-    return [pattern = step.pattern(), content = step.text("content")](std::string_view text, Place) {
-      return pattern.replace_all(text, content);
+    return [pattern = step.pattern(), content = step.text("content")](std::string_view text, Place,
+                                                                      const GrowthLimit& limit) {
+      return pattern.replace_all(text, content, limit);
     };
   }
   throw step.unsupported();
@@ -36,7 +37,11 @@ Normalizer::Normalizer(const Json& file) {
 
 std::string Normalizer::apply(std::string_view text, Place place) const {
   std::string result(text);
-  for (const Step& step : steps_) result = step(result, place);
+  const GrowthLimit limit("normalizer", text.size());
+  for (const Step& step : steps_) {
+    result = step(result, place, limit);
+    limit.check(result.size());
+  }
   return result;
 }
 

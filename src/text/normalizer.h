@@ -12,7 +12,7 @@ namespace ferrule::text {
 // Rewrites the text between added tokens before it is split into words.
 class Normalizer {
  public:
-  using Step = std::function<std::string(std::string_view text, Place place)>;
+  using Step = std::function<std::string(std::string_view text, Place place, const GrowthLimit& limit)>;
 
   explicit Normalizer(const Json& file);
 

@@ -98,6 +98,7 @@ void PreTokenizer::add_steps(const Component& step) {
     steps_.emplace_back([](std::string_view piece, Place place, const Sink& next) { next(spell_bytes(piece), place); });
   } else if (type == "Metaspace") {
     const std::string mark = step.text("replacement");
+    if (count_characters(mark) != 1) throw step.unsupported("with anything but one character as its replacement");
     const std::string scheme = step.text("prepend_scheme", step.flag("add_prefix_space", true) ? "always" : "never");
     if (scheme != "always" && scheme != "first" && scheme != "never") {
       throw step.unsupported(format_text("with the prepend_scheme '{}'", scheme));
@@ -111,13 +112,25 @@ void PreTokenizer::add_steps(const Component& step) {
   }
 }
 
-void PreTokenizer::run(size_t step, std::string_view piece, Place place, const Sink& sink) const {
+struct PreTokenizer::Pass {
+  const Sink& sink;
+  GrowthLimit limit;
+  std::vector<size_t> bytes;  // that have reached each step, and the sink
+};
+
+void PreTokenizer::split(std::string_view text, Place place, const Sink& sink) const {
+  Pass pass{sink, {"pre_tokenizer", text.size()}, std::vector<size_t>(steps_.size() + 1)};
+  run(0, text, place, pass);
+}
+
+void PreTokenizer::run(size_t step, std::string_view piece, Place place, Pass& pass) const {
   if (piece.empty()) return;
+  pass.limit.check(pass.bytes[step] += piece.size());
   if (step == steps_.size()) {
-    sink(piece, place);
+    pass.sink(piece, place);
     return;
   }
-  const auto next = [&](std::string_view part, Place part_place) { run(step + 1, part, part_place, sink); };
+  const auto next = [&](std::string_view part, Place part_place) { run(step + 1, part, part_place, pass); };
   steps_[step](piece, place, std::cref(next));  // By reference, so that no word costs an allocation.
 }
 

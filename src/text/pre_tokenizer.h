@@ -18,11 +18,13 @@ class PreTokenizer {
   explicit PreTokenizer(const Json& file);
 
   // Hands each word to `sink`, in order. None is empty.
-  void split(std::string_view text, Place place, const Sink& sink) const { run(0, text, place, sink); }
+  void split(std::string_view text, Place place, const Sink& sink) const;
 
  private:
+  struct Pass;
+
   void add_steps(const Component& step);
-  void run(size_t step, std::string_view piece, Place place, const Sink& sink) const;
+  void run(size_t step, std::string_view piece, Place place, Pass& pass) const;
 
   std::vector<Step> steps_;
 };

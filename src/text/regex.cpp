@@ -43,7 +43,7 @@ std::string translate_from_oniguruma(std::string_view pattern) {
       result += pair;
       ++at;
     } else {
-      if (in_class ? pair[0] == '[' || pair == "&&" : pair == "}+") throw refuse();
+      if (in_class ? pair[0] == '[' || pair == "&&" : pair == "}+" || pair == "(*") throw refuse();
       if (pair[0] == '[' || pair[0] == ']') in_class = pair[0] == '[';
       result += pair[0];
     }
@@ -72,9 +72,10 @@ Regex::Regex(std::string_view pattern) {
   const std::string translated = translate_from_oniguruma(pattern);
   int error = 0;
   PCRE2_SIZE offset = 0;
-  Owned<pcre2_code> code(pcre2_compile(reinterpret_cast<PCRE2_SPTR>(translated.data()), translated.size(),
-                                       PCRE2_UTF | PCRE2_UCP | PCRE2_MULTILINE, &error, &offset, nullptr),
-                         pcre2_code_free);
+  Owned<pcre2_code> code(
+      pcre2_compile(reinterpret_cast<PCRE2_SPTR>(translated.data()), translated.size(),
+                    PCRE2_UTF | PCRE2_UCP | PCRE2_MULTILINE | PCRE2_NEVER_BACKSLASH_C, &error, &offset, nullptr),
+      pcre2_code_free);
   if (!code) throw InputError("the pattern '{}' is not valid: {}", pattern, describe_error(error));
   pcre2_jit_compile(code.get(), PCRE2_JIT_COMPLETE);  // Where this fails, pcre2_match interprets.
   compiled_ = std::make_shared<const Compiled>(Compiled{std::move(code), std::string(pattern)});
@@ -93,7 +94,7 @@ std::optional<Regex::Match> Regex::find(std::string_view text, size_t from) cons
   if (from >= text.size()) return std::nullopt;
   thread_local const Workspace workspace;
   // Enough to back out of any run of characters a few times, yet a pattern that explodes is stopped.
-  const size_t step_limit = std::min<size_t>(10'000'000 + 16 * text.size(), UINT32_MAX);
+  const size_t step_limit = std::min<size_t>(100'000 + 16 * text.size(), UINT32_MAX);
   pcre2_set_match_limit(workspace.context.get(), static_cast<uint32_t>(step_limit));
   const int status = pcre2_match(compiled_->code.get(), reinterpret_cast<PCRE2_SPTR>(text.data()), text.size(), from,
                                  PCRE2_NO_UTF_CHECK | PCRE2_NOTEMPTY, workspace.match.get(), workspace.context.get());
@@ -106,14 +107,16 @@ std::optional<Regex::Match> Regex::find(std::string_view text, size_t from) cons
   return Match{bounds[0], bounds[1]};
 }
 
-std::string Regex::replace_all(std::string_view text, std::string_view replacement) const {
+std::string Regex::replace_all(std::string_view text, std::string_view replacement, const GrowthLimit& limit) const {
   std::string result;
   size_t done = 0;
   while (const auto match = find(text, done)) {
     result.append(text, done, match->begin - done).append(replacement);
+    limit.check(result.size());
     done = match->end;
   }
-  return result.append(text, done);
+  limit.check(result.append(text, done).size());
+  return result;
 }
 
 }  // namespace ferrule::text

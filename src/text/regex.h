@@ -6,6 +6,8 @@
 #include <string>
 #include <string_view>
 
+#include "text/growth.h"
+
 namespace ferrule::text {
 
 // A pattern from a tokenizer file, which is written for Oniguruma and runs here on PCRE2.
@@ -23,7 +25,7 @@ class Regex {
 
   // The first match from `from` on that is not empty. The text must be valid UTF-8.
   std::optional<Match> find(std::string_view text, size_t from = 0) const;
-  std::string replace_all(std::string_view text, std::string_view replacement) const;
+  std::string replace_all(std::string_view text, std::string_view replacement, const GrowthLimit& limit) const;
 
  private:
   struct Compiled;

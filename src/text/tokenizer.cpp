@@ -23,6 +23,8 @@ using text::Component;
 using text::Place;
 
 constexpr size_t kMaxTextBytes = size_t{256} << 20;
+constexpr size_t kMaxFileBytes = size_t{128} << 20;
+constexpr size_t kMaxFrameIds = 64;
 
 // The ids that the post-processor puts around a text.
 struct Frame {
@@ -33,6 +35,10 @@ struct Frame {
 void apply_template_processing(const Component& step, Frame& frame) {
   Frame outer;
   int texts = 0;
+  const auto bound = [](size_t ids) {
+    if (ids > kMaxFrameIds) throw InputError("the post_processor adds more than {} tokens", kMaxFrameIds);
+  };
+  bound(step.list("single").size());
   for (const Json& entry : step.list("single")) {
     const Component piece(entry, "piece of the post_processor");
     if (piece.has("Sequence")) {
@@ -46,6 +52,7 @@ void apply_template_processing(const Component& step, Frame& frame) {
         throw InputError("the post_processor gives '{}' the bad id {}", name, json_text(id));
       }
       (texts == 0 ? outer.before : outer.after).push_back(id.get<int32_t>());
+      bound(frame.before.size() + frame.after.size() + outer.before.size() + outer.after.size());
     }
   }
   if (texts != 1) throw step.unsupported("that does not hold the text once");
@@ -151,12 +158,12 @@ struct Tokenizer::Parts {
 
 Tokenizer Tokenizer::load(const std::filesystem::path& folder) {
   const std::filesystem::path path = folder / "tokenizer.json";
-  if (!std::filesystem::exists(path)) {
+  if (text::is_absent(path)) {
     throw InputError("{} is missing; transformers' save_pretrained writes one from a tokenizer in another format",
                      path.string());
   }
   const auto config = text::TokenizerConfig::read(folder);
-  std::string contents = read_file(path);
+  std::string contents = read_regular_file(path, kMaxFileBytes);
   try {
     text::Vocabulary vocabulary;
     text::MergeList merges;

@@ -6,6 +6,8 @@
 namespace ferrule::text {
 namespace {
 
+constexpr size_t kMaxNamedTokens = 1024;  // each becomes a variable of every render
+
 AddedToken read_token(const Json& token, const std::string& name) {
   return token.is_string() ? AddedToken{.content = token.get<std::string>()} : AddedToken::read({token, name});
 }
@@ -19,6 +21,7 @@ void read_special_tokens(const Json& file, TokenizerConfig& config) {
     } else if (name.ends_with("_token") && (value.is_string() || value.is_object())) {
       config.special_tokens.push_back(read_token(value, name));
       config.named_tokens[name] = config.special_tokens.back().content;
+      if (config.named_tokens.size() > kMaxNamedTokens) throw InputError("it names over {} tokens", kMaxNamedTokens);
     }
   }
 }
@@ -50,7 +53,7 @@ void read_chat_templates(const Component& file, TokenizerConfig& config) {
 
 template <class Reader>
 void read_if_present(const std::filesystem::path& path, const Reader& reader) {
-  if (!std::filesystem::exists(path)) return;
+  if (is_absent(path)) return;
   const Json file = read_json_file(path);
   try {
     reader(Component(file, "file"));
@@ -60,6 +63,11 @@ void read_if_present(const std::filesystem::path& path, const Reader& reader) {
 }
 
 }  // namespace
+
+bool is_absent(const std::filesystem::path& path) {
+  std::error_code ignored;
+  return std::filesystem::status(path, ignored).type() == std::filesystem::file_type::not_found;
+}
 
 TokenizerConfig TokenizerConfig::read(const std::filesystem::path& folder) {
   TokenizerConfig config;

@@ -19,4 +19,7 @@ struct TokenizerConfig {
   static TokenizerConfig read(const std::filesystem::path& folder);
 };
 
+// False where the system cannot tell, as for a link that loops, so that opening the file reports what is wrong.
+bool is_absent(const std::filesystem::path& path);
+
 }  // namespace ferrule::text

@@ -5,16 +5,15 @@
 #include <utility>
 
 #include "core/error.h"
+#include "core/json_builder.h"
 
 namespace ferrule::text {
 namespace {
 
-constexpr size_t kMaxFileBytes = size_t{1} << 30;
-
 // Builds a document from parser events, but diverts the contents of model.vocab and model.merges.
 class Reader final : public nlohmann::json_sax<Json> {
  public:
-  Reader(Json& document, Vocabulary& vocabulary, MergeList& merges)
+  Reader(JsonBuilder& document, Vocabulary& vocabulary, MergeList& merges)
       : document_(document), vocabulary_(vocabulary), merges_(merges) {}
 
   bool null() override { return add(nullptr); }
@@ -31,6 +30,7 @@ class Reader final : public nlohmann::json_sax<Json> {
   }
 
   bool string(string_t& value) override {
+    if (merges_.size() > kMaxTokenId) throw InputError("there are more than {} merges", kMaxTokenId);
     if (table_ == Table::MergePair) {
       merges_.add_half(value);
     } else if (table_ == Table::Merges) {
@@ -43,12 +43,13 @@ class Reader final : public nlohmann::json_sax<Json> {
 
   bool key(string_t& name) override {
     key_ = name;
-    if (open_.size() == 1) section_ = name;
+    has_key_ = true;
+    if (document_.depth() == 1) section_ = name;
     return true;
   }
 
   bool start_object(size_t /*size*/) override {
-    if (!at_model_field("vocab")) return open(Json::object());
+    if (!at_model_field("vocab")) return open(&JsonBuilder::open_object);
     table_ = Table::Vocabulary;
     return true;
   }
@@ -60,7 +61,7 @@ class Reader final : public nlohmann::json_sax<Json> {
     } else if (at_model_field("merges")) {
       table_ = Table::Merges;
     } else {
-      open(Json::array());
+      open(&JsonBuilder::open_list);
     }
     return true;
   }
@@ -77,7 +78,7 @@ class Reader final : public nlohmann::json_sax<Json> {
   enum class Table : uint8_t { None, Vocabulary, Merges, MergePair };
 
   bool at_model_field(std::string_view name) const {
-    return table_ == Table::None && open_.size() == 2 && section_ == "model" && key_ == name;
+    return table_ == Table::None && document_.depth() == 2 && section_ == "model" && key_ == name;
   }
 
   static InputError bad_merge(size_t index) { return InputError("merge {} is not a pair of tokens", index + 1); }
@@ -89,40 +90,38 @@ class Reader final : public nlohmann::json_sax<Json> {
     merges_.add_half(pair.substr(pair.find(' ') + 1));
   }
 
-  Json& place(Json value) {
+  void make_place() {
     if (table_ == Table::Vocabulary) throw InputError("the id of the token '{}' is not an integer", key_);
     if (table_ != Table::None) throw bad_merge(merges_.size());
-    if (open_.empty()) return document_ = std::move(value);
-    if (open_.back()->is_object()) return (*open_.back())[key_] = std::move(value);
-    return open_.back()->emplace_back(std::move(value));
+    if (std::exchange(has_key_, false)) document_.key(key_);
   }
 
   bool add(Json value) {
-    place(std::move(value));
+    make_place();
+    document_.add(std::move(value));
     return true;
   }
 
-  bool open(Json container) {
-    if (std::cmp_greater(open_.size(), kMaxJsonDepth)) {
-      throw InputError("JSON is nested more than {} levels deep", kMaxJsonDepth);
-    }
-    open_.push_back(&place(std::move(container)));
+  bool open(void (JsonBuilder::*kind)()) {
+    make_place();
+    (document_.*kind)();
     return true;
   }
 
   bool close() {
+    has_key_ = false;
     if (table_ == Table::MergePair && merges_.halves() != pair_start_ + 2) throw bad_merge(pair_start_ / 2);
-    if (table_ == Table::None) open_.pop_back();
+    if (table_ == Table::None) document_.close();
     table_ = table_ == Table::MergePair ? Table::Merges : Table::None;
     return true;
   }
 
-  Json& document_;
+  JsonBuilder& document_;
   Vocabulary& vocabulary_;
   MergeList& merges_;
-  std::vector<Json*> open_;
   std::string section_;
   std::string key_;
+  bool has_key_ = false;  // the document gets a key only with its value, so those of the two tables stay out
   Table table_ = Table::None;
   size_t pair_start_ = 0;
 };
@@ -130,11 +129,10 @@ class Reader final : public nlohmann::json_sax<Json> {
 }  // namespace
 
 Json parse_tokenizer_file(std::string_view text, Vocabulary& vocabulary, MergeList& merges) {
-  if (text.size() > kMaxFileBytes) throw InputError("the file is larger than {}", format_bytes(kMaxFileBytes));
-  Json document;
+  JsonBuilder document;
   Reader reader(document, vocabulary, merges);
   Json::sax_parse(text, &reader);
-  return document;
+  return document.take();
 }
 
 }  // namespace ferrule::text

@@ -10,6 +10,8 @@ void Vocabulary::add(std::string_view token, int64_t id) {
   if (id < 0 || id > kMaxTokenId) {
     throw InputError("the token '{}' has the id {}, outside 0 to {}", token, id, kMaxTokenId);
   }
+  if (token.size() > kMaxTokenBytes) throw InputError("the token {} has over {} bytes", id, kMaxTokenBytes);
+  if (entries_.size() > kMaxTokenId) throw InputError("there are more than {} tokens", kMaxTokenId + 1);
   const auto entry = static_cast<uint32_t>(entries_.size());
   entries_.push_back(
       {static_cast<uint32_t>(characters_.size()), static_cast<uint32_t>(token.size()), static_cast<int32_t>(id)});

@@ -10,11 +10,12 @@
 namespace ferrule::text {
 
 constexpr int64_t kMaxTokenId = (1 << 22) - 1;
+constexpr size_t kMaxTokenBytes = size_t{16} << 10;
 
 // Tokens and their ids, looked up either way. Flat arrays keep it to about 30 bytes a token.
 class Vocabulary {
  public:
-  // A later entry takes over its token and its id. Throws InputError for an id outside 0 to kMaxTokenId.
+  // A later entry takes over its token and its id. Throws InputError past the limits above.
   void add(std::string_view token, int64_t id);
 
   std::optional<int32_t> id_of(std::string_view token) const;

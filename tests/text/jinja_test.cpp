@@ -124,6 +124,10 @@ TEST(Jinja, BoundsItsWork) {
   for (const auto& [source, message] : {
            std::pair<std::string, const char*>("{% macro m() %}{{ m() }}{% endmacro %}{{ m() }}", "levels deep"),
            {"{% set r = range(100000) %}{% for a in r %}{% for b in r %}{% endfor %}{% endfor %}", "steps"},
+           {format_text("{{% set {0} = range(100000) %}}{{% for a in {0} %}}{{% for b in {0} %}}{{% if {0} %}}"
+                        "{{% endif %}}{{% endfor %}}{{% endfor %}}",
+                        repeated("r", 200'000)),
+            "steps"},
            {"{{ range(100001) }}", "more than 100000"},
            {"{{ 'ab' * 9223372036854775807 }}", "a text grew past"},
            {"{{ [1] * 9223372036854775807 }}", "steps"},

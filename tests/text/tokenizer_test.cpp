@@ -118,6 +118,29 @@ TEST_F(TokenizerTest, StopsAPatternThatExplodes) {
   EXPECT_ERROR(tokenizer.encode(std::string(100, 'a') + "b", false), InputError, "gave up");
 }
 
+TEST_F(TokenizerTest, StopsStepsThatMultiplyAText) {
+  const Json doubling = Json::parse(R"({"type": "Replace", "pattern": {"String": "a"}, "content": "aa"})");
+  for (const auto& [role, list, step] : {std::tuple("normalizer", "normalizers", doubling),
+                                         {"decoder", "decoders", doubling},
+                                         {"pre_tokenizer", "pretokenizers", Json{{"type", "ByteLevel"}}}}) {
+    const Json patch = {{role, {{"type", "Sequence"}, {list, std::vector(60, step)}}}};
+    const Tokenizer tokenizer = load(patch.dump());
+    EXPECT_ERROR(tokenizer.decode(tokenizer.encode("a é", false)), InputError,
+                 format_text("the {} makes a text more than 16 times as long", role));
+  }
+  const Tokenizer widest = load(R"({"normalizer": {"type": "NFKD"}})");
+  EXPECT_EQ(widest.decode(widest.encode("\uFDFA\uFDFA\uFDFA", false)).size(), 99);
+}
+
+TEST_F(TokenizerTest, BoundsItsTokens) {
+  const std::string word(20'000, 'x');
+  EXPECT_ERROR(load(R"({"model": {"vocab": {")" + word + R"(": 300}}})"), InputError, "token 300 has over 16384 bytes");
+  EXPECT_ERROR(load(R"({"added_tokens": [{"id": 300, "content": ")" + word.substr(0, 2000) + R"("}]})"), InputError,
+               "added token 300 has over 1024 bytes");
+  file["post_processor"]["special_tokens"]["<s>"]["ids"] = std::vector(100, kBos);
+  EXPECT_ERROR(load(), InputError, "adds more than 64 tokens");
+}
+
 TEST_F(TokenizerTest, RefusesByName) {
   for (const auto& [patch, message] : {
            std::pair(R"({"normalizer": {"type": "Precompiled"}})", "normalizer 'Precompiled' is not supported"),
@@ -125,6 +148,9 @@ TEST_F(TokenizerTest, RefusesByName) {
            {R"({"pre_tokenizer": {"type": "Split", "pattern": {"Regex": "[a&&b]"}}})", "'&&' in the pattern"},
            {R"({"pre_tokenizer": {"type": "Split", "pattern": {"Regex": "\\w"}}})", "'\\w' in the pattern"},
            {R"({"pre_tokenizer": {"type": "Split", "pattern": {"Regex": "("}}})", "pattern '(' is not valid"},
+           {R"x({"pre_tokenizer": {"type": "Split", "pattern": {"Regex": "(*NO_JIT)"}}})x", "'(*' in the pattern"},
+           {R"({"pre_tokenizer": {"type": "Split", "pattern": {"Regex": "\\c\\\\C"}}})", "using \\C is disabled"},
+           {R"({"pre_tokenizer": {"type": "Metaspace", "replacement": "  "}})", "anything but one character"},
            {R"({"post_processor": {"type": "BertProcessing"}})", "'BertProcessing' is not supported"},
            {R"({"decoder": {"type": "WordPiece"}})", "decoder 'WordPiece' is not supported"},
            {R"({"decoder": {"type": "Strip"}})", "'Strip' at this place"},

@@ -24,7 +24,7 @@ ScopePointer scope_inside(ScopePointer parent) { return std::make_shared<Scope>(
 
 Value look_up(const Value& name, const Scope* scope) {
   for (; scope != nullptr; scope = scope->parent.get()) {
-    spend(1 + scope->variables.size());
+    spend((1 + scope->variables.size()) * (1 + name.text().size() / kStepWork));
     for (const auto& [key, value] : scope->variables) {
       if (key.text() == name.text()) return value;
     }

@@ -205,6 +205,7 @@ Value sum(const Value& self, const Arguments& arguments) {
 }
 
 Arguments after_first(const Arguments& arguments, size_t count) {
+  spend((arguments.positional.size() + 2 * arguments.named.size()) * sizeof(Value));
   return {Items(arguments.positional.begin() + static_cast<ptrdiff_t>(count), arguments.positional.end()),
           arguments.named};
 }

@@ -13,7 +13,7 @@ namespace {
 
 using Kind = Value::Kind;
 
-constexpr size_t kAllocationWork = 64;
+constexpr size_t kAllocationWork = 128;  // a block on the heap, and its place in a list that is still growing
 
 }  // namespace
 
@@ -224,6 +224,7 @@ Items Arguments::bind(std::string_view function, const std::vector<std::string_v
   Items bound = positional;
   bound.resize(parameters.size());
   for (const auto& [name, value] : named) {
+    spend(parameters.size() * name.text().size());
     const auto index = static_cast<size_t>(std::ranges::find(parameters, name.text()) - parameters.begin());
     if (index == parameters.size() || index < positional.size()) {
       throw InputError("'{}' does not take the argument '{}' here", function, name.text());
