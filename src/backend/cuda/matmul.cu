@@ -14,6 +14,8 @@ constexpr int kLoads = 8;
 constexpr int kLoadCols = 4 * kPack;
 constexpr int kWarpCols = kLoads * kLoadCols;
 constexpr int kMaxWarps = 16;
+// Weights are read while earlier kernels still run, if a fair share of them fits in the GPU's registers.
+constexpr size_t kMaxReadAheadBytes = size_t{32} << 20;
 
 // Every block repeats the call that it absorbs, which pays only while a launch costs more.
 constexpr int64_t kMaxAbsorbedCols = 3072;
@@ -67,24 +69,34 @@ __device__ void finish(const kernel::Matmul& call, int64_t row, int64_t col, flo
 // without passing through shared memory.
 template <class T, class Producer>
 __global__ void __maxnreg__((std::is_same_v<Producer, kernel::AddRmsNorm> ? 72 : 64))
-    few_rows_kernel(kernel::Matmul call, Producer producer, bool constant_weights) {
+    few_rows_kernel(kernel::Matmul call, Producer producer, bool reads_ahead) {
   __shared__ float of_warp[kMaxWarps][kFewRows][kBlockOutputs];
-  release_successor();
-  if (!constant_weights) wait_for_predecessor();
   const int inner = static_cast<int>(call.a.cols);
   const int lane_row = lane_index() / 4;
   const int64_t first_output = int64_t{blockIdx.x} * kBlockOutputs;
   const T* weights = at<T>(call.b, min(first_output + lane_row, call.b.rows - 1));
   uint4 packs[kLoads];
+  const auto weights_at = [&](int col) {
+    return col < inner ? __ldcs(reinterpret_cast<const uint4*>(weights + col)) : uint4{};
+  };
   const auto read_weights = [&](int first) {
-    for (int i = 0; i < kLoads; ++i) {
-      const int col = first + i * kLoadCols;
-      packs[i] = col < inner ? __ldcs(reinterpret_cast<const uint4*>(weights + col)) : uint4{};
-    }
+    for (int i = 0; i < kLoads; ++i) packs[i] = weights_at(first + i * kLoadCols);
   };
   const int lane_col = lane_index() % 4 * kPack;
   int first = warp_index() * kWarpCols;
-  read_weights(first + lane_col);
+  if (reads_ahead) {
+    // The running kernels' loads would queue behind a burst of ours. So each load waits for the last but one, and
+    // the next kernel for all of them, through a zero that the compiler cannot foresee.
+    const auto zero = static_cast<uint32_t>(call.a.rows / (2 * kFewRows));
+#pragma unroll
+    for (int i = 0; i < kLoads; ++i) {
+      packs[i] = weights_at(first + lane_col + i * kLoadCols + (i < 2 ? 0 : packs[max(i - 2, 0)].x & zero));
+    }
+    if ((packs[kLoads - 1].x & zero) == 0) release_successor();
+  } else {
+    begin_kernel();
+    read_weights(first + lane_col);
+  }
   if constexpr (std::is_same_v<Producer, kernel::AddRmsNorm>) {
     if (threadIdx.x * kPack < inner) prefetch(at<T>(producer.weight, 0, threadIdx.x * kPack));
   }
@@ -126,7 +138,8 @@ void multiply_few_rows(Context& context, const kernel::Matmul& call, const Produ
   const Grid grid{blocks(ceil_div<int64_t>(call.c.cols, kBlockOutputs)), static_cast<int>(warps * kWarp),
                   std::is_same_v<Producer, NoProducer> ? 0 : call.a.bytes()};
   with_half(call.a.dtype, [&]<class T>(T) {
-    launch(context, few_rows_kernel<T, Producer>, grid, call, producer, context.is_constant(call.b));
+    launch(context, few_rows_kernel<T, Producer>, grid, call, producer,
+           call.b.bytes() <= kMaxReadAheadBytes && context.is_constant(call.b));
   });
 }
 

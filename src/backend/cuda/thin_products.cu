@@ -178,11 +178,12 @@ void run(Context& context, ThinProducts list) {
 
 }  // namespace expand
 
-// matrix += scale * wide' * thin, in float32. Blocks share out the tokens too, and add atomically.
+// matrix += scale * wide' * thin, in float32. A block sums over all tokens, so that a run can be repeated exactly:
+// in 16-bit training the last bits of a gradient soon grow into visible changes of the loss.
 namespace gradient {
 
-constexpr int kTokens = 64;
-constexpr int kFeatures = 128;
+constexpr int kTokens = 128;
+constexpr int kFeatures = 64;
 constexpr int kRanks = 3 * kFragment;
 constexpr int kThreads = kFeatures / kFragment * kWarp;
 constexpr int kStages = 3;
@@ -193,6 +194,7 @@ struct Stage {
   Tile<T, kTokens, kRanks> thin;
 };
 
+// Atomic, since two products of a launch may share an adapter.
 __device__ void add_pair(float* target, float first, float second) {
 #if __CUDA_ARCH__ >= 900
   atomicAdd(reinterpret_cast<float2*>(target), make_float2(first, second));
@@ -203,24 +205,21 @@ __device__ void add_pair(float* target, float first, float second) {
 }
 
 template <class T>
-__global__ void __launch_bounds__(kThreads)
-    lora_gradient_kernel(const __grid_constant__ Jobs jobs, int steps, bool waits) {
+__global__ void __launch_bounds__(kThreads) lora_gradient_kernel(const __grid_constant__ Jobs jobs, bool waits) {
   auto& stages = shared_as<Stage<T>[kStages]>();
   const Job& job = jobs.of_this_block();
-  const int spans = tiles_in(job.wide.rows, steps * kTokens);
-  const int block = (blockIdx.x - job.first_block) / spans;
+  const int block = blockIdx.x - job.first_block;
   const int rank_tiles = tiles_in(job.thin.cols, kRanks);
   const int rank = block % rank_tiles * kRanks;
   const int ranks = job.thin.cols - rank;
   const int feature = block / rank_tiles * kFeatures;
-  const int first_token = (blockIdx.x - job.first_block) % spans * steps * kTokens;
   release_successor();
   if (waits) wait_for_predecessor();
   Sums sums[kRanks / kFragment];
   pipeline<kStages>(
-      min(steps, tiles_in(job.wide.rows - first_token, kTokens)),
+      tiles_in(job.wide.rows, kTokens),
       [&](int step, int stage) {
-        const int token = first_token + step * kTokens;
+        const int token = step * kTokens;
         const int rows = job.wide.rows - token;
         stages[stage].wide.template fetch<kThreads>(at<T>(job.wide, token, feature), job.wide.stride, rows,
                                                     job.wide.cols - feature);
@@ -257,18 +256,11 @@ __global__ void __launch_bounds__(kThreads)
 }
 
 void run(Context& context, ThinProducts list, bool waits) {
-  const auto tiles_of = [](const ThinProduct& job) {
-    return tiles_in(job.wide.cols, kFeatures) * tiles_in(job.thin.cols, kRanks);
-  };
-  int all_steps = 0;
-  for (const ThinProduct& job : list) all_steps += tiles_of(job) * tiles_in(job.wide.rows, kTokens);
-  // Few blocks mean few atomic additions, but all multiprocessors should have some.
-  const int steps = ceil_div(all_steps, 3 * context.gpu.multiprocessors);
   Jobs jobs;
-  for (const ThinProduct& job : list) jobs.add(job, tiles_of(job) * tiles_in(job.wide.rows, steps * kTokens));
+  for (const ThinProduct& job : list)
+    jobs.add(job, tiles_in(job.wide.cols, kFeatures) * tiles_in(job.thin.cols, kRanks));
   with_half(list[0].wide.dtype, [&]<class T>(T) {
-    launch(context, lora_gradient_kernel<T>, {blocks(jobs.blocks), kThreads, kStages * sizeof(Stage<T>)}, jobs, steps,
-           waits);
+    launch(context, lora_gradient_kernel<T>, {blocks(jobs.blocks), kThreads, kStages * sizeof(Stage<T>)}, jobs, waits);
   });
 }
 
