@@ -1,0 +1,88 @@
+// config.json, and the model that is declared from it.
+
+#include <algorithm>
+#include <cmath>
+
+#include "fuzz/target.h"
+#include "models/model.h"
+#include "models/rope.h"
+
+namespace ferrule::fuzz {
+namespace {
+
+void read(const std::filesystem::path& folder) {
+  const Config config = Config::read(folder / "config.json");
+  config.ids("eos_token_id");
+  const auto model = make_model(config);
+  require(model->max_context() > 0 && model->vocab_size() > 0, "the context and the vocabulary are not empty");
+
+  double elements = 0;
+  for (const Parameter& parameter : model->parameters()) {
+    require(parameter.rows() > 0 && parameter.cols() > 0, "no parameter is empty");
+    elements += static_cast<double>(parameter.rows()) * static_cast<double>(parameter.cols());
+    if (parameter.constant.empty()) continue;
+    require(std::ranges::all_of(parameter.constant, [](float value) { return std::isfinite(value); }),
+            "constants are finite");
+    require(std::isfinite(read_rope(config, 2 * parameter.cols()).magnitude), "RoPE's magnitude is finite");
+  }
+  require(elements < 0x1p56, "a plan can count the bytes of weights, gradients and moments in 64 bits");
+}
+
+std::string seed(const char* model_type, const char* settings) {
+  return std::string(R"(==> config.json
+{
+"vocab_size": 100,
+"hidden_size": 32,
+"intermediate_size": 48,
+"num_hidden_layers": 2,
+"num_attention_heads": 4,
+"num_key_value_heads": 2,
+"max_position_embeddings": 64,
+"rms_norm_eps": 1e-6,)") +
+         settings + "\n\"model_type\": \"" + model_type + "\"}\n";
+}
+
+}  // namespace
+
+Target config_target() {
+  return {
+      read,
+      {seed("llama", R"(
+"rope_theta": 500000.0,
+"rope_scaling": {
+"factor": 8.0,
+"low_freq_factor": 1.0,
+"high_freq_factor": 4.0,
+"original_max_position_embeddings": 16,
+"rope_type": "llama3"},
+"attention_bias": true,
+"mlp_bias": true,
+"eos_token_id": [1, 2],)"),
+       seed("mistral", R"(
+"rope_scaling": {"type": "linear", "factor": 2},
+"sliding_window": 8,
+"hidden_act": "silu",
+"eos_token_id": 2,)"),
+       seed("qwen2", R"(
+"use_sliding_window": true,
+"sliding_window": null,
+"max_window_layers": 1,
+"partial_rotary_factor": 1.0,
+"tie_word_embeddings": true,)"),
+       seed("qwen3", R"(
+"head_dim": 16,
+"use_sliding_window": true,
+"layer_types": ["full_attention", "sliding_attention"],
+"rope_parameters": {
+"rope_theta": 10000,
+"factor": 4.0,
+"beta_fast": 32,
+"beta_slow": 1,
+"mscale": 1.0,
+"mscale_all_dim": 0.5,
+"truncate": false,
+"rope_type": "yarn"},)")},
+      words_in(R"("attention_factor" "quantization" "quantization_config" "auto_map" "default" "dynamic" "swish")")};
+}
+
+}  // namespace ferrule::fuzz
