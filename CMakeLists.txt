@@ -30,3 +30,6 @@ set(FERRULE_LAYERS core backend ops text data weights models placement generate 
 foreach(layer IN LISTS FERRULE_LAYERS)
   add_subdirectory(src/${layer})
 endforeach()
+if(FERRULE_TESTS)
+  add_subdirectory(tests/fuzz)
+endif()

@@ -21,6 +21,6 @@ dependencies:
   - xxhash=0.8
   - cli11=2.7
   - fmt=12.1
-  - indicators=2.3
+  - clang-22=22.1 # for its own headers, which clang-tidy needs
   - gtest=1.17
   - rapidcheck=2023.4

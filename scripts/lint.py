@@ -48,7 +48,8 @@ def library_flags(compiler: str) -> list[str]:
     probe = subprocess.run([compiler, "-xc++", "-E", "-v", os.devnull], check=True, capture_output=True, text=True)
     listing = probe.stderr.split("<...> search starts here:")[1].split("End of search list")[0]
     folders = [Path(line.strip()) for line in listing.splitlines() if line.strip() and "(framework" not in line]
-    # The C++ library goes before clang's own headers, and GCC's intrinsics after them.
+    # GCC's intrinsics are not for clang. The C++ library goes before clang's own headers, and the C library after.
+    folders = [folder for folder in folders if not (folder / "stddef.h").exists() and folder.name != "include-fixed"]
     flags = [f"{'-isystem' if 'c++' in folder.parts else '-idirafter'}{folder}" for folder in folders]
     return ["-nostdlibinc", "-Wno-unknown-warning-option", *flags]
 
