@@ -73,6 +73,7 @@ Outcomes twin(const kernel::SwiGluBackward& call, const Reader& read) {
 }
 
 Outcomes twin(const kernel::GatherRows& call, const Reader& read) {
+  if (call.quantized_table) return quantized_twin(call, read);
   const Matrix table = read(call.table);
   const Matrix indices = read(call.indices);
   Outcome out("out", call.out);

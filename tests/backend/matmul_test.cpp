@@ -53,6 +53,7 @@ Matrix slack_when_stored(const Outcome& outcome) {
 }  // namespace
 
 Outcomes twin(const kernel::Matmul& call, const Reader& read) {
+  if (call.quantized_b) return quantized_twin(call, read);
   Matrix start = call.accumulate ? read(call.c) : Matrix(call.c.rows, call.c.cols);
   const Matrix bias = call.bias ? read(call.bias) : Matrix(1, call.c.cols);
   for (int64_t row = 0; row < start.rows; ++row) {

@@ -62,6 +62,8 @@ Matrix decode(const Tensor& host) {
   for (int64_t row = 0; row < host.rows; ++row) {
     if (host.dtype == DType::I32) {
       std::copy_n(host.as<int32_t>(row), host.cols, matrix[row]);
+    } else if (host.dtype == DType::U8) {
+      std::copy_n(host.as<uint8_t>(row), host.cols, matrix[row]);
     } else {
       convert_floats(host.address(row), host.dtype, floats.data(), DType::F32, floats.size());
       std::ranges::copy(floats, matrix[row]);
@@ -87,6 +89,8 @@ void expect_close(const Outcome& outcome, const Matrix& actual) {
   EXPECT_EQ(misses, 0) << outcome.name << " [" << actual.rows << ", " << actual.cols << "]" << first;
 }
 
+}  // namespace
+
 std::vector<Platform> platforms() {
   std::vector<Platform> all;
   for (const char* device : {"cpu", "cuda"}) {
@@ -94,8 +98,6 @@ std::vector<Platform> platforms() {
   }
   return all;
 }
-
-}  // namespace
 
 INSTANTIATE_TEST_SUITE_P(On, KernelTest, ::testing::ValuesIn(platforms()), ::testing::PrintToStringParamName());
 
@@ -158,6 +160,8 @@ void KernelTest::write(const Tensor& tensor, const std::function<double(int64_t,
   for (int64_t row = 0; row < host.rows; ++row) {
     if (host.dtype == DType::I32) {
       for (int64_t col = 0; col < host.cols; ++col) host.as<int32_t>(row)[col] = static_cast<int32_t>(value(row, col));
+    } else if (host.dtype == DType::U8) {
+      for (int64_t col = 0; col < host.cols; ++col) host.as<uint8_t>(row)[col] = static_cast<uint8_t>(value(row, col));
     } else {
       for (int64_t col = 0; col < host.cols; ++col) floats[col] = static_cast<float>(value(row, col));
       convert_floats(floats.data(), DType::F32, host.address(row), host.dtype, floats.size());
@@ -288,6 +292,24 @@ void KernelTest::check_as_list(const std::vector<Kernel>& calls) {
     upload_mirrors();
     graph->launch();
     EXPECT_TRUE(download_all() == one_by_one) << "replay " << replay;
+  }
+}
+
+void KernelTest::expect_same_bits(const std::vector<Kernel>& calls, const std::vector<Kernel>& others) {
+  const auto results = [&](Device& runner, const std::vector<Kernel>& list) {
+    const Scratch scratch = poisoned_scratch(runner, list);
+    upload_mirrors();
+    runner.run(list, scratch.bytes);
+    return download_all();
+  };
+  if (GetParam().device != "cpu") {
+    EXPECT_TRUE(results(device(), calls) == results(device(), others));
+    return;
+  }
+  for (const std::string& simd : cpu::simd_targets()) {
+    const std::unique_ptr<Device> alone = cpu::open({.threads = 1, .simd = simd});
+    const std::unique_ptr<Device> several = cpu::open({.threads = 3, .simd = simd});
+    EXPECT_TRUE(results(*alone, calls) == results(*several, others)) << simd;
   }
 }
 

@@ -26,6 +26,8 @@ struct Platform {
   }
 };
 
+std::vector<Platform> platforms();
+
 // Makes tensors on a device, and checks calls on them against their twins. For "cpu" each check covers every
 // instruction set that the machine has, with and without oneDNN.
 class KernelTest : public ::testing::TestWithParam<Platform> {
@@ -58,6 +60,8 @@ class KernelTest : public ::testing::TestWithParam<Platform> {
   void check_again_after(const Kernel& call, const std::function<void()>& change);
   // Running the calls as one list, or as one graph, must give the bits that running them one by one does.
   void check_as_list(const std::vector<Kernel>& calls);
+  // Both lists must leave the same bits, though on the CPU they get different numbers of threads.
+  void expect_same_bits(const std::vector<Kernel>& calls, const std::vector<Kernel>& others);
 
   // A tensor for scratch_bytes(), with no memory behind it.
   static Tensor shape(int64_t rows, int64_t cols, DType type = dtype());

@@ -95,4 +95,8 @@ Outcomes twin(const kernel::BestTokens& call, const Reader& read);
 Outcomes twin(const kernel::SumSquares& call, const Reader& read);
 Outcomes twin(const kernel::AdamW& call, const Reader& read);
 
+// For calls with a quantized matrix.
+Outcomes quantized_twin(const kernel::Matmul& call, const Reader& read);
+Outcomes quantized_twin(const kernel::GatherRows& call, const Reader& read);
+
 }  // namespace ferrule::testing

@@ -1,5 +1,6 @@
 #include "backend/cpu/few_rows.h"
 
+#include "backend/cpu/dequantize.h"
 #include "backend/cpu/tiles.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -99,42 +100,65 @@ HWY_EXPORT(dot_words);
 
 constexpr int64_t kBlockCols = 1024;
 
+// Of a quantized b, so many rows are decoded at a time.
+constexpr int64_t kDecodedRows = 8;
+
+int64_t rows_of(const kernel::Matmul& call) { return std::min(call.a.rows, kFewRows); }
+
 struct Words {
-  Words(Carver& carver, int64_t rows, int64_t depth) : a(carver.take(DType::F32, rows, padded(depth))) {}
+  Words(Carver& carver, const kernel::Matmul& call) : a(carver.take(DType::F32, rows_of(call), padded(call.a.cols))) {}
 
   Tensor a;
 };
 
-struct Sums {
-  Sums(Carver& carver, int64_t rows) : block(carver.take(DType::F32, rows, kBlockCols)) {}
+struct Buffers {
+  Buffers(Carver& carver, const kernel::Matmul& call)
+      : sums(carver.take(DType::F32, rows_of(call), kBlockCols)),
+        decoded(carver.take(DType::F32, call.quantized_b ? kDecodedRows : 0, call.a.cols)) {}
 
-  Tensor block;
+  Tensor sums;
+  Tensor decoded;
 };
+
+void dot_quantized(const Tensor& a, bool pairs, const WeightMatrix& b, const Buffers& buffers) {
+  Tensor decoded = buffers.decoded;
+  if (pairs) decoded.dtype = DType::BF16;
+  for (int64_t first = 0; first < b.rows(); first += kDecodedRows) {
+    decoded.rows = std::min(kDecodedRows, b.rows() - first);
+    dequantize(b.row_range(first, decoded.rows), 0, decoded);
+    HWY_DYNAMIC_POINTER(dot_words)(a, decoded, buffers.sums.col_range(first, decoded.rows));
+  }
+}
 
 }  // namespace
 
-size_t few_rows_scratch_bytes(int64_t rows, int64_t depth, int threads) {
-  return bytes_of<Words>(rows, depth) + threads * bytes_of<Sums>(rows);
+size_t few_rows_scratch_bytes(const kernel::Matmul& call, int threads) {
+  return bytes_of<Words>(call) + threads * bytes_of<Buffers>(call);
 }
 
 void multiply_few_rows(const kernel::Matmul& call, const Team& team) {
-  const int64_t rows = call.a.rows;
-  const Tensor a = team.buffers<Words>(0, rows, call.a.cols).a;
-  copy_words(call.a, multiplies_pairs(call.a.dtype), a);
-  const Team workers = team.after(bytes_of<Words>(rows, call.a.cols));
+  const bool pairs = multiplies_pairs(call.a.dtype);
+  const Tensor a = team.buffers<Words>(0, call).a;
+  copy_words(call.a, pairs, a);
+  const Team workers = team.after(bytes_of<Words>(call));
 
   // A share for each thread, and more where they stay long, so that a slow thread holds up little.
   constexpr int64_t kLeastTaskElements = int64_t{1} << 14;
   constexpr int64_t kLongTaskElements = int64_t{1} << 19;
-  const int64_t rounds = std::clamp<int64_t>(call.b.count() / kLongTaskElements / team.threads, 1, 16);
-  const int64_t tasks = std::clamp<int64_t>(call.b.count() / kLeastTaskElements, 1, rounds * team.threads);
+  const int64_t elements = call.c.cols * call.a.cols;
+  const int64_t rounds = std::clamp<int64_t>(elements / kLongTaskElements / team.threads, 1, 16);
+  const int64_t tasks = std::clamp<int64_t>(elements / kLeastTaskElements, 1, rounds * team.threads);
   workers.for_each(tasks, [&](int64_t task, int thread) {
-    const Tensor sums = workers.buffers<Sums>(thread, rows).block;
+    const auto buffers = workers.buffers<Buffers>(thread, call);
     const Range cols = share(call.c.cols, tasks, task, kVectorStep);
     for (int64_t first = cols.first; first < cols.end; first += kBlockCols) {
       const int64_t count = std::min(kBlockCols, cols.end - first);
-      HWY_DYNAMIC_POINTER(dot_words)(a, call.b.row_range(first, count), sums);
-      finish(sums, call.c.col_range(first, count),
+      if (call.quantized_b) {
+        dot_quantized(a, pairs, call.quantized_b.row_range(first, count), buffers);
+      } else {
+        HWY_DYNAMIC_POINTER(dot_words)(a, call.b.row_range(first, count), buffers.sums);
+      }
+      finish(buffers.sums, call.c.col_range(first, count),
              {call.alpha, call.accumulate, call.bias ? call.bias.col_range(first, count) : Tensor()});
     }
   });

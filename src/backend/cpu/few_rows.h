@@ -9,6 +9,7 @@ namespace ferrule::cpu {
 constexpr int64_t kFewRows = 16;
 
 void multiply_few_rows(const kernel::Matmul& call, const Team& team);
-size_t few_rows_scratch_bytes(int64_t rows, int64_t depth, int threads);
+// Of the call's first few rows.
+size_t few_rows_scratch_bytes(const kernel::Matmul& call, int threads);
 
 }  // namespace ferrule::cpu

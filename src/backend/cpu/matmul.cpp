@@ -1,4 +1,6 @@
+#include "backend/cpu/dequantize.h"
 #include "backend/cpu/few_rows.h"
+#include "backend/cpu/integer_products.h"
 #include "backend/cpu/kernels.h"
 #include "backend/cpu/tiles.h"
 #include "backend/lora_products.h"
@@ -26,12 +28,15 @@ struct Buffers {
     const int64_t rows = std::min(kBlockRows, call.c.rows);
     const int64_t strip = std::min(kTransposedStripRows, rows);
     left = carver.take<float>(padded(strip) * words);
-    right = carver.take<float>(std::min(kPieceWords * kBlockCols, words * cols));
+    const int64_t piece = std::min(kPieceWords * kBlockCols, words * cols);
+    right = carver.take<float>(piece);
+    decoded = carver.take<float>(call.quantized_b ? piece : 0);
     sums = carver.take<float>(std::max(strip * cols, rows * std::min(kBlockCols, cols)));
   }
 
   float* left;
   float* right;
+  float* decoded;
   float* sums;
 };
 
@@ -39,6 +44,26 @@ struct Buffers {
 Tensor piece_of(const Tensor& operand, bool depth_in_rows, Range lines, Range depth) {
   if (depth_in_rows) std::swap(lines, depth);
   return operand.row_range(lines.first, lines.size()).col_range(depth.first, depth.size());
+}
+
+// b's part for some columns of c and a range of the depth, as it is stored.
+Tensor stored_piece(const kernel::Matmul& call, Range cols, Range depth) {
+  if (!call.quantized_b) return piece_of(call.b, !call.transpose_b, cols, depth);
+  Range& along_rows = call.transpose_b ? depth : cols;
+  const int bits = call.quantized_b.format.bits;
+  along_rows = {along_rows.first * bits / 8, along_rows.end * bits / 8};
+  return piece_of(call.quantized_b.codes, !call.transpose_b, cols, depth);
+}
+
+// The values of that part. Quantized ones are decoded to `room`, at a cost that all the block's rows share.
+Tensor values_of_piece(const kernel::Matmul& call, Range cols, Range depth, bool pairs, float* room) {
+  if (!call.quantized_b) return stored_piece(call, cols, depth);
+  const Range b_rows = call.transpose_b ? cols : depth;
+  const Range b_cols = call.transpose_b ? depth : cols;
+  const Tensor values = {reinterpret_cast<std::byte*>(room), pairs ? DType::BF16 : DType::F32, b_rows.size(),
+                         b_cols.size(), b_cols.size()};
+  dequantize(call.quantized_b.row_range(b_rows.first, b_rows.size()), b_cols.first, values);
+  return values;
 }
 
 // Up to `size` from `first` on, and nothing from `end` on.
@@ -55,9 +80,9 @@ void multiply_block(const kernel::Matmul& call, Range rows, Range cols, const Bu
   const Finish how = {call.alpha, call.accumulate, call.bias ? call.bias.col_range(cols.first, cols.size()) : Tensor()};
   for (Range piece = next(0, piece_depth, depth); piece.size() > 0; piece = next(piece.end, piece_depth, depth)) {
     const Panels right = {buffers.right, cols.size(), words_in(piece.size(), pairs), pairs};
-    (call.transpose_b ? pack_transposed : pack)(piece_of(call.b, !call.transpose_b, cols, piece), right);
+    (call.transpose_b ? pack_transposed : pack)(values_of_piece(call, cols, piece, pairs, buffers.decoded), right);
     const Range next_piece = next(piece.end, piece_depth, depth);
-    const Tensor next_b = piece_of(call.b, !call.transpose_b, cols, next_piece);
+    const Tensor next_b = stored_piece(call, cols, next_piece);
     for (int64_t index = 0; index < strips; ++index) {
       const Range strip = next(rows.first + index * strip_rows, strip_rows, rows.end);
       const Tensor a = piece_of(call.a, call.transpose_a, strip, piece);
@@ -122,12 +147,18 @@ size_t largest_scratch(const std::vector<kernel::Matmul>& products, int threads)
 }  // namespace
 
 size_t scratch_bytes(const kernel::Matmul& call, int threads) {
+  if (multiplies_integers(call)) {
+    return std::max(integer_rows_scratch_bytes(call, threads), integer_tiles_scratch_bytes(call, threads));
+  }
   const size_t blocks = threads * bytes_of<Buffers>(call);
   if (!call.transpose_b) return blocks;
-  return std::max(blocks, few_rows_scratch_bytes(std::min(call.a.rows, kFewRows), call.a.cols, threads));
+  return std::max(blocks, few_rows_scratch_bytes(call, threads));
 }
 
 void run(const kernel::Matmul& call, const Team& team) {
+  if (multiplies_integers(call)) {
+    return call.a.rows <= kFewIntegerRows ? multiply_integer_rows(call, team) : multiply_integer_tiles(call, team);
+  }
   if (call.transpose_b && call.a.rows <= kFewRows) return multiply_few_rows(call, team);
   const Grid grid = choose_grid(call, team.threads);
   team.for_each(grid.rows * grid.cols, [&](int64_t task, int thread) {

@@ -41,6 +41,7 @@ class OneDnn final : public ProductLibrary {
   size_t reserve_bytes() const override { return size_t{64} << 20; }
 
   bool wants(const kernel::Matmul& call) const override {
+    if (call.quantized_b) return false;
     if (use_ == OneDnnUse::Always) return call.a.dtype != DType::F16;
     return call.a.dtype == DType::BF16 && call.c.rows > kFewRows;
   }

@@ -1,5 +1,6 @@
 #include <cstring>
 
+#include "backend/cpu/dequantize.h"
 #include "backend/cpu/kernels.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -51,6 +52,8 @@ void run(const kernel::GatherRows& call, const Team& team) {
     const int32_t index = call.indices.as<int32_t>()[row];
     if (index < 0) {
       std::memset(call.out.address(row), 0, bytes);
+    } else if (call.quantized_table) {
+      dequantize(call.quantized_table.row_range(index, 1), 0, call.out.row_range(row, 1));
     } else {
       std::memcpy(call.out.address(row), call.table.address(index), bytes);
     }

@@ -97,23 +97,6 @@ void pack_across(const Tensor source, const Panels panels) {
   }
 }
 
-using Square = Floats[kLanes];
-
-// Interleaving the two halves log2(lanes) times transposes a square.
-HWY_INLINE void transpose(Square& square) {
-  HWY_UNROLL(4)
-  for (size_t round = 0; round < hwy::CeilLog2(kLanes); ++round) {
-    Square next;
-    HWY_UNROLL(8)
-    for (int64_t i = 0; i < kLanes / 2; ++i) {
-      next[2 * i] = hn::InterleaveWholeLower(kFloats, square[i], square[i + kLanes / 2]);
-      next[2 * i + 1] = hn::InterleaveWholeUpper(kFloats, square[i], square[i + kLanes / 2]);
-    }
-    HWY_UNROLL(16)
-    for (int64_t i = 0; i < kLanes; ++i) square[i] = next[i];
-  }
-}
-
 void pack_along(const Tensor source, const Panels panels) {
   const int64_t words = words_in(source.cols, panels.pairs);
   for (int64_t col = 0; col < source.rows; col += kLanes) {

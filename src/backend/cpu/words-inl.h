@@ -27,6 +27,23 @@ HWY_INLINE Floats multiply_add(Floats a, Floats b, Floats sum) {
   }
 }
 
+using Square = Floats[kLanes];
+
+// Interleaving the two halves log2(lanes) times transposes a square.
+HWY_INLINE void transpose(Square& square) {
+  HWY_UNROLL(4)
+  for (size_t round = 0; round < hwy::CeilLog2(kLanes); ++round) {
+    Square next;
+    HWY_UNROLL(8)
+    for (int64_t i = 0; i < kLanes / 2; ++i) {
+      next[2 * i] = hn::InterleaveWholeLower(kFloats, square[i], square[i + kLanes / 2]);
+      next[2 * i + 1] = hn::InterleaveWholeUpper(kFloats, square[i], square[i + kLanes / 2]);
+    }
+    HWY_UNROLL(16)
+    for (int64_t i = 0; i < kLanes; ++i) square[i] = next[i];
+  }
+}
+
 }  // namespace ferrule::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 

@@ -1,0 +1,269 @@
+#include "backend/rig.h"
+#include "core/error.h"
+#include "core/quantize.h"
+#include "core/random.h"
+
+namespace ferrule::testing {
+namespace {
+
+using enum Quantization;
+
+constexpr int64_t kPlaneAlignment = 256;
+constexpr WeightFormat kMxFp4 = {MxFp4, DType::U8, 4, 32};
+constexpr WeightFormat kBlockFp8 = {BlockFp8, DType::F32, 8, 128};
+
+std::vector<WeightFormat> every_format() {
+  std::vector<WeightFormat> formats = {kMxFp4, {MxFp8, DType::U8, 8, 32}, {NvFp4, DType::U8, 4, 16}, kBlockFp8};
+  for (const int group : {32, 64, 128}) {
+    for (const Quantization mode : {Nf4, Fp4}) formats.push_back({mode, DType::F32, 4, group});
+    for (const int bits : {2, 3, 4, 5, 6, 8}) {
+      for (const DType type : {DType::F32, DType::BF16, DType::F16}) formats.push_back({Affine, type, bits, group});
+    }
+  }
+  return formats;
+}
+
+// Those with kernels of their own.
+std::vector<WeightFormat> tuned_formats(DType type) { return {{Affine, type, 4, 64}, {Affine, type, 8, 64}, kMxFp4}; }
+
+std::string describe(const WeightFormat& format) {
+  return format_text("{} with {} scales", name_of(format), name_of(format.dtype));
+}
+
+enum class Pass : uint8_t {
+  Forward,   // x W'
+  Rounded,   // the same, with may_quantize_a
+  Backward,  // dy W
+};
+
+class QuantizedTest : public KernelTest {
+ protected:
+  static std::vector<Pass> passes() {
+    if (dtype() == DType::F32) return {Pass::Forward, Pass::Backward};
+    return {Pass::Forward, Pass::Rounded, Pass::Backward};
+  }
+
+  // Every code occurs, scales differ from group to group, and weights stay within a few units.
+  WeightMatrix random_weights(const WeightFormat& format, int64_t rows, int64_t cols) {
+    // The rows lie inside a larger matrix, whose other scales are NaN.
+    const WeightMatrix whole = lay_out(format, rows + 2, cols, [&](DType type, int64_t height, int64_t width) {
+      // Whatever the layout, a plane starts where an arena would put it.
+      const Tensor room = output(1, height * width + kPlaneAlignment, type);
+      const auto skipped = static_cast<int64_t>(-reinterpret_cast<uintptr_t>(room.data) % kPlaneAlignment);
+      return Tensor{room.data + skipped, type, height, width, width};
+    });
+    const WeightMatrix matrix = whole.row_range(1, rows);
+    const bool is_e4m3 = format.mode == MxFp8 || format.mode == BlockFp8;
+    write(matrix.codes, [&](int64_t, int64_t) {
+      const uint64_t byte = random_bits(2, draws_++) % 256;
+      return is_e4m3 && byte % 128 == 127 ? byte - 1 : byte;
+    });
+    const double top = format.mode == Affine ? (1 << format.bits) - 1 : is_e4m3 ? 448 : 6;
+    write(matrix.scales, [&](int64_t, int64_t) {
+      const double draw = random_uniform(2, draws_++);
+      if (format.mode == NvFp4) return std::floor(56 * draw);
+      if (format.dtype == DType::U8) return std::floor((is_e4m3 ? 117 : 123) + 4 * draw);
+      return (format.mode == Affine ? 8 * draw - 4 : 0.5 + 2 * draw) / top;
+    });
+    if (!format.has_biases()) return matrix;
+    const Matrix scales = read(matrix.scales);
+    write(matrix.biases, [&](int64_t row, int64_t col) {
+      return -scales[row][col] * top * (0.3 + 0.4 * random_uniform(2, draws_++));
+    });
+    return matrix;
+  }
+
+  // Its magnitude changes along a row, and from row to row.
+  Tensor activations(int64_t rows, int64_t cols) {
+    const Tensor a = output(rows, cols);
+    write(a, [&](int64_t row, int64_t col) {
+      return (random_uniform(2, draws_++) - 0.5) * static_cast<double>(1 + (row + col / 32) % 5);
+    });
+    return a;
+  }
+
+  kernel::Matmul product(Pass pass, int64_t tokens, const WeightMatrix& weights, DType result = dtype()) {
+    const bool forward = pass != Pass::Backward;
+    return {.a = activations(tokens, forward ? weights.cols : weights.rows()),
+            .c = output(tokens, forward ? weights.rows() : weights.cols, result),
+            .transpose_b = forward,
+            .quantized_b = weights,
+            .may_quantize_a = pass == Pass::Rounded};
+  }
+
+  void check_product(Pass pass, int64_t tokens, const WeightFormat& format, int64_t rows, int64_t cols, Layout layout,
+                     uint64_t options = 0) {
+    SCOPED_TRACE(format_text("{}, {} x {}, {} tokens, {}, options {}", describe(format), rows, cols, tokens,
+                             std::array{"forward", "rounded", "backward"}.at(static_cast<size_t>(pass)), options));
+    start_case(layout);
+    kernel::Matmul call =
+        product(pass, tokens, random_weights(format, rows, cols), (options & 1) != 0 ? DType::F32 : dtype());
+    call.accumulate = (options & 2) != 0;
+    if (call.accumulate) call.c = random(call.c.rows, call.c.cols, 1, call.c.dtype);
+    if ((options & 4) != 0) call.bias = random(1, call.c.cols);
+    if ((options & 8) != 0) call.alpha = -0.3F;
+    check(call);
+  }
+
+ private:
+  uint64_t draws_ = 0;
+};
+
+INSTANTIATE_TEST_SUITE_P(On, QuantizedTest, ::testing::ValuesIn(platforms()), ::testing::PrintToStringParamName());
+
+TEST_P(QuantizedTest, GatherRowsInEveryFormat) {
+  size_t turn = 0;
+  for (const WeightFormat& format : every_format()) {
+    SCOPED_TRACE(describe(format));
+    start_case(kLayouts.at(turn++ % kLayouts.size()));
+    const int64_t cols = format.group * (turn % 2 == 0 ? 3 : 19) + (format == kBlockFp8 ? 37 : 0);
+    check(kernel::GatherRows{.indices = integers({6, 0, -1, 3, 6}),
+                             .out = output(5, cols),
+                             .quantized_table = random_weights(format, 7, cols)});
+  }
+}
+
+TEST_P(QuantizedTest, MatmulInEveryFormat) {
+  uint64_t turn = 0;
+  for (const WeightFormat& format : every_format()) {
+    for (const Pass pass : passes()) {
+      for (const int64_t least_tokens : {1, 17}) {
+        const auto draw = [&](uint64_t count) { return static_cast<int64_t>(random_bits(3, turn++) % count); };
+        const int64_t tokens = least_tokens + draw(8);
+        const int64_t rows = 1 + draw(70);
+        const int64_t cols = format.group * (1 + draw(5));
+        const Layout layout = kLayouts.at(draw(kLayouts.size()));
+        check_product(pass, tokens, format, rows, cols, layout, draw(16));
+      }
+    }
+  }
+}
+
+TEST_P(QuantizedTest, MatmulWithEveryOption) {
+  for (uint64_t options = 0; options < 16; ++options) {
+    for (const Pass pass : passes()) {
+      for (const int64_t tokens : {2, 21}) {
+        check_product(pass, tokens, tuned_formats(dtype()).at(options % 3), 40, 128, Layout::Dense, options);
+      }
+    }
+  }
+}
+
+TEST_P(QuantizedTest, MatmulWithAShortLastGroup) {
+  for (const int64_t cols : {1, 100, 144, 577}) {
+    for (const Pass pass : passes()) {
+      for (const int64_t tokens : {3, 35}) check_product(pass, tokens, kBlockFp8, 21, cols, kLayouts.at(cols % 3));
+    }
+  }
+}
+
+TEST_P(QuantizedTest, MatmulOfFewRows) {
+  for (const WeightFormat& format : tuned_formats(dtype())) {
+    for (int64_t tokens = 1; tokens <= 9; ++tokens) {
+      const Pass pass = dtype() == DType::F32 ? Pass::Forward : Pass::Rounded;
+      check_product(pass, tokens, format, 192, 576, Layout::Dense);
+      check_product(tokens % 2 == 0 ? Pass::Forward : pass, tokens, format, 37, 1024 + 320 * tokens, Layout::Padded);
+    }
+    for (const Pass pass : passes()) check_product(pass, 1, format, 1100, 1024, Layout::Dense);
+  }
+}
+
+TEST_P(QuantizedTest, MatmulOfManyTiles) {
+  std::vector<WeightFormat> formats = tuned_formats(dtype());
+  formats.insert(formats.end(), {{Affine, dtype(), 3, 128}, {Nf4, DType::F32, 4, 64}});
+  for (const WeightFormat& format : formats) {
+    for (const Pass pass : passes()) {
+      check_product(pass, 261, format, 136, 384, Layout::Dense);
+      check_product(pass, 19, format, 601, 1152, Layout::Ragged);
+    }
+  }
+  for (const Pass pass : passes()) {
+    check_product(pass, 1100, formats[0], 24, 128, Layout::Dense);
+    check_product(pass, 18, formats[0], 48, 12288, Layout::Dense);
+    check_product(pass, 18, formats[0], 9001, 64, Layout::Dense, /*options=*/1);
+  }
+}
+
+// Sums of 8-bit products overflow 16 bits, and some instructions saturate there.
+TEST_P(QuantizedTest, MatmulOfTheLargestCodes) {
+  for (WeightFormat format : tuned_formats(dtype())) {
+    if (format.has_biases()) format.group = 128;
+    for (const int64_t tokens : {2, 20}) {
+      SCOPED_TRACE(format_text("{}, {} tokens", describe(format), tokens));
+      start_case(Layout::Dense);
+      const WeightMatrix weights = random_weights(format, 6, 256);
+      write(weights.codes, [](int64_t row, int64_t) { return std::array{0xFF, 0x77, 0}.at(row % 3); });
+      write(weights.scales, [&](int64_t, int64_t) { return format.has_biases() ? 0.125 : 127; });
+      if (format.has_biases()) write(weights.biases, [](int64_t, int64_t) { return -1; });
+      const kernel::Matmul call = product(dtype() == DType::F32 ? Pass::Forward : Pass::Rounded, tokens, weights);
+      write(call.a, [](int64_t row, int64_t) { return row % 2 == 0 ? 1 : -1; });
+      check(call);
+    }
+  }
+}
+
+// Rounding to integers must not hide a diverged run, nor divide by a group of zeros.
+TEST_P(QuantizedTest, MatmulKeepsNanAndZero) {
+  for (const WeightFormat& format : tuned_formats(dtype())) {
+    for (const Pass pass : passes()) {
+      for (const int64_t tokens : {3, 20}) {
+        SCOPED_TRACE(format_text("{}, {} tokens", describe(format), tokens));
+        start_case(Layout::Dense);
+        const kernel::Matmul call = product(pass, tokens, random_weights(format, 40, 192));
+        write(call.a.row_range(0, 1), [](int64_t, int64_t) { return 0; });
+        write(call.a, 1, 33, std::nan(""));
+        check(call);
+      }
+    }
+  }
+}
+
+// Offloaded weights arrive in pieces.
+TEST_P(QuantizedTest, RowRangesGiveTheBitsOfTheWhole) {
+  std::vector<WeightFormat> formats = tuned_formats(dtype());
+  formats.push_back({Affine, dtype(), 5, 32});
+  for (const WeightFormat& format : formats) {
+    for (const Pass pass : passes()) {
+      if (pass == Pass::Backward) continue;
+      for (const int64_t tokens : {1, 3, 8, 40}) {
+        SCOPED_TRACE(format_text("{}, {} tokens", describe(format), tokens));
+        start_case(Layout::Dense);
+        const kernel::Matmul whole = product(pass, tokens, random_weights(format, 333, 1088), DType::F32);
+        std::vector<Kernel> pieces;
+        int64_t first = 0;
+        for (const int64_t rows : {1, 128, 7, 197}) {
+          kernel::Matmul piece = whole;
+          piece.quantized_b = whole.quantized_b.row_range(first, rows);
+          piece.c = whole.c.col_range(first, rows);
+          pieces.emplace_back(piece);
+          first += rows;
+        }
+        expect_same_bits({whole}, pieces);
+      }
+    }
+  }
+}
+
+TEST_P(QuantizedTest, MatmulScratchGrowsWithSizes) {
+  for (const WeightFormat& format : {tuned_formats(dtype()).front(), kMxFp4, kBlockFp8}) {
+    for (const Pass pass : passes()) {
+      const auto call = [&](int64_t tokens, int64_t rows, int64_t cols) {
+        const bool forward = pass != Pass::Backward;
+        const auto plane = [](DType type, int64_t height, int64_t width) { return shape(height, width, type); };
+        return kernel::Matmul{.a = shape(tokens, forward ? cols : rows),
+                              .c = shape(tokens, forward ? rows : cols),
+                              .transpose_b = forward,
+                              .quantized_b = lay_out(format, rows, cols, plane),
+                              .may_quantize_a = pass == Pass::Rounded};
+      };
+      expect_scratch_grows_with(5000, [&](int64_t size) { return call(size, 3072, 1024); });
+      for (const int64_t tokens : {1, 300}) {
+        expect_scratch_grows_with(5000, [&](int64_t size) { return call(tokens, size, 1024); });
+        expect_scratch_grows_with(200, [&](int64_t size) { return call(tokens, 3072, 128 * size); });
+      }
+    }
+  }
+}
+
+}  // namespace
+}  // namespace ferrule::testing
