@@ -16,6 +16,9 @@ namespace ferrule {
 namespace {
 
 constexpr int64_t kMaxRank = int64_t{1} << 20;
+// Every pattern is tried on every module, so their number and the backtracking of each are bounded.
+constexpr size_t kMaxPatterns = 4096;
+constexpr int kMaxMatchSteps = 20'000;
 
 // Written back as they were. They say which modules have tensors, which the tensors show too, or where those came from.
 constexpr std::array<std::string_view, 6> kKept = {"exclude_modules", "layers_to_transform", "layers_pattern",
@@ -38,7 +41,7 @@ bool is_off(const Json& value) { return value.empty() || value == false; }
 
 // As PEFT's get_pattern_key: the expression matches the whole name, or all that follows one of its dots.
 bool matches_ending(const std::string& pattern, std::string_view module) {
-  const std::string expression = "(.*\\.)?(" + pattern + ")$";
+  const std::string expression = format_text("(*LIMIT_MATCH={})(.*\\.)?({})$", kMaxMatchSteps, pattern);
   int status = 0;
   PCRE2_SIZE position = 0;
   const std::unique_ptr<pcre2_code, decltype(&pcre2_code_free)> code(
@@ -85,7 +88,8 @@ int64_t parse_rank(const std::string& key, const Json& value) {
 
 template <class Value>
 auto parse_patterns(const std::string& key, const Json& patterns, Value (*parse)(const std::string&, const Json&)) {
-  require(patterns.is_object(), key, patterns, "an object");
+  require(patterns.is_object() && patterns.size() <= kMaxPatterns, key, patterns,
+          format_text("an object of at most {} patterns", kMaxPatterns));
   std::vector<std::pair<std::string, Value>> parsed;
   for (const auto& [pattern, value] : patterns.items()) {
     matches_ending(pattern, "model");  // a broken expression is reported now, with the file's name
@@ -161,8 +165,7 @@ AdapterConfig AdapterConfig::read(const std::filesystem::path& path) {
   AdapterConfig config;
   try {
     if (!settings.contains("peft_type") || settings["peft_type"].is_null()) {
-      throw InputError("it has no 'peft_type', so it is not a PEFT adapter{}",
-                       settings.contains("lora_parameters") ? "; mlx-lm's layout is not supported" : "");
+      throw InputError("it has no 'peft_type', so it is not a PEFT adapter");
     }
     apply_setting("peft_type", settings["peft_type"], config);  // first, since other types have other settings
     for (const auto& [key, value] : settings.items()) {

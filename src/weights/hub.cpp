@@ -8,13 +8,14 @@
 #include "weights/hub_cache.h"
 #include "weights/hub_client.h"
 #include "weights/safetensors_header.h"
+#include "weights/stored_adapter.h"
 
 namespace ferrule {
 namespace {
 
 namespace fs = std::filesystem;
 
-constexpr const char* kAdapterWeightsFile = "adapter_model.safetensors";
+constexpr std::array kAdapterFiles = {kPeftAdapterFile, kMlxAdapterFile, kPmetalAdapterFile};
 
 // A repository needs one of these to be of any use. They are fetched after the other small files, so that a snapshot
 // that was broken off does not pass for one that has no chat template.
@@ -53,14 +54,14 @@ bool has_all(const fs::path& snapshot, ModelFiles wanted) {
   const auto has = [&](const std::string& name) { return fs::exists(snapshot / name); };
   if (std::ranges::none_of(kEssentialFiles, has)) return false;
   if (wanted == ModelFiles::Description || has(kWeightsFile)) return true;
-  return has(kShardIndexFile) ? std::ranges::all_of(shards_of(snapshot), has) : has(kAdapterWeightsFile);
+  return has(kShardIndexFile) ? std::ranges::all_of(shards_of(snapshot), has) : std::ranges::any_of(kAdapterFiles, has);
 }
 
 // The files to fetch, in order. Shards come later, since only the index knows them.
 std::vector<std::string> choose_files(const RepoId& repo, const RepoListing& listing, ModelFiles wanted) {
   const auto offered = [&](const char* name) { return std::ranges::find(listing.files, name) != listing.files.end(); };
   const bool has_model = offered(kWeightsFile) || offered(kShardIndexFile);
-  const bool has_adapter = offered(kAdapterWeightsFile);
+  const bool has_adapter = offered(kAdapterConfigFile) && std::ranges::any_of(kAdapterFiles, offered);
   if (std::ranges::none_of(kEssentialFiles, offered)) {
     if (!has_model) refuse_missing_weights(repo.name, listing.files);
     throw InputError("{} has no config.json, so it is not a model in the format of transformers", repo.name);
@@ -75,7 +76,7 @@ std::vector<std::string> choose_files(const RepoId& repo, const RepoListing& lis
     }
     if (!has_model && !has_adapter) refuse_missing_weights(repo.name, listing.files);
     if (has_model) names.emplace_back(offered(kWeightsFile) ? kWeightsFile : kShardIndexFile);
-    if (has_adapter) names.emplace_back(kAdapterWeightsFile);
+    if (has_adapter) std::ranges::copy_if(kAdapterFiles, std::back_inserter(names), offered);
   }
   for (const std::string& name : names) {
     if (!stays_in_folder(name)) throw Error("the hub lists the file '{}', which would lie outside the cache", name);

@@ -137,11 +137,7 @@ void TensorFiles::sort_by_name() {
 
 void write_safetensors(const fs::path& path, std::span<const TensorToWrite> tensors,
                        const std::map<std::string, std::string>& metadata) {
-  // Wider types go first, which aligns every tensor for readers that map the file.
-  std::vector<const TensorToWrite*> order;
-  for (const TensorToWrite& tensor : tensors) order.push_back(&tensor);
-  std::ranges::stable_sort(order, std::greater(), [](const TensorToWrite* tensor) { return size_of(tensor->dtype); });
-
+  const std::vector<const TensorToWrite*> order = in_aligned_order(tensors);
   AtomicFile file(path);
   file.write(safetensors_header_bytes(order, metadata));
   std::vector<std::byte> piece;

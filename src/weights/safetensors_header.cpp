@@ -96,6 +96,10 @@ std::string_view stored_name(DType dtype) {
       return "F16";
     case DType::I32:
       return "I32";
+    case DType::U8:
+      return "U8";
+    case DType::U32:
+      return "U32";
     case DType::F32:
       break;
   }
@@ -237,6 +241,13 @@ SafetensorsHeader read_safetensors_header(const os::File& file) {
   return header;
 }
 
+std::vector<const TensorToWrite*> in_aligned_order(std::span<const TensorToWrite> tensors) {
+  std::vector<const TensorToWrite*> order;
+  for (const TensorToWrite& tensor : tensors) order.push_back(&tensor);
+  std::ranges::stable_sort(order, std::greater(), [](const TensorToWrite* tensor) { return size_of(tensor->dtype); });
+  return order;
+}
+
 std::string safetensors_header_bytes(std::span<const TensorToWrite* const> tensors,
                                      const std::map<std::string, std::string>& metadata) {
   SortedJson listing = SortedJson::object();
@@ -262,10 +273,7 @@ std::string safetensors_header_bytes(std::span<const TensorToWrite* const> tenso
 
 std::map<std::string, std::string> read_shard_index(const std::filesystem::path& path) {
   const std::string origin = path.string();
-  if (os::File(path, os::File::Mode::Read).size() > kMaxHeaderBytes) {
-    throw InputError("{} is larger than the limit of {} bytes", origin, kMaxHeaderBytes);
-  }
-  SortedJson index = parse_object(read_file(path), origin);
+  SortedJson index = parse_object(read_regular_file(path, kMaxHeaderBytes), origin);
   auto shards = parse_strings(index["weight_map"], origin + ": 'weight_map'");
   if (shards.empty()) throw InputError("{}: 'weight_map' lists no tensors", origin);
   for (const auto& [tensor, shard] : shards) {

@@ -21,6 +21,8 @@ struct SafetensorsHeader {
 
 // Succeeds only if the tensors tile the rest of the file exactly.
 SafetensorsHeader read_safetensors_header(const os::File& file);
+// Wider types go first, which aligns every tensor for readers that map the file.
+std::vector<const TensorToWrite*> in_aligned_order(std::span<const TensorToWrite> tensors);
 // The bytes that precede the data, when the tensors follow in this order.
 std::string safetensors_header_bytes(std::span<const TensorToWrite* const> tensors,
                                      const std::map<std::string, std::string>& metadata);

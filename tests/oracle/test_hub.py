@@ -105,9 +105,11 @@ def test_downloads_the_shards_that_the_index_names(hub, user):
     assert contents(user.resolve()) == needed
 
 
-def test_downloads_an_adapter(hub, user):
-    hub.files = {"adapter_config.json": b"{}", "adapter_model.safetensors": b"lora"}
+@pytest.mark.parametrize("name", ["adapter_model", "adapters", "lora_weights"], ids=["peft", "mlx-lm", "pmetal"])
+def test_downloads_an_adapter(hub, user, name):
+    hub.files = {"adapter_config.json": b"{}", f"{name}.safetensors": b"lora"}
     assert contents(user.resolve()) == hub.files
+    assert contents(user.resolve(HF_HUB_OFFLINE="1")) == hub.files
 
 
 def test_huggingface_hub_uses_our_download(hub, user):

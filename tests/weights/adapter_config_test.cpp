@@ -59,7 +59,7 @@ TEST_F(AdapterConfigs, RefusesWhatWouldChangeTheResult) {
                  format_text("{} = {} is not supported", key, value));
   }
   EXPECT_ERROR(read_text(R"({"num_virtual_tokens":8,"peft_type":"IA3"})"), InputError, R"(peft_type = "IA3")");
-  EXPECT_ERROR(read_text(R"({"lora_parameters":{"rank":8}})"), InputError, "mlx-lm");
+  EXPECT_ERROR(read_text(R"({"lora_parameters":{"rank":8}})"), InputError, "peft_type");
   EXPECT_EQ(read_with(R"("r":2,"use_dora":false,"modules_to_save":[],"a_future_variant":null)").rank, 2);
 }
 

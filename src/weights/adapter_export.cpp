@@ -1,0 +1,105 @@
+#include "weights/adapter_export.h"
+
+#include <algorithm>
+#include <cmath>
+#include <nlohmann/json.hpp>
+#include <vector>
+
+#include "core/error.h"
+#include "core/json.h"
+#include "weights/safetensors_plan.h"
+#include "weights/value_checks.h"
+
+namespace ferrule {
+namespace {
+
+using Module = StoredAdapter::Module;
+
+// mlx-lm has one rank and one scale for all modules. Zeros fill up a lower rank, and B takes any other scale.
+struct MlxShape {
+  int64_t rank = 0;
+  double scale = 0;
+};
+
+MlxShape common_shape(const StoredAdapter& adapter) {
+  MlxShape shape;
+  for (const Module& module : adapter.modules()) {
+    shape.rank = std::max(shape.rank, module.rank);
+    if (std::abs(module.scale) > std::abs(shape.scale)) shape.scale = module.scale;
+  }
+  return shape;
+}
+
+Json mlx_config(const StoredAdapter& adapter, const AdapterConfig& config, MlxShape shape) {
+  // Full names pick exactly these modules, whichever layers they are in.
+  Json keys = Json::array();
+  for (const Module& module : adapter.modules()) keys.push_back(module.name);
+  const Json lora = {{"rank", shape.rank}, {"scale", shape.scale}, {"dropout", config.dropout}, {"keys", keys}};
+  return {{"fine_tune_type", "lora"}, {"model", config.base_model}, {"num_layers", -1}, {"lora_parameters", lora}};
+}
+
+// Turns [rows, cols] into [cols, rows], within a matrix of zeros of the given shape.
+std::vector<float> transposed(const std::vector<float>& values, int64_t cols, const std::vector<int64_t>& shape,
+                              double factor) {
+  std::vector<float> result(static_cast<size_t>(shape[0] * shape[1]));
+  for (int64_t i = 0; i < std::ssize(values); ++i) {
+    result[i % cols * shape[1] + i / cols] = static_cast<float>(values[i] * factor);
+  }
+  return result;
+}
+
+}  // namespace
+
+uint64_t export_adapter(const StoredAdapter& adapter, AdapterFormat format, std::optional<DType> dtype,
+                        const std::string& base_model, const OutputTarget& target) {
+  const bool for_mlx = format == AdapterFormat::Mlx;
+  const DType type = dtype.value_or(DType::F32);
+  const MlxShape common = common_shape(adapter);
+  std::vector<TensorToWrite> tensors;
+  for (const Module& module : adapter.modules()) {
+    if (for_mlx) {
+      tensors.push_back({module.name + ".lora_a", type, {module.inputs, common.rank}});
+      tensors.push_back({module.name + ".lora_b", type, {common.rank, module.outputs}});
+    } else {
+      tensors.push_back({"base_model.model." + module.name + ".lora_A.weight", type, {module.rank, module.inputs}});
+      tensors.push_back({"base_model.model." + module.name + ".lora_B.weight", type, {module.outputs, module.rank}});
+    }
+  }
+  AdapterConfig config = adapter.config();
+  if (!base_model.empty()) config.base_model = base_model;
+  std::vector<PlannedFile> files;
+  const TensorPlaces places =
+      plan_safetensors(for_mlx ? kMlxAdapterFile : kPeftAdapterFile, tensors, for_mlx ? "mlx" : "pt", files);
+  files.push_back({kAdapterConfigFile});
+
+  StagedOutput output(target, files);
+  if (for_mlx) {
+    write_json_file(output.staged_path(1), mlx_config(adapter, config, common));
+  } else {
+    config.write(output.staged_path(1));
+  }
+  const auto write = [&](const TensorToWrite& tensor, const std::vector<float>& values) {
+    if (type == DType::F16) require_float16_range(values, tensor.name);
+    std::vector<std::byte> bytes(values.size() * size_of(type));
+    convert_floats(values.data(), DType::F32, bytes.data(), type, values.size());
+    output.write_at(places.at(tensor.name), bytes);
+  };
+  const TensorToWrite* pair = tensors.data();
+  for (const Module& module : adapter.modules()) {
+    std::vector<float> a(static_cast<size_t>(module.rank * module.inputs));
+    std::vector<float> b(static_cast<size_t>(module.outputs * module.rank));
+    adapter.read_a(module, a.data());
+    adapter.read_b(module, b.data());
+    if (for_mlx) {
+      a = transposed(a, module.inputs, pair[0].shape, 1);
+      b = transposed(b, module.rank, pair[1].shape, common.scale == 0 ? 1 : module.scale / common.scale);
+    }
+    write(pair[0], a);
+    write(pair[1], b);
+    pair += 2;
+  }
+  output.commit();
+  return files[0].size + std::filesystem::file_size(target.folder / kAdapterConfigFile);
+}
+
+}  // namespace ferrule

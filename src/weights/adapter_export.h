@@ -1,0 +1,19 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include "weights/staged_output.h"
+#include "weights/stored_adapter.h"
+
+namespace ferrule {
+
+enum class AdapterFormat : uint8_t { Peft, Mlx };
+
+// Writes the adapter as that tool reads it, in float32 unless `dtype` is given. Returns the bytes written.
+// An empty `base_model` keeps the name that the adapter has for it.
+uint64_t export_adapter(const StoredAdapter& adapter, AdapterFormat format, std::optional<DType> dtype,
+                        const std::string& base_model, const OutputTarget& target);
+
+}  // namespace ferrule
