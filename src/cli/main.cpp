@@ -27,6 +27,8 @@ constexpr std::array kCommands = {
     Command{"eval", eval, true, "Measure loss and perplexity on a data set"},
     Command{"tokenizer", tokenizer, false, "Turn text on stdin into ids, or a chat request into its prompt"},
     Command{"download", download, false, "Fetch a model into the Hugging Face cache"},
+    Command{"convert", convert, false, "Write a model or adapter in another format, type or quantization"},
+    Command{"fuse", fuse, false, "Merge an adapter into its model"},
     Command{"bench", bench, false, "Measure speed beside this machine's limits"},
     Command{"info", info, false, "Show devices, instruction sets, memory and versions"},
 };

@@ -1,0 +1,155 @@
+#include "engine/convert_folder.h"
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+
+#include "core/log.h"
+#include "core/quantize.h"
+#include "engine/convert_settings.h"
+#include "weights/safetensors_plan.h"
+
+namespace ferrule {
+namespace {
+
+// Rounding to the base's own grid would take most weights back to where they were.
+WeightFormat format_that_keeps_update(const ConvertSource& source, const SourceTensor& tensor, DType dtype) {
+  const WeightFormat eight_bits = {Quantization::Affine, dtype, 8, tensor.cols() % 64 == 0 ? 64 : 32};
+  if (!can_hold(eight_bits, tensor.cols())) return {.dtype = dtype};
+  const auto [kept, noise] = try_merge(source, tensor, eight_bits);
+  return kept >= 0.98 && noise < 1 ? eight_bits : WeightFormat{.dtype = dtype};
+}
+
+WeightFormat format_unless_quantizing(const ConvertSource& source, const SourceTensor& tensor,
+                                      const ConvertOptions& options) {
+  if (!tensor.format.quantized()) return {.dtype = options.dtype.value_or(tensor.format.dtype)};
+  const DType dtype = options.dtype.value_or(source.dtype());
+  if (options.format != "mlx" || options.quantize == "none" || !tensor.is_quantized_by_mlx()) return {.dtype = dtype};
+  if (tensor.update != nullptr) return format_that_keeps_update(source, tensor, dtype);
+  WeightFormat format = tensor.format;
+  if (format.has_biases()) format.dtype = options.dtype.value_or(format.dtype);
+  return format;
+}
+
+std::vector<OutputTensor> choose_formats(const ConvertSource& source, const ConvertOptions& options) {
+  const bool quantizes = !options.quantize.empty() && options.quantize != "none";
+  const WeightFormat wanted =
+      quantizes ? parse_weight_format(options.quantize, options.dtype.value_or(source.dtype())) : WeightFormat{};
+  std::vector<OutputTensor> tensors;
+  size_t quantized = 0;
+  size_t requantized = 0;
+  size_t too_narrow = 0;
+  for (const SourceTensor& tensor : source.tensors()) {
+    const bool asked = quantizes && tensor.is_matrix();
+    if (asked && can_hold(wanted, tensor.cols())) {
+      tensors.push_back({&tensor, wanted});
+      ++quantized;
+      requantized += tensor.format.quantized() && name_of(tensor.format) != name_of(wanted) ? 1 : 0;
+    } else {
+      tensors.push_back({&tensor, format_unless_quantizing(source, tensor, options)});
+      too_narrow += asked ? 1 : 0;
+    }
+  }
+  if (quantizes && quantized == 0) {
+    throw InputError("{} quantizes groups of {} weights, and no matrix of this model has rows of such groups",
+                     options.quantize, wanted.group);
+  }
+  if (too_narrow > 0) {
+    notice("{} matrices stay as they are, since groups of {} do not divide their rows", too_narrow, wanted.group);
+  }
+  if (requantized > 0) notice("{} matrices are quantized already, and quantizing them again adds error", requantized);
+  return tensors;
+}
+
+std::vector<TensorToWrite> planes_of(const OutputTensor& output) {
+  const SourceTensor& tensor = *output.source;
+  const auto& format = std::get<WeightFormat>(output.encoding);
+  if (!format.quantized()) return {{tensor.name, format.dtype, tensor.shape}};
+  const std::vector<int64_t> groups = {tensor.rows(), tensor.cols() / format.group};
+  std::vector<TensorToWrite> planes = {{tensor.name, DType::U32, {tensor.rows(), tensor.cols() * format.bits / 32}},
+                                       {tensor.module() + ".scales", format.dtype, groups}};
+  if (format.has_biases()) planes.push_back({tensor.module() + ".biases", format.dtype, groups});
+  return planes;
+}
+
+// The commonest format, and the modules that have another. A module without scales is not quantized.
+void describe_quantization(const std::vector<OutputTensor>& tensors, Json& config) {
+  const auto settings_of = [](const OutputTensor& tensor) {
+    const auto& format = std::get<WeightFormat>(tensor.encoding);
+    return Json{{"group_size", format.group}, {"bits", format.bits}, {"mode", name_of(format.mode)}};
+  };
+  std::map<std::string, std::vector<const OutputTensor*>> by_format;
+  for (const OutputTensor& tensor : tensors) {
+    if (std::get<WeightFormat>(tensor.encoding).quantized()) by_format[name_of(tensor.encoding)].push_back(&tensor);
+  }
+  if (by_format.empty()) return;
+  const auto commonest = std::ranges::max_element(by_format, {}, [](const auto& entry) { return entry.second.size(); });
+  Json quantization = settings_of(*commonest->second.front());
+  by_format.erase(commonest);
+  for (const auto& [name, others] : by_format) {
+    for (const OutputTensor* tensor : others) quantization[tensor->source->module()] = settings_of(*tensor);
+  }
+  config["quantization"] = quantization;
+  config["quantization_config"] = quantization;
+}
+
+void refuse_what_mlx_ignores(const ExplicitSettings& settings) {
+  if (settings.rope_type != "yarn") return;
+  const Config& yarn = settings.rope_scaling;
+  constexpr std::string_view kReason = "which mlx-lm would ignore or read otherwise; use --format hf";
+  if (yarn.has("attention_factor")) yarn.refuse("attention_factor", kReason);
+  if (!yarn.flag("truncate", true)) yarn.refuse("truncate", kReason);
+  const double upper = yarn.number("mscale", 1);
+  const double lower = yarn.number("mscale_all_dim", 0);
+  const bool both_count = yarn.has("mscale") && upper != 0 && lower != 0;
+  if (!both_count && (upper != 1 || lower != 0)) yarn.refuse(upper != 1 ? "mscale" : "mscale_all_dim", kReason);
+}
+
+// For most families mlx-lm passes over rope_parameters without a word, and it ties the head by default.
+void spell_out_for_mlx(const Config& source, Json& config) {
+  const ExplicitSettings settings(source);
+  refuse_unusual_qwen(source, settings, "mlx-lm");
+  refuse_what_mlx_ignores(settings);
+  if (settings.window > 0) {
+    notice("mlx-lm ignores this model's sliding window, so its results will differ after {} tokens", settings.window);
+  }
+  config["num_key_value_heads"] = settings.kv_heads;
+  config["head_dim"] = settings.head_dim;
+  config["rms_norm_eps"] = settings.norm_eps;
+  config["max_position_embeddings"] = source.size("max_position_embeddings", 2048);
+  config["tie_word_embeddings"] = source.flag("tie_word_embeddings", false);
+  config["rope_theta"] = settings.rope_theta;
+  config.erase("rope_parameters");
+  config.erase("rope_scaling");
+  if (settings.rope_type == "default") return;
+  Json scaling = {{"rope_type", settings.rope_type}, {"factor", settings.rope_factor}};
+  if (settings.rope_type != "linear") scaling["original_max_position_embeddings"] = settings.original_context;
+  for (const auto& [key, value] : settings.rope_scaling.json().items()) {
+    if (!value.is_null() && !scaling.contains(key) && key != "type" && key != "rope_theta") scaling[key] = value;
+  }
+  config["rope_scaling"] = scaling;
+}
+
+}  // namespace
+
+ConversionPlan plan_folder(const ConvertSource& source, const ConvertOptions& options) {
+  const bool for_mlx = options.format == "mlx";
+  Json config = source.config().json();
+  config.erase("quantization");
+  config.erase("quantization_config");
+  // Transformers 4 knows only the first name.
+  for (const char* key : {"torch_dtype", "dtype"}) config[key] = name_of(options.dtype.value_or(source.dtype()));
+  if (for_mlx) spell_out_for_mlx(source.config(), config);
+
+  ConversionPlan plan{companion_files(source.folder()), choose_formats(source, options)};
+  describe_quantization(plan.tensors, config);
+  std::vector<TensorToWrite> planes;
+  for (const OutputTensor& tensor : plan.tensors) std::ranges::move(planes_of(tensor), std::back_inserter(planes));
+  const TensorPlaces places = plan_model_shards(planes, for_mlx ? "mlx" : "pt", options.shard_bytes, plan.files);
+  for (OutputTensor& tensor : plan.tensors) {
+    for (const TensorToWrite& plane : planes_of(tensor)) tensor.planes.push_back(places.at(plane.name));
+  }
+  plan.files.push_back(PlannedFile::whole("config.json", json_text(config, 2) + '\n'));
+  return plan;
+}
+
+}  // namespace ferrule

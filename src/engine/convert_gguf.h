@@ -1,0 +1,12 @@
+#pragma once
+
+#include <string>
+
+#include "engine/convert_stream.h"
+
+namespace ferrule {
+
+// One file as llama.cpp reads it. Throws InputError for a setting that llama.cpp would not honour.
+ConversionPlan plan_gguf(const ConvertSource& source, const ConvertOptions& options, const std::string& file_name);
+
+}  // namespace ferrule

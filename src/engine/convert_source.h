@@ -1,0 +1,69 @@
+#pragma once
+
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "models/config.h"
+#include "models/parameters.h"
+#include "weights/stored_adapter.h"
+#include "weights/stored_matrix.h"
+
+namespace ferrule {
+
+struct SourceTensor {
+  std::string name;
+  std::vector<int64_t> shape;
+  Parameter::Role role = Parameter::Role::Matrix;
+  WeightFormat format;
+  std::optional<StoredMatrix> stored;  // else its values are random
+  const StoredAdapter::Module* update = nullptr;
+
+  bool is_matrix() const { return shape.size() == 2; }
+  bool is_quantized_by_mlx() const { return format.quantized() && format.mode != Quantization::BlockFp8; }
+  int64_t rows() const { return is_matrix() ? shape[0] : 1; }
+  int64_t cols() const { return shape.back(); }
+  int64_t count() const { return rows() * cols(); }
+  std::string module() const { return name.substr(0, name.rfind('.')); }
+};
+
+// The tensors of a model that is being converted. None of their values is held in memory.
+class ConvertSource {
+ public:
+  // Without `weights` the values are made from the seed. Throws InputError for a model that Ferrule could not load.
+  ConvertSource(std::filesystem::path folder, std::optional<TensorFiles> weights, uint64_t seed);
+  ConvertSource(const ConvertSource&) = delete;
+  ConvertSource& operator=(const ConvertSource&) = delete;
+
+  // Marks the tensors that the adapter changes. It must outlive this.
+  void merge(const StoredAdapter& adapter);
+
+  const std::filesystem::path& folder() const { return folder_; }
+  const Config& config() const { return config_; }
+  // The checkpoint's float type.
+  DType dtype() const { return dtype_; }
+  const std::vector<SourceTensor>& tensors() const { return tensors_; }
+  const StoredAdapter* adapter() const { return adapter_; }
+
+  // Rows without any update, in the target's format. Several threads may read at once.
+  void read(const SourceTensor& tensor, int64_t first_row, const WeightMatrix& target) const;
+
+ private:
+  void list_tensors();
+  void untie_if_head_differs();
+  void report_unused() const;
+
+  std::filesystem::path folder_;
+  Config config_;
+  std::optional<TensorFiles> weights_;
+  uint64_t seed_;
+  DType dtype_ = DType::BF16;
+  std::vector<SourceTensor> tensors_;
+  const StoredAdapter* adapter_ = nullptr;
+};
+
+// A view of float32 rows in host memory.
+WeightMatrix float_rows(std::vector<float>& values, int64_t cols);
+
+}  // namespace ferrule

@@ -1,0 +1,208 @@
+#include "engine/convert_stream.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <cstring>
+
+#include "core/error.h"
+#include "core/parallel.h"
+#include "core/quantize.h"
+#include "weights/value_checks.h"
+
+namespace ferrule {
+namespace {
+
+constexpr int64_t kPieceValues = int64_t{1} << 17;  // stays in a core's cache
+
+using Planes = std::vector<std::vector<std::byte>>;
+
+WeightMatrix allocate(Planes& planes, const WeightFormat& format, int64_t rows, int64_t cols) {
+  return lay_out(format, rows, cols, [&](DType dtype, int64_t height, int64_t width) {
+    return Tensor{planes.emplace_back(height * width * size_of(dtype)).data(), dtype, height, width, width};
+  });
+}
+
+// An adapter's change to one matrix: scale * B A.
+class Update {
+ public:
+  Update(const StoredAdapter& adapter, const StoredAdapter::Module& module)
+      : rank_(module.rank), cols_(module.inputs), b_(static_cast<size_t>(module.outputs * rank_)) {
+    std::vector<float> a(static_cast<size_t>(rank_ * cols_));
+    adapter.read_a(module, a.data());
+    adapter.read_b(module, b_.data());
+    for (float& value : b_) value = static_cast<float>(value * module.scale);
+    require_finite(a, module.a->name);
+    require_finite(b_, module.b->name);
+    panels_.resize(static_cast<size_t>(ceil_div(cols_, kPanel) * rank_));
+    for (int64_t i = 0; i < std::ssize(a); ++i)
+      panels_[i % cols_ / kPanel * rank_ + i / cols_][i % cols_ % kPanel] = a[i];
+  }
+
+  std::vector<float> rows(int64_t first, int64_t count) const {
+    std::vector<float> change(static_cast<size_t>(count * cols_));
+    for (int64_t col = 0; col < cols_; col += kPanel) {
+      const Panel* a = &panels_[col / kPanel * rank_];
+      for (int64_t row = 0; row < count; ++row) {
+        const float* b = &b_[(first + row) * rank_];
+        Panel sums{};
+        for (int64_t k = 0; k < rank_; ++k) {
+#pragma GCC unroll 32
+          for (int64_t i = 0; i < kPanel; ++i) sums[i] += b[k] * a[k][i];
+        }
+        std::copy_n(sums.begin(), std::min(kPanel, cols_ - col), &change[row * cols_ + col]);
+      }
+    }
+    return change;
+  }
+
+ private:
+  // A is kept in strips of columns whose sums fit in registers.
+  static constexpr int64_t kPanel = 32;
+  using Panel = std::array<float, kPanel>;
+
+  int64_t rank_;
+  int64_t cols_;
+  std::vector<float> b_;
+  std::vector<Panel> panels_;
+};
+
+// The sums behind a MergeQuality.
+struct MergeSums {
+  double intended = 0;
+  double achieved = 0;
+  double error = 0;
+
+  void add(const MergeSums& other) {
+    intended += other.intended;
+    achieved += other.achieved;
+    error += other.error;
+  }
+  MergeQuality quality() const {
+    return intended > 0 ? MergeQuality{achieved / intended, std::sqrt(error / intended)} : MergeQuality{};
+  }
+};
+
+// `decoded` gets what a reader of the planes will see, if it is not null. It may be `values`.
+Planes encode(const std::vector<float>& values, const SourceTensor& tensor, const Encoding& encoding,
+              std::vector<float>* decoded) {
+  Planes planes;
+  if (const auto* type = std::get_if<gguf::Type>(&encoding)) {
+    require_float16_range(values, tensor.name);
+    std::byte* blocks = planes.emplace_back(gguf::bytes_of(*type, std::ssize(values))).data();
+    gguf::quantize(values, *type, blocks);
+    if (decoded != nullptr) gguf::dequantize(blocks, *type, *decoded);
+    return planes;
+  }
+  const auto& format = std::get<WeightFormat>(encoding);
+  (format.dtype == DType::F16 ? require_float16_range : require_finite)(values, tensor.name);
+  const WeightMatrix matrix = allocate(planes, format, std::ssize(values) / tensor.cols(), tensor.cols());
+  encode_rows(values.data(), matrix);
+  if (decoded != nullptr) decode_rows(matrix, decoded->data());
+  return planes;
+}
+
+// Quantizing again would move the codes, so they are copied, and only scales and biases change their type.
+Planes copy_codes(const ConvertSource& source, const SourceTensor& tensor, DType dtype, int64_t first, int64_t rows) {
+  Planes planes;
+  source.read(tensor, first, allocate(planes, tensor.format, rows, tensor.cols()));
+  for (size_t plane = 1; dtype != tensor.format.dtype && plane < planes.size(); ++plane) {
+    std::vector<float> values(planes[plane].size() / size_of(tensor.format.dtype));
+    convert_floats(planes[plane].data(), tensor.format.dtype, values.data(), DType::F32, values.size());
+    if (dtype == DType::F16) require_float16_range(values, tensor.name);
+    planes[plane].resize(values.size() * size_of(dtype));
+    convert_floats(values.data(), DType::F32, planes[plane].data(), dtype, values.size());
+  }
+  return planes;
+}
+
+Planes make_piece(const ConvertSource& source, const SourceTensor& tensor, const Encoding& encoding,
+                  const Update* update, int64_t first, int64_t rows, MergeSums& sums) {
+  const auto* format = std::get_if<WeightFormat>(&encoding);
+  if (update == nullptr && format != nullptr && name_of(*format) == name_of(tensor.format)) {
+    return copy_codes(source, tensor, format->dtype, first, rows);
+  }
+  std::vector<float> base(static_cast<size_t>(rows * tensor.cols()));
+  source.read(tensor, first, float_rows(base, tensor.cols()));
+  if (update == nullptr) return encode(base, tensor, encoding, nullptr);
+
+  const std::vector<float> change = update->rows(first, rows);
+  std::vector<float> merged(base.size());
+  std::ranges::transform(base, change, merged.begin(), std::plus());
+  Planes planes = encode(merged, tensor, encoding, &merged);
+  MergeSums piece;
+  for (size_t i = 0; i < base.size(); ++i) {
+    const double intended = change[i];
+    const double achieved = double{merged[i]} - base[i];
+    piece.add({intended * intended, achieved * intended, (achieved - intended) * (achieved - intended)});
+  }
+  sums = piece;
+  return planes;
+}
+
+// Of `units` equal parts, which are the rows of a matrix or the elements of a vector.
+std::vector<std::byte> interleave_heads(const std::vector<std::byte>& bytes, int64_t units, int64_t head) {
+  const int64_t size = std::ssize(bytes) / units;
+  std::vector<std::byte> result(bytes.size());
+  for (int64_t unit = 0; unit < units; ++unit) {
+    const int64_t place = unit % head;
+    std::memcpy(&result[unit * size], &bytes[(unit - place + place / 2 + place % 2 * (head / 2)) * size], size);
+  }
+  return result;
+}
+
+MergeSums write_tensor(const ConvertSource& source, const OutputTensor& output, const StagedOutput& files,
+                       int threads) {
+  const SourceTensor& tensor = *output.source;
+  std::optional<Update> update;
+  if (tensor.update != nullptr) update.emplace(*source.adapter(), *tensor.update);
+  const int64_t head = output.interleaved_head;
+  const int64_t step = round_up(ceil_div(kPieceValues, tensor.cols()), std::max<int64_t>(head, 1));
+
+  std::vector<MergeSums> sums(static_cast<size_t>(ceil_div(tensor.rows(), step)));
+  parallel_tasks(sums.size(), threads, [&](size_t piece) {
+    if (os::stop_requested()) throw Interrupted("stopped while converting; nothing was written");
+    const int64_t first = static_cast<int64_t>(piece) * step;
+    const int64_t rows = std::min(step, tensor.rows() - first);
+    Planes planes = make_piece(source, tensor, output.encoding, update ? &*update : nullptr, first, rows, sums[piece]);
+    if (head > 0) planes[0] = interleave_heads(planes[0], tensor.is_matrix() ? rows : tensor.cols(), head);
+    for (size_t plane = 0; plane < planes.size(); ++plane) {
+      const auto [file, offset] = output.planes.at(plane);
+      files.write_at({file, offset + first * (planes[plane].size() / rows)}, planes[plane]);
+    }
+  });
+  MergeSums total;
+  for (const MergeSums& piece : sums) total.add(piece);
+  return total;
+}
+
+}  // namespace
+
+std::string name_of(const Encoding& encoding) {
+  if (const auto* format = std::get_if<WeightFormat>(&encoding)) return name_of(*format);
+  return std::get<gguf::Type>(encoding) == gguf::Type::Q8_0 ? "q8_0" : "q4_0";
+}
+
+MergeQuality write_tensors(const ConvertSource& source, std::span<const OutputTensor> tensors,
+                           const StagedOutput& output, int threads, const ConvertProgress& progress) {
+  uint64_t total = 0;
+  for (const OutputTensor& tensor : tensors) total += static_cast<uint64_t>(tensor.source->count());
+  uint64_t done = 0;
+  MergeSums sums;
+  for (const OutputTensor& tensor : tensors) {
+    sums.add(write_tensor(source, tensor, output, threads));
+    done += static_cast<uint64_t>(tensor.source->count());
+    if (progress) progress(done, total);
+  }
+  return sums.quality();
+}
+
+MergeQuality try_merge(const ConvertSource& source, const SourceTensor& tensor, const Encoding& encoding) {
+  const Update update(*source.adapter(), *tensor.update);
+  const int64_t rows = std::min(tensor.rows(), ceil_div(kPieceValues, tensor.cols()));
+  MergeSums sums;
+  make_piece(source, tensor, encoding, &update, 0, rows, sums);
+  return sums.quality();
+}
+
+}  // namespace ferrule
