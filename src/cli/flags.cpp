@@ -90,7 +90,8 @@ void Flags::choice(const std::string& names, const std::vector<std::string>& cho
                    Setter setter) {
   const std::string listed = CLI::detail::join(choices, ", ");
   option(names, "NAME", help.empty() ? "" : help + ": " + listed,
-         [choices, listed, setter = std::move(setter)](const std::string& value) {
+         [choices, listed, setter = std::move(setter)](const std::string& typed) {
+           const std::string value = CLI::detail::to_lower(typed);
            if (std::ranges::count(choices, value) == 0) throw InputError("it must be one of {}", listed);
            setter(value);
          });

@@ -3,6 +3,7 @@
 #include <iostream>
 #include <nlohmann/json.hpp>
 #include <random>
+#include <regex>
 
 #include "cli/console.h"
 #include "cli/shared_flags.h"
@@ -104,10 +105,10 @@ void converse(InferJob& job, bool json) {
   if (json) print_json({{"turns", turns}});
 }
 
-// An editor's byte order mark is no part of the prompt.
+// An editor's byte order mark and its kind of line ends are no part of the prompt.
 std::string read_prompt(const std::string& path) {
   constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
-  const std::string text = read_file(path == "-" ? "/dev/stdin" : path);
+  const std::string text = std::regex_replace(read_file(path == "-" ? "/dev/stdin" : path), std::regex("\r\n?"), "\n");
   return text.starts_with(kByteOrderMark) ? text.substr(kByteOrderMark.size()) : text;
 }
 

@@ -102,4 +102,12 @@ int run(std::span<const std::string> arguments) {
 }  // namespace
 }  // namespace ferrule::cli
 
-int main(int count, char** values) { return ferrule::cli::run(std::vector<std::string>(values + 1, values + count)); }
+int main(int count, char** values) {
+  try {
+    return ferrule::cli::run(std::vector<std::string>(values + 1, values + count));
+  } catch (...) {
+    // Even reporting a failure can fail, for lack of memory.
+    std::fputs("ferrule: failed, and could not say why\n", stderr);
+    return 1;
+  }
+}

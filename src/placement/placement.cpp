@@ -11,9 +11,12 @@ namespace {
 
 using Role = Parameter::Role;
 
-// Offloaded weights pass through a slot of at most this size. A CPU's stays near its last-level cache.
+// Offloaded weights pass through a slot of this size; a CPU's stays near its last-level cache.
 constexpr size_t kCpuSlotBytes = size_t{8} << 20;
 constexpr size_t kGpuSlotBytes = size_t{32} << 20;
+
+// A huge matrix gets a larger slot instead, so that planning stays quick whatever a config says.
+constexpr int64_t kMostParts = 64;
 
 bool is_frozen_matrix(const Parameter& parameter) {
   return !parameter.trained && (parameter.role == Role::Matrix || parameter.role == Role::Embedding);
@@ -122,8 +125,8 @@ void Placement::place_run(Parameter& parameter, Run& run, int64_t first_row) {
   Device& device = workspace.device();
   const size_t slot_bytes = device.info().host_memory ? kCpuSlotBytes : kGpuSlotBytes;
   // Multiples of 64 rows keep the columns that a part reads and writes aligned.
-  const auto step =
-      std::max<int64_t>(64, static_cast<int64_t>(slot_bytes / row_bytes(format, parameter.width)) / 64 * 64);
+  const auto fitting = static_cast<int64_t>(slot_bytes / row_bytes(format, parameter.width)) / 64 * 64;
+  const int64_t step = std::max(fitting, round_up<int64_t>(ceil_div(run.rows, kMostParts), 64));
   for (int64_t first = 0; first < run.rows; first += step) {
     const auto fetch = [this, &run, &device, first](int64_t row, const WeightMatrix& slot) {
       if (run.home) {

@@ -107,6 +107,11 @@ def test_a_prompt_stays_as_typed(infer, prompt):
     assert infer(prompt=prompt, max_tokens=1)["prompt_ids"] == make_tokenizer().encode(prompt)
 
 
+def test_a_prompt_file_from_windows_reads_like_any_other(infer, tmp_path):
+    (tmp_path / "prompt.txt").write_bytes("\ufeff1 plus\r\n2?\r\n".encode())
+    assert infer(prompt_file=tmp_path / "prompt.txt")["prompt_ids"] == make_tokenizer().encode("1 plus\n2?\n")
+
+
 def test_streamed_text_equals_the_decoded_tokens(infer, tiny):
     flags = {"prompt": "What is", "seed": 3, "max_tokens": 60, "ignore_eos": True}
     answer = infer(**flags)

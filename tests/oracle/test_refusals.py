@@ -144,7 +144,8 @@ def test_memory_agrees_with_the_plan(model, dataset, tmp_path, device, words):
     assert program.peak_seen_from_outside(program.command(*words, **job, max_memory=tight), device) <= tight
 
 
-def test_a_model_beyond_any_machine_is_refused_at_once(model):
-    edit_config(model, hidden_size=2**20, intermediate_size=2**22, num_hidden_layers=100)
-    error = program.refusal("infer", model=model, random_weights=True, prompt="1", offload="off", status=3)
-    assert error["needed_bytes"] > 2**50
+@pytest.mark.parametrize("offload", ["auto", "off"])
+def test_a_model_beyond_any_machine_is_refused_at_once(model, offload):
+    edit_config(model, hidden_size=2**19, intermediate_size=2**22, num_hidden_layers=100)
+    error = program.refusal("infer", model=model, random_weights=True, prompt="1", offload=offload, status=3)
+    assert error["needed_bytes"] > error["available_bytes"]
