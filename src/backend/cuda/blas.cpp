@@ -38,7 +38,8 @@ cublasLtMatrixLayout_t make_layout(const Tensor& tensor) {
 
 template <class Value>
 void set(cublasLtMatmulDesc_t operation, cublasLtMatmulDescAttributes_t attribute, Value value) {
-  check_blas(cublasLtMatmulDescSetAttribute(operation, attribute, &value, sizeof(value)), "describing a product");
+  check_blas(cublasLtMatmulDescSetAttribute(operation, attribute, static_cast<const void*>(&value), sizeof(value)),
+             "describing a product");
 }
 
 template <class Value>

@@ -184,38 +184,26 @@ namespace gradient {
 
 constexpr int kTokens = 128;
 constexpr int kFeatures = 64;
-constexpr int kRanks = 3 * kFragment;
 constexpr int kThreads = kFeatures / kFragment * kWarp;
-constexpr int kStages = 3;
+constexpr int kStages = 4;
 
 template <class T>
 struct Stage {
   Tile<T, kTokens, kFeatures> wide;
-  Tile<T, kTokens, kRanks> thin;
+  Tile<T, kTokens, kFragment> thin;
 };
-
-// Atomic, since two products of a launch may share an adapter.
-__device__ void add_pair(float* target, float first, float second) {
-#if __CUDA_ARCH__ >= 900
-  atomicAdd(reinterpret_cast<float2*>(target), make_float2(first, second));
-#else
-  atomicAdd(target, first);
-  atomicAdd(target + 1, second);
-#endif
-}
 
 template <class T>
 __global__ void __launch_bounds__(kThreads) lora_gradient_kernel(const __grid_constant__ Jobs jobs, bool waits) {
   auto& stages = shared_as<Stage<T>[kStages]>();
   const Job& job = jobs.of_this_block();
   const int block = blockIdx.x - job.first_block;
-  const int rank_tiles = tiles_in(job.thin.cols, kRanks);
-  const int rank = block % rank_tiles * kRanks;
-  const int ranks = job.thin.cols - rank;
+  const int rank_tiles = tiles_in(job.thin.cols, kFragment);
+  const int rank = block % rank_tiles * kFragment;
   const int feature = block / rank_tiles * kFeatures;
   release_successor();
   if (waits) wait_for_predecessor();
-  Sums sums[kRanks / kFragment];
+  Sums sums;
   pipeline<kStages>(
       tiles_in(job.wide.rows, kTokens),
       [&](int step, int stage) {
@@ -223,32 +211,26 @@ __global__ void __launch_bounds__(kThreads) lora_gradient_kernel(const __grid_co
         const int rows = job.wide.rows - token;
         stages[stage].wide.template fetch<kThreads>(at<T>(job.wide, token, feature), job.wide.stride, rows,
                                                     job.wide.cols - feature);
-        stages[stage].thin.template fetch<kThreads>(at<T>(job.thin, token, rank), job.thin.stride, rows, ranks);
+        stages[stage].thin.template fetch<kThreads>(at<T>(job.thin, token, rank), job.thin.stride, rows,
+                                                    job.thin.cols - rank);
       },
       [&](int, int stage) {
 #pragma unroll
         for (int token = 0; token < kTokens; token += kFragment) {
-          const Left left = stages[stage].wide.left_transposed(token, warp_index() * kFragment);
-#pragma unroll
-          for (int n = 0; n < kRanks / kFragment; ++n) {
-            if (n * kFragment < ranks) {
-              multiply_add<T>(sums[n], left, stages[stage].thin.right_transposed(token, n * kFragment));
-            }
-          }
+          multiply_add<T>(sums, stages[stage].wide.left_transposed(token, warp_index() * kFragment),
+                          stages[stage].thin.right_transposed(token, 0));
         }
       });
 #pragma unroll
-  for (int n = 0; n < kRanks / kFragment; ++n) {
-    for (int i = 0; i < Sums::kCount; i += 2) {
-      const int own_feature = feature + warp_index() * kFragment + Sums::row(i);
-      const int own_rank = rank + n * kFragment + Sums::col(i);
-      if (own_feature >= job.wide.cols || own_rank >= job.thin.cols) continue;
-      if (job.rank_major) {
-        atomicAdd(at<float>(job.matrix, own_rank, own_feature), job.scale * sums[n][i]);
-        atomicAdd(at<float>(job.matrix, own_rank + 1, own_feature), job.scale * sums[n][i + 1]);
-      } else {
-        add_pair(at<float>(job.matrix, own_feature, own_rank), job.scale * sums[n][i], job.scale * sums[n][i + 1]);
-      }
+  for (int i = 0; i < Sums::kCount; i += 2) {
+    const int own_feature = feature + warp_index() * kFragment + Sums::row(i);
+    const int own_rank = rank + Sums::col(i);
+    if (own_feature >= job.wide.cols || own_rank >= job.thin.cols) continue;
+    // Atomic, since two products of a launch may share an adapter.
+    for (int next = 0; next < 2; ++next) {
+      atomicAdd(job.rank_major ? at<float>(job.matrix, own_rank + next, own_feature)
+                               : at<float>(job.matrix, own_feature, own_rank + next),
+                job.scale * sums[i + next]);
     }
   }
   // The others leave at once, to make room.
@@ -258,7 +240,7 @@ __global__ void __launch_bounds__(kThreads) lora_gradient_kernel(const __grid_co
 void run(Context& context, ThinProducts list, bool waits) {
   Jobs jobs;
   for (const ThinProduct& job : list)
-    jobs.add(job, tiles_in(job.wide.cols, kFeatures) * tiles_in(job.thin.cols, kRanks));
+    jobs.add(job, tiles_in(job.wide.cols, kFeatures) * tiles_in(job.thin.cols, kFragment));
   with_half(list[0].wide.dtype, [&]<class T>(T) {
     launch(context, lora_gradient_kernel<T>, {blocks(jobs.blocks), kThreads, kStages * sizeof(Stage<T>)}, jobs, waits);
   });
