@@ -1,6 +1,5 @@
 #include "engine/convert.h"
 
-#include <algorithm>
 #include <nlohmann/json.hpp>
 #include <utility>
 
@@ -39,7 +38,7 @@ void add_flags(Flags& flags, ConvertOptions& options, const std::vector<std::str
 }
 
 void report(const ConvertResult& result, bool json) {
-  const double lost = result.merge ? std::clamp(1 - result.merge->kept, 0.0, 1.0) : 0;
+  const double lost = result.merge ? result.merge->lost : 0;
   if (lost > 0.05) {
     notice(
         "Rounding lost {:.0f}% of the fine-tune's update. To keep it, choose a finer --quantize or --dtype, or go "

@@ -32,7 +32,7 @@ struct ConvertOptions {
 
 // What rounding to the output's format did to an adapter's update D. R is the change that the weights really got.
 struct MergeQuality {
-  double kept = 1;   // <R, D> / <D, D>
+  double lost = 0;   // how far <R, D> / <D, D> may be from 1; at most 1
   double noise = 0;  // |R - D| / |D|
 };
 

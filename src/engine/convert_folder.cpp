@@ -15,8 +15,8 @@ namespace {
 WeightFormat format_that_keeps_update(const ConvertSource& source, const SourceTensor& tensor, DType dtype) {
   const WeightFormat eight_bits = {Quantization::Affine, dtype, 8, tensor.cols() % 64 == 0 ? 64 : 32};
   if (!can_hold(eight_bits, tensor.cols())) return {.dtype = dtype};
-  const auto [kept, noise] = try_merge(source, tensor, eight_bits);
-  return kept >= 0.98 && noise < 1 ? eight_bits : WeightFormat{.dtype = dtype};
+  const auto [lost, noise] = try_merge(source, tensor, eight_bits);
+  return lost <= 0.02 && noise < 1 ? eight_bits : WeightFormat{.dtype = dtype};
 }
 
 WeightFormat format_unless_quantizing(const ConvertSource& source, const SourceTensor& tensor,

@@ -72,14 +72,20 @@ struct MergeSums {
   double intended = 0;
   double achieved = 0;
   double error = 0;
+  double count = 0;
 
   void add(const MergeSums& other) {
     intended += other.intended;
     achieved += other.achieved;
     error += other.error;
+    count += other.count;
   }
   MergeQuality quality() const {
-    return intended > 0 ? MergeQuality{achieved / intended, std::sqrt(error / intended)} : MergeQuality{};
+    if (intended == 0) return {};
+    // Overshooting is as wrong as falling short; it happens where a tiny update breaks ties. And noise can resemble
+    // an update by chance, so three standard errors count as lost.
+    const double noise = std::sqrt(error / intended);
+    return {std::min(1.0, std::abs(1 - achieved / intended) + 3 * noise / std::sqrt(count)), noise};
   }
 };
 
@@ -134,7 +140,7 @@ Planes make_piece(const ConvertSource& source, const SourceTensor& tensor, const
   for (size_t i = 0; i < base.size(); ++i) {
     const double intended = change[i];
     const double achieved = double{merged[i]} - base[i];
-    piece.add({intended * intended, achieved * intended, (achieved - intended) * (achieved - intended)});
+    piece.add({intended * intended, achieved * intended, (achieved - intended) * (achieved - intended), 1});
   }
   sums = piece;
   return planes;

@@ -88,10 +88,11 @@ Tokens list_tokens(const TokenizerFiles& files, int64_t rows) {
   return tokens;
 }
 
-// llama.cpp aborts on a token that is listed twice.
+// llama.cpp aborts on a token that is listed twice, and one with a NUL would be cut there and may become such a twin.
 void name_spare_rows(Tokens& tokens) {
   std::unordered_set<std::string_view> seen;
   for (size_t id = 0; id < tokens.texts.size(); ++id) {
+    if (tokens.texts[id].find('\0') != std::string::npos) tokens.texts[id].clear();
     if (!tokens.texts[id].empty() && !seen.insert(tokens.texts[id]).second) {
       throw InputError("the token '{}' has two ids, which GGUF does not allow", tokens.texts[id]);
     }

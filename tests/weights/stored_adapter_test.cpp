@@ -1,7 +1,9 @@
 #include "weights/stored_adapter.h"
 
 #include <gtest/gtest.h>
-#include <rapidcheck/gtest.h>
+#include <rapidcheck.h>
+
+#include <cmath>
 
 #include "core/error.h"
 #include "core/files.h"
@@ -109,29 +111,45 @@ TEST_F(StoredAdapters, MustFitTheModel) {
                "lacks the tensors of model.layers.4");
 }
 
-RC_GTEST_PROP(StoredAdapterProperties, AnExportKeepsEveryUpdate, ()) {
-  const testing::ScratchFolder folder;
-  AdapterConfig config{.rslora = *rc::gen::arbitrary<bool>()};
-  std::vector<TensorToWrite> tensors;
-  for (int layer = *rc::gen::inRange(0, 3); layer >= 0; --layer) {
-    const std::string module = format_text("model.layers.{}.mlp.{}_proj", layer, *rc::gen::element("up", "down"));
-    config.rank_pattern.emplace_back(module, *rc::gen::inRange(1, 6));
-    config.alpha_pattern.emplace_back(module, *rc::gen::inRange(-2, 40));
-    std::ranges::move(peft_pair(module, config.rank_pattern.back().second), std::back_inserter(tensors));
-  }
-  config.write(folder / kAdapterConfigFile);
-  write_safetensors(folder / kPeftAdapterFile, tensors, {});
-  const auto original = StoredAdapter::open(folder.path());
+TEST_F(StoredAdapters, KeepEveryUpdateOnTheWayToMlxAndBack) {
+  std::vector<TensorToWrite> tensors = peft_pair(kUp, 2);
+  std::ranges::move(peft_pair("model.layers.0.mlp.down_proj", 5), std::back_inserter(tensors));
+  const auto original = open(R"({"peft_type":"LORA","r":2,"lora_alpha":3,"use_rslora":true,
+                                 "rank_pattern":{"down_proj":5},"alpha_pattern":{"down_proj":-40}})",
+                             kPeftAdapterFile, tensors);
   export_adapter(original, AdapterFormat::Mlx, {}, "", {folder / "mlx"});
   export_adapter(StoredAdapter::open(folder / "mlx"), AdapterFormat::Peft, {}, "", {folder / "peft"});
 
   const auto returned = StoredAdapter::open(folder / "peft");
-  RC_ASSERT(returned.modules().size() == original.modules().size());
+  EXPECT_THAT(returned.config().target_modules, ElementsAre("model.layers.0.mlp.down_proj", kUp));
   for (const StoredAdapter::Module& module : original.modules()) {
     const auto expected = update_of(original, module);
     const auto got = update_of(returned, *returned.find(module.name));
-    for (size_t i = 0; i < got.size(); ++i) RC_ASSERT(std::abs(got[i] - expected[i]) <= 1e-6 * std::abs(expected[i]));
+    for (size_t i = 0; i < got.size(); ++i) EXPECT_NEAR(got[i], expected[i], 1e-6 * std::abs(expected[i]));
   }
+}
+
+TEST_F(StoredAdapters, AnyValueInAConfigIsReadOrRefused) {
+  open(kMlx, kMlxAdapterFile, {matrix(kUp + ".lora_a", 3, 2), matrix(kUp + ".lora_b", 2, 4)});
+  open(kPmetal, kPmetalAdapterFile, {matrix(kUp + ".lora_a", 2, 3), matrix(kUp + ".lora_b", 4, 2)});
+  const auto mostly = [](const char* usual) -> std::string {
+    return *rc::gen::inRange(0, 4) > 0 ? usual
+                                       : *rc::gen::element("null", "true", "\"2\"", "[]", "{}", "-1", "0.5", "1e308");
+  };
+  EXPECT_TRUE(rc::check([&] {
+    const std::string config =
+        *rc::gen::arbitrary<bool>()
+            ? format_text(R"({{"r":{},"alpha":{},"use_rslora":{},"base_model":{}}})", mostly("2"), mostly("6"),
+                          mostly("false"), mostly("null"))
+            : format_text(R"({{"fine_tune_type":{},"lora_parameters":{{"rank":{},"scale":{},"dropout":{}}}}})",
+                          mostly("\"lora\""), mostly("2"), mostly("20"), mostly("0"));
+    os::File(folder / kAdapterConfigFile, os::File::Mode::Replace).write(config);
+    try {
+      RC_ASSERT(std::isfinite(static_cast<float>(StoredAdapter::open(folder.path()).find(kUp)->scale)));
+    } catch (const InputError& error) {
+      RC_ASSERT(std::string(error.what()).starts_with(folder.path().string()));
+    }
+  }));
 }
 
 }  // namespace
