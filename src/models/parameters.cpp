@@ -8,13 +8,16 @@ int64_t Parameter::joined_size() const {
   return size;
 }
 
+std::vector<int64_t> Parameter::shape_of(const Slice& slice) const {
+  return is_vector() ? std::vector{slice.size} : std::vector{slice.size, width};
+}
+
 std::vector<NamedTensor> named_slices(const Parameter& parameter, const Tensor& storage) {
   std::vector<NamedTensor> named;
   int64_t first = 0;
-  for (const auto& [name, size, format] : parameter.slices) {
-    const int64_t count = size * parameter.width;
-    named.push_back({name, parameter.is_vector() ? std::vector{size} : std::vector{size, parameter.width},
-                     parameter.role,
+  for (const Parameter::Slice& slice : parameter.slices) {
+    const int64_t count = slice.size * parameter.width;
+    named.push_back({slice.name, parameter.shape_of(slice), parameter.role,
                      storage ? storage.reshaped(1, storage.count()).col_range(first, count) : Tensor{}});
     first += count;
   }

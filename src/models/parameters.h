@@ -33,6 +33,8 @@ struct Parameter {
   int64_t rows() const { return is_vector() ? 1 : joined_size(); }
   int64_t cols() const { return is_vector() ? joined_size() : width; }
   int64_t joined_size() const;
+  // As a checkpoint holds the slice.
+  std::vector<int64_t> shape_of(const Slice& slice) const;
 };
 
 // A slice of a parameter as files hold it.

@@ -64,6 +64,10 @@ Rope read_rope(const Config& config, int64_t head_dim) {
   for (const char* layer_type : {"full_attention", "sliding_attention"}) {
     if (scaling.has(layer_type)) scaling.refuse(layer_type, "but RoPE settings per layer type are not supported");
   }
+  // mlx-lm's and SmolLM's names for rotating neighbours instead of halves.
+  for (const char* key : {"rope_traditional", "rope_interleaved"}) {
+    if (config.flag(key, false)) config.refuse(key, "but these architectures rotate the two halves of a head");
+  }
   const double theta = scaling.positive(
       "rope_theta", config.section("rope_parameters").positive("rope_theta", config.positive("rope_theta", 10000)));
 

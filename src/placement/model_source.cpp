@@ -51,10 +51,6 @@ Config untie_if_needed(Config config, const std::optional<TensorFiles>& weights)
 
 std::string module_of(const std::string& tensor) { return tensor.substr(0, tensor.rfind('.')); }
 
-std::vector<int64_t> shape_of(const Parameter& parameter, const Parameter::Slice& slice) {
-  return parameter.is_vector() ? std::vector{slice.size} : std::vector{slice.size, parameter.width};
-}
-
 // Random values are those of a checkpoint in `dtype`, whatever format they are then given.
 RowReader random_rows(NamedTensor tensor, DType dtype, ValueSource values) {
   tensor.view.dtype = dtype;
@@ -109,7 +105,7 @@ void ModelSource::open_stored() {
     if (parameter.role == Role::Constant) continue;
     for (const Parameter::Slice& slice : parameter.slices) {
       const StoredMatrix& stored = stored_[slice.name] =
-          StoredMatrix::open(*weights_, config_.json(), slice.name, shape_of(parameter, slice), origin);
+          StoredMatrix::open(*weights_, config_.json(), slice.name, parameter.shape_of(slice), origin);
       used.insert({stored.codes, stored.scales, stored.biases});
     }
   }
@@ -221,7 +217,7 @@ uint64_t ModelSource::fingerprint() const {
     // Constants come from the maths library, whose last bit may differ on another machine.
     if (parameter.role == Role::Constant) continue;
     for (const Parameter::Slice& slice : parameter.slices) {
-      std::vector<float> row(static_cast<size_t>(shape_of(parameter, slice).back()));
+      std::vector<float> row(static_cast<size_t>(parameter.shape_of(slice).back()));
       reader(parameter, slice)(
           0, unquantized({reinterpret_cast<std::byte*>(row.data()), DType::F32, 1, std::ssize(row), std::ssize(row)}));
       for (const float value : row) key = random_bits(key, std::bit_cast<uint32_t>(value));
@@ -245,9 +241,14 @@ RowReader ModelSource::reader(const Parameter& parameter, const Parameter::Slice
       encode_rows(&whole[first_row * target.cols], target);
     };
   }
-  return random_rows({slice.name, shape_of(parameter, slice), parameter.role},
+  return random_rows({slice.name, parameter.shape_of(slice), parameter.role},
                      parameter.is_adapter() ? DType::F32 : stored_dtype_,
                      initial_values(seed_, static_cast<float>(config_.number("initializer_range", 0.02))));
+}
+
+WeightFormat ModelSource::stored_format(const Parameter::Slice& slice) const {
+  const auto stored = stored_.find(slice.name);
+  return stored != stored_.end() ? stored->second.format : slice.format;
 }
 
 bool ModelSource::is_stored_ready(const Parameter::Slice& slice) const {

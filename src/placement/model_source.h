@@ -43,6 +43,8 @@ class ModelSource {
 
   // Gives a slice's values in any format. Several threads may use it at once.
   RowReader reader(const Parameter& parameter, const Parameter::Slice& slice) const;
+  // Of random values, the format that they are given.
+  WeightFormat stored_format(const Parameter::Slice& slice) const;
   // Whether reading it in its format takes no more than a copy or a cast, so that it can be read for every use.
   bool is_stored_ready(const Parameter::Slice& slice) const;
 

@@ -61,6 +61,7 @@ def test_a_cut_model_names_a_tensor(model, dataset):
     [
         ({"model_type": "gemma3"}, "gemma3"),
         ({"hidden_act": "gelu"}, "hidden_act"),
+        ({"rope_traditional": True}, "rope_traditional"),
         ({"rope_parameters": {"rope_type": "longrope"}}, "longrope"),
         ({"quantization_config": {"quant_method": "gptq", "bits": 4}}, "gptq"),
         ({"auto_map": {"AutoModelForCausalLM": "modeling.Custom"}}, "remote code"),

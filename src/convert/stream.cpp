@@ -1,4 +1,4 @@
-#include "engine/convert_stream.h"
+#include "convert/stream.h"
 
 #include <algorithm>
 #include <array>
@@ -109,9 +109,9 @@ Planes encode(const std::vector<float>& values, const SourceTensor& tensor, cons
 }
 
 // Quantizing again would move the codes, so they are copied, and only scales and biases change their type.
-Planes copy_codes(const ConvertSource& source, const SourceTensor& tensor, DType dtype, int64_t first, int64_t rows) {
+Planes copy_codes(const SourceTensor& tensor, DType dtype, int64_t first, int64_t rows) {
   Planes planes;
-  source.read(tensor, first, allocate(planes, tensor.format, rows, tensor.cols()));
+  tensor.read(first, allocate(planes, tensor.format, rows, tensor.cols()));
   for (size_t plane = 1; dtype != tensor.format.dtype && plane < planes.size(); ++plane) {
     std::vector<float> values(planes[plane].size() / size_of(tensor.format.dtype));
     convert_floats(planes[plane].data(), tensor.format.dtype, values.data(), DType::F32, values.size());
@@ -126,10 +126,10 @@ Planes make_piece(const ConvertSource& source, const SourceTensor& tensor, const
                   const Update* update, int64_t first, int64_t rows, MergeSums& sums) {
   const auto* format = std::get_if<WeightFormat>(&encoding);
   if (update == nullptr && format != nullptr && name_of(*format) == name_of(tensor.format)) {
-    return copy_codes(source, tensor, format->dtype, first, rows);
+    return copy_codes(tensor, format->dtype, first, rows);
   }
   std::vector<float> base(static_cast<size_t>(rows * tensor.cols()));
-  source.read(tensor, first, float_rows(base, tensor.cols()));
+  tensor.read(first, float_rows(base, tensor.cols()));
   if (update == nullptr) return encode(base, tensor, encoding, nullptr);
 
   const std::vector<float> change = update->rows(first, rows);

@@ -1,11 +1,11 @@
-#include "engine/convert_folder.h"
+#include "convert/folder.h"
 
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
+#include "convert/settings.h"
 #include "core/log.h"
 #include "core/quantize.h"
-#include "engine/convert_settings.h"
 #include "weights/safetensors_plan.h"
 
 namespace ferrule {

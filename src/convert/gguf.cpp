@@ -1,12 +1,12 @@
-#include "engine/convert_gguf.h"
+#include "convert/gguf.h"
 
 #include <array>
 #include <cmath>
 #include <map>
 
+#include "convert/settings.h"
+#include "convert/vocabulary.h"
 #include "core/log.h"
-#include "engine/convert_settings.h"
-#include "engine/convert_vocabulary.h"
 #include "models/model.h"
 #include "models/rope.h"
 

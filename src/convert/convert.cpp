@@ -1,12 +1,12 @@
-#include "engine/convert.h"
+#include "convert/convert.h"
 
 #include <algorithm>
 #include <cctype>
 
+#include "convert/folder.h"
+#include "convert/gguf.h"
 #include "core/log.h"
 #include "core/quantize.h"
-#include "engine/convert_folder.h"
-#include "engine/convert_gguf.h"
 #include "weights/adapter_export.h"
 
 namespace ferrule {

@@ -1,4 +1,4 @@
-#include "engine/convert_vocabulary.h"
+#include "convert/vocabulary.h"
 
 #include <algorithm>
 #include <array>
@@ -6,9 +6,9 @@
 #include <set>
 #include <unordered_set>
 
+#include "convert/splitting.h"
 #include "core/files.h"
 #include "core/log.h"
-#include "engine/convert_splitting.h"
 #include "text/tokenizer.h"
 #include "text/tokenizer_config.h"
 #include "text/tokenizer_file.h"

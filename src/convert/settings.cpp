@@ -1,4 +1,4 @@
-#include "engine/convert_settings.h"
+#include "convert/settings.h"
 
 #include <algorithm>
 

@@ -5,8 +5,8 @@
 #include <variant>
 #include <vector>
 
-#include "engine/convert.h"
-#include "engine/convert_source.h"
+#include "convert/convert.h"
+#include "convert/source.h"
 #include "weights/gguf.h"
 #include "weights/staged_output.h"
 

@@ -1,4 +1,4 @@
-#include "engine/convert_splitting.h"
+#include "convert/splitting.h"
 
 #include <nlohmann/json.hpp>
 #include <optional>

@@ -5,10 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "models/config.h"
-#include "models/parameters.h"
-#include "weights/stored_adapter.h"
-#include "weights/stored_matrix.h"
+#include "placement/model_source.h"
 
 namespace ferrule {
 
@@ -17,7 +14,7 @@ struct SourceTensor {
   std::vector<int64_t> shape;
   Parameter::Role role = Parameter::Role::Matrix;
   WeightFormat format;
-  std::optional<StoredMatrix> stored;  // else its values are random
+  RowReader read;  // without any update, in any format; several threads may read at once
   const StoredAdapter::Module* update = nullptr;
 
   bool is_matrix() const { return shape.size() == 2; }
@@ -40,25 +37,15 @@ class ConvertSource {
   void merge(const StoredAdapter& adapter);
 
   const std::filesystem::path& folder() const { return folder_; }
-  const Config& config() const { return config_; }
+  const Config& config() const { return source_.config(); }
   // The checkpoint's float type.
-  DType dtype() const { return dtype_; }
+  DType dtype() const { return source_.dtype(); }
   const std::vector<SourceTensor>& tensors() const { return tensors_; }
   const StoredAdapter* adapter() const { return adapter_; }
 
-  // Rows without any update, in the target's format. Several threads may read at once.
-  void read(const SourceTensor& tensor, int64_t first_row, const WeightMatrix& target) const;
-
  private:
-  void list_tensors();
-  void untie_if_head_differs();
-  void report_unused() const;
-
   std::filesystem::path folder_;
-  Config config_;
-  std::optional<TensorFiles> weights_;
-  uint64_t seed_;
-  DType dtype_ = DType::BF16;
+  ModelSource source_;
   std::vector<SourceTensor> tensors_;
   const StoredAdapter* adapter_ = nullptr;
 };

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "engine/convert_stream.h"
+#include "convert/stream.h"
 
 namespace ferrule {
 

@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "engine/convert_stream.h"
+#include "convert/stream.h"
 
 namespace ferrule {
 

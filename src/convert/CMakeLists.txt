@@ -1,0 +1,1 @@
+ferrule_layer(convert USES placement text)
