@@ -83,8 +83,8 @@ HWY_NOINLINE void decode_tile(const WeightMatrix matrix, int64_t first_col, cons
     const Bytes run = hn::LoadDup128(kBytes, reinterpret_cast<const uint8_t*>(codes));
     HWY_UNROLL(4)
     for (int64_t i = 0; i < kRunVectors; ++i) {
-      const Floats values = hn::Mul(values_of<kElements>(spreader.codes(run, i), table), splat(scale));
-      store_vector(hn::Add(values, splat(bias)), out + i * kLanes * size_of(kType), kType);
+      const Floats elements = values_of<kElements>(spreader.codes(run, i), table);
+      store_vector(hn::MulAdd(elements, splat(scale), splat(bias)), out + i * kLanes * size_of(kType), kType);
     }
   };
   HWY_ALIGN std::array<float, kLanes> group_scales{};

@@ -137,7 +137,8 @@ size_t few_rows_scratch_bytes(const kernel::Matmul& call, int threads) {
 }
 
 void multiply_few_rows(const kernel::Matmul& call, const Team& team) {
-  const bool pairs = multiplies_pairs(call.a.dtype);
+  // Rounding decoded weights to pairs costs more than it saves on the products of a row or two.
+  const bool pairs = multiplies_pairs(call.a.dtype) && (!call.quantized_b || call.a.rows > 2);
   const Tensor a = team.buffers<Words>(0, call).a;
   copy_words(call.a, pairs, a);
   const Team workers = team.after(bytes_of<Words>(call));

@@ -15,7 +15,7 @@ namespace {
 constexpr int kOutputs = kHas32Registers ? 4 : 2;
 constexpr int64_t kPrefetchBytes = 2048;
 
-// `groups` has a row's scales in its left half, and its sums in the right.
+// `groups` has a row's scales in its left half, and its sums in the right. Zeros pad all three.
 void round_rows(const Tensor& a, const WeightFormat& format, const Tensor& values, const Tensor& groups) {
   std::memset(values.data, 0, values.bytes());
   std::memset(groups.data, 0, groups.bytes());
@@ -23,10 +23,10 @@ void round_rows(const Tensor& a, const WeightFormat& format, const Tensor& value
     round_row(a, row, format,
               {.pieces = values.address(row),
                .piece_step = kPieceBytes,
-               .run = format.bits == 4 ? kVectorBytes / kPieceBytes : 0,
+               .even_pieces = format.bits == 4 ? kVectorBytes / kPieceBytes : 0,
                .scales = groups.as<float>(row),
                .sums = groups.as<float>(row) + groups.cols / 2,
-               .group_step = 1});
+               .float_step = 1});
   }
 }
 
@@ -72,31 +72,41 @@ HWY_NOINLINE void dot_rows(const Operands& in, int64_t first_row, int64_t first,
   const auto* values = in.values.as<uint8_t>(first_row);
   const int64_t values_step = in.values.stride;
 
+  const float* a_scales = in.groups.as<float>(first_row);
+  const float* a_sums = a_scales + in.groups.cols / 2;
+  const int64_t groups_step = in.groups.stride;
+  const Ints lane_cols = hn::Mul(hn::Iota(kInts, 0), splat_int(kLaneCols));
+  const auto lane_runs = hn::IndicesFromVec(kFloats, hn::ShiftRight<hwy::CeilLog2(kRunCols)>(lane_cols));
+
   // A batch is as many groups as a vector holds scales.
   for (int64_t offset = 0, group = 0; offset < row_bytes; group += kLanes) {
-    Floats scales[kRows][kOutputs];
+    Floats scales[kOutputs];
     HWY_UNROLL(4)
     for (int i = 0; i < kOutputs; ++i) {
       in.scales.prefetch_after(outputs[i], group);
       if constexpr (Math::kHasBiases) in.biases.prefetch_after(outputs[i], group);
       const auto of_b = Math::groups(in.scales, in.biases, outputs[i], group);
+      scales[i] = of_b.scales;
       HWY_UNROLL(2)
       for (int row = 0; row < kRows; ++row) {
-        const float* of_a = in.groups.as<float>() + (first_row + row) * in.groups.stride + group;
-        scales[row][i] = hn::Mul(of_b.scales, hn::Load(kFloats, of_a));
         if constexpr (Math::kHasBiases) {
-          sums[row][i] = hn::MulAdd(of_b.biases, hn::Load(kFloats, of_a + in.groups.cols / 2), sums[row][i]);
+          sums[row][i] = hn::MulAdd(of_b.biases, hn::Load(kFloats, a_sums + row * groups_step + group), sums[row][i]);
         }
       }
     }
-    Ints cols = hn::Mul(hn::Iota(kInts, 0), splat_int(kLaneCols));
+    Ints cols = lane_cols;
     for (const int64_t end = std::min(row_bytes, offset + batch_bytes); offset < end; offset += kVectorBytes) {
       const auto lane_groups = hn::IndicesFromVec(kFloats, hn::ShiftRightSame(cols, group_shift));
       cols = hn::Add(cols, splat_int(kLanes * kLaneCols));
       const uint8_t* a = values + offset * Math::kPlanes;
       Ints excess[kRows];
+      Floats lane_scales[kRows];
       HWY_UNROLL(2)
-      for (int row = 0; row < kRows; ++row) excess[row] = dot_vector<kCodes>(hn::Zero(kBytes), a + row * values_step);
+      for (int row = 0; row < kRows; ++row) {
+        excess[row] = dot_vector<kCodes>(hn::Zero(kBytes), a + row * values_step);
+        const float* runs = a_scales + row * groups_step + static_cast<uint64_t>(offset * Math::kPlanes) / kRunCols;
+        lane_scales[row] = hn::TableLookupLanes(hn::LoadU(kFloats, runs), lane_runs);
+      }
       HWY_UNROLL(4)
       for (int i = 0; i < kOutputs; ++i) {
         prefetch(codes[i] + offset + kPrefetchBytes);
@@ -105,8 +115,8 @@ HWY_NOINLINE void dot_rows(const Operands& in, int64_t first_row, int64_t first,
         for (int row = 0; row < kRows; ++row) {
           Ints dots = dot_vector<kCodes>(stored, a + row * values_step);
           if constexpr (Math::kHasExcess) dots = hn::Sub(dots, excess[row]);
-          sums[row][i] =
-              hn::MulAdd(hn::ConvertTo(kFloats, dots), hn::TableLookupLanes(scales[row][i], lane_groups), sums[row][i]);
+          sums[row][i] = hn::MulAdd(hn::Mul(hn::ConvertTo(kFloats, dots), lane_scales[row]),
+                                    hn::TableLookupLanes(scales[i], lane_groups), sums[row][i]);
         }
       }
     }
@@ -149,7 +159,7 @@ namespace {
 HWY_EXPORT(round_rows);
 HWY_EXPORT(dot_codes);
 
-constexpr int64_t kBlockCols = 4096;
+constexpr int64_t kBlockCols = 2048;
 
 int64_t rows_of(const kernel::Matmul& call) { return std::min(call.a.rows, kFewIntegerRows); }
 
@@ -157,7 +167,7 @@ int64_t rows_of(const kernel::Matmul& call) { return std::min(call.a.rows, kFewI
 struct RoundedRows {
   RoundedRows(Carver& carver, const kernel::Matmul& call)
       : values(carver.take(DType::U8, rows_of(call), round_up(call.a.cols, 8 * kVectorStep))),
-        groups(carver.take(DType::F32, rows_of(call), 2 * padded(call.quantized_b.scales.cols))) {}
+        groups(carver.take(DType::F32, rows_of(call), 2 * padded(call.a.cols / kRunCols))) {}
 
   Tensor values;
   Tensor groups;

@@ -7,7 +7,7 @@
 
 #include "backend/cpu/integers-inl.h"
 
-// Lanes run along the outputs, so a group's sums need no shuffling, and share its scale of a. A word is four bytes
+// Lanes run along the outputs, so a run's sums need no shuffling, and share its scale of a. A word is four bytes
 // along the depth. A strip of a has its rows interleaved piece by piece, and a panel of b its rows word by word, so a
 // tile reads each in one stream over the whole depth.
 HWY_BEFORE_NAMESPACE();
@@ -19,21 +19,24 @@ constexpr int kStripRows = kHas32Registers ? 6 : 4;
 constexpr int kPanelVectors = 2;
 constexpr int64_t kPanelCols = kPanelVectors * kLanes;
 
-constexpr int kPieceWords = kPieceBytes / 4;
-// The smallest group, and one piece of each plane.
-constexpr int kStepWords = 2 * kPieceWords;
+// The bytes from one piece of a strip to its next, and from one word of a panel to its next.
+constexpr int64_t kPieceStep = kStripRows * kPieceBytes;
+constexpr int64_t kWordStep = kPanelVectors * kVectorBytes;
 
-// `rows` start at a strip. Each group of a strip has its rows' scales, and then their sums.
+constexpr int kPieceWords = kPieceBytes / 4;
+constexpr int kRunWords = kRunCols / 4;
+
+// `rows` start at a strip. A strip's part of `groups` has its scales, and then its sums.
 void round_strips(const Tensor& a, Range rows, const WeightFormat& format, const Tensor& values, const Tensor& groups) {
   for (int64_t first = rows.first; first < rows.end; first += kStripRows) {
     for (int64_t row = 0; row < kStripRows; ++row) {
       round_row(a, std::min(first + row, a.rows - 1), format,
                 {.pieces = values.address(first) + row * kPieceBytes,
-                 .piece_step = kStripRows * kPieceBytes,
-                 .run = format.bits == 4 ? 1 : 0,
+                 .piece_step = kPieceStep,
+                 .even_pieces = format.bits == 4 ? 1 : 0,
                  .scales = groups.as<float>(first) + row,
-                 .sums = groups.as<float>(first) + kStripRows + row,
-                 .group_step = int64_t{2} * kStripRows});
+                 .sums = groups.as<float>(first) + a.cols / kRunCols * kStripRows + row,
+                 .float_step = kStripRows});
     }
   }
 }
@@ -42,7 +45,6 @@ void round_strips(const Tensor& a, Range rows, const WeightFormat& format, const
 template <Codes kCodes>
 HWY_NOINLINE void pack_factors(const Tensor codes, int64_t first, uint8_t* target) {
   using Math = Arithmetic<kCodes>;
-  constexpr int64_t kWordStep = kPanelVectors * kVectorBytes;
   for (int64_t offset = 0; offset < codes.cols; offset += kVectorBytes) {
     Square square;
     HWY_UNROLL(16)
@@ -87,11 +89,12 @@ HWY_NOINLINE void pack_groups(const WeightMatrix& b, int64_t first, float* targe
 
 struct Tile {
   const std::byte* values;
-  const float* a_groups;
+  const float* a_scales;
+  const float* a_sums;
   const uint8_t* factors;
   const float* b_groups;
   int64_t groups;
-  int64_t group_steps;
+  int64_t group_runs;
   float* sums;
 };
 
@@ -107,67 +110,74 @@ HWY_INLINE void for_each_register(const Work& work) {
   }
 }
 
-// Adds the products of kWords words, from `first` on within a step.
+// Where products are added by an instruction of their own, compilers reorder an unrolled loop until it spills.
+constexpr int kUnrolledWords = kSumsPairs ? 1 : kRunWords;
+
+// The dot products of kWords words.
 template <Codes kCodes, int kRows, int kWords>
-HWY_INLINE void add_words(const std::byte* values, const uint8_t* factors, int first, Registers<Ints, kRows>& dots) {
-  HWY_UNROLL(8)
-  for (int word = first; word < first + kWords; ++word) {
+HWY_INLINE void dot_words(const std::byte* values, const uint8_t* factors, Registers<Ints, kRows>& dots) {
+  for_each_register<kRows>([&](int row, int i) HWY_ATTR { dots[row][i] = hn::Zero(kInts); });
+  HWY_UNROLL(kUnrolledWords)
+  for (size_t word = 0; word < kWords; ++word) {
+    const std::byte* fours = values + word / kPieceWords * kPieceStep + word % kPieceWords * 4;
     Bytes columns[kPanelVectors];
     HWY_UNROLL(2)
-    for (int i = 0; i < kPanelVectors; ++i) {
-      columns[i] = hn::Load(kBytes, factors + (word * kPanelVectors + i) * kVectorBytes);
-    }
+    for (int i = 0; i < kPanelVectors; ++i)
+      columns[i] = hn::Load(kBytes, factors + word * kWordStep + i * kVectorBytes);
     HWY_UNROLL(6)
     for (int row = 0; row < kRows; ++row) {
       int32_t four = 0;
-      std::memcpy(&four, values + (word / kPieceWords * kStripRows + row) * kPieceBytes + word % kPieceWords * 4, 4);
+      std::memcpy(&four, fours + row * kPieceBytes, sizeof(four));
       const Bytes a = hn::BitCast(kBytes, splat_int(four));
       HWY_UNROLL(2)
-      for (int i = 0; i < kPanelVectors; ++i)
+      for (int i = 0; i < kPanelVectors; ++i) {
         dots[row][i] = Arithmetic<kCodes>::add_products(columns[i], a, dots[row][i]);
+      }
     }
   }
+  for_each_register<kRows>([&](int row, int i) HWY_ATTR { dots[row][i] = Arithmetic<kCodes>::widened(dots[row][i]); });
 }
 
 template <Codes kCodes, int kRows>
-HWY_INLINE void add_step(const std::byte* values, const uint8_t* factors, Registers<Ints, kRows>& dots) {
-  using Math = Arithmetic<kCodes>;
-  if constexpr (!Math::kNarrow) return add_words<kCodes, kRows, kStepWords>(values, factors, 0, dots);
-  HWY_UNROLL(2)
-  for (int first = 0; first < kStepWords; first += Math::kNarrowSums) {
-    Registers<Ints, kRows> narrow;
-    for_each_register<kRows>([&](int row, int i) HWY_ATTR { narrow[row][i] = hn::Zero(kInts); });
-    add_words<kCodes, kRows, Math::kNarrowSums>(values, factors, first, narrow);
-    for_each_register<kRows>([&](int row, int i)
-                                 HWY_ATTR { dots[row][i] = hn::Add(dots[row][i], Math::widened(narrow[row][i])); });
+HWY_INLINE void dot_run(const std::byte* values, const uint8_t* factors, Registers<Ints, kRows>& dots) {
+  if constexpr (Arithmetic<kCodes>::kNarrow && Arithmetic<kCodes>::kNarrowSums < kRunWords) {
+    Registers<Ints, kRows> first;
+    dot_words<kCodes, kRows, kPieceWords>(values, factors, first);
+    dot_words<kCodes, kRows, kPieceWords>(values + kPieceStep, factors + kPieceWords * kWordStep, dots);
+    for_each_register<kRows>([&](int row, int i) HWY_ATTR { dots[row][i] = hn::Add(first[row][i], dots[row][i]); });
+  } else {
+    dot_words<kCodes, kRows, kRunWords>(values, factors, dots);
   }
 }
 
 template <Codes kCodes, int kRows>
 HWY_NOINLINE void multiply_tile(Tile tile, Lookahead& ahead) {
+  using Math = Arithmetic<kCodes>;
   Registers<Floats, kRows> sums;
   for_each_register<kRows>([&](int row, int i) HWY_ATTR { sums[row][i] = zeros(); });
   for (int64_t group = 0; group < tile.groups; ++group) {
     ahead.fetch();
-    Registers<Ints, kRows> dots;
-    for_each_register<kRows>([&](int row, int i) HWY_ATTR { dots[row][i] = hn::Zero(kInts); });
-    int64_t steps = tile.group_steps;
+    int64_t runs = tile.group_runs;
     do {
-      add_step<kCodes, kRows>(tile.values, tile.factors, dots);
-      tile.values += 2 * kStripRows * kPieceBytes;
-      tile.factors += kStepWords * kPanelVectors * kVectorBytes;
-    } while (--steps != 0);
-    for_each_register<kRows>([&](int row, int i) HWY_ATTR {
-      const float* of_b = tile.b_groups + i * kLanes;
-      const Floats a_sum = splat(tile.a_groups[kStripRows + row]);
-      Floats dot = hn::ConvertTo(kFloats, dots[row][i]);
-      if constexpr (Arithmetic<kCodes>::kHasExcess) dot = hn::Sub(dot, a_sum);
-      if constexpr (Arithmetic<kCodes>::kHasBiases) {
-        sums[row][i] = hn::MulAdd(hn::Load(kFloats, of_b + kPanelCols), a_sum, sums[row][i]);
-      }
-      sums[row][i] = hn::MulAdd(hn::Mul(dot, hn::Load(kFloats, of_b)), splat(tile.a_groups[row]), sums[row][i]);
-    });
-    tile.a_groups += 2 * kStripRows;
+      Registers<Ints, kRows> dots;
+      dot_run<kCodes, kRows>(tile.values, tile.factors, dots);
+      for_each_register<kRows>([&](int row, int i) HWY_ATTR {
+        Floats dot = hn::ConvertTo(kFloats, dots[row][i]);
+        if constexpr (Math::kHasExcess) dot = hn::Sub(dot, splat(tile.a_sums[row]));  // its groups are single runs
+        sums[row][i] = hn::MulAdd(hn::Mul(dot, splat(tile.a_scales[row])),
+                                  hn::Load(kFloats, tile.b_groups + i * kLanes), sums[row][i]);
+      });
+      tile.values += 2 * kPieceStep;
+      tile.factors += kRunWords * kWordStep;
+      tile.a_scales += kStripRows;
+    } while (--runs != 0);
+    if constexpr (Math::kHasBiases) {
+      for_each_register<kRows>([&](int row, int i) HWY_ATTR {
+        sums[row][i] = hn::MulAdd(hn::Load(kFloats, tile.b_groups + kPanelCols + i * kLanes), splat(tile.a_sums[row]),
+                                  sums[row][i]);
+      });
+    }
+    tile.a_sums += kStripRows;
     tile.b_groups += 2 * kPanelCols;
   }
   for_each_register<kRows>(
@@ -199,8 +209,8 @@ void multiply_panels(const kernel::Matmul& call, const Tensor& values, const Ten
       const auto multiply = c.rows <= 2   ? multiply_tile<kCodes, 2>
                             : c.rows <= 4 ? multiply_tile<kCodes, 4>
                                           : multiply_tile<kCodes, kStripRows>;
-      multiply({values.address(row), groups.as<float>(row), factors, b_groups, b.scales.cols,
-                b.format.group / (4 * kStepWords), sums.data()},
+      multiply({values.address(row), groups.as<float>(row), groups.as<float>(row) + b.cols / kRunCols * kStripRows,
+                factors, b_groups, b.scales.cols, b.format.group / kRunCols, sums.data()},
                ahead);
       finish(sums_view, c, how);
     }
@@ -237,7 +247,7 @@ constexpr int64_t kBlockRows = 528;
 struct Strips {
   Strips(Carver& carver, const kernel::Matmul& call)
       : values(carver.take(DType::U8, round_up(call.a.rows, kRowStep), call.a.cols)),
-        groups(carver.take(DType::F32, values.rows, 2 * call.quantized_b.scales.cols)) {}
+        groups(carver.take(DType::F32, values.rows, call.a.cols / kRunCols + call.quantized_b.scales.cols)) {}
 
   Tensor values;
   Tensor groups;

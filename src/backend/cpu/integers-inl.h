@@ -8,6 +8,7 @@
 
 #include <algorithm>
 
+#include "backend/cpu/integer_products.h"
 #include "backend/cpu/scales-inl.h"
 #include "backend/cpu/words-inl.h"
 
@@ -97,65 +98,65 @@ HWY_INLINE Bytes load_codes(const std::byte* source, int64_t bytes_left) {
   return hn::BitCast(kBytes, hn::LoadN(kInts, reinterpret_cast<const int32_t*>(source), bytes_left / 4));
 }
 
-constexpr int64_t kPieceBytes = 16;
+constexpr int64_t kPieceBytes = kRunCols / 2;
 
-// Where a rounded row of `a` goes, in pieces of 16 values. To match 4-bit codes as they are stored, `run` pieces of
-// even columns alternate with as many of odd ones; if `run` is zero, the columns stay in order.
+// Where a rounded row of `a` goes, in pieces of 16 values. To match 4-bit codes as they are stored, `even_pieces` of
+// even columns alternate with as many of odd ones; if it is zero, the columns stay in order.
 struct RoundedRow {
   std::byte* pieces;
-  int64_t piece_step;  // in bytes
-  int64_t run;         // a power of two
-  float* scales;
-  float* sums;  // of a group's values as they were rounded; for a format without biases, the excess of its dot products
-  int64_t group_step;
+  int64_t piece_step;   // in bytes
+  int64_t even_pieces;  // a power of two
+  float* scales;        // of each run
+  float* sums;          // of each of b's groups: its rounded values, or without biases the excess of its dot products
+  int64_t float_step;
 };
 
-inline HWY_NOINLINE void round_row(const Tensor& a, int64_t row, const WeightFormat format, const RoundedRow target) {
+inline HWY_NOINLINE void round_row(const Tensor a, int64_t row, const WeightFormat format, const RoundedRow target) {
   // Keeps the inverse finite.
   constexpr float kLeastPeak = 0x1p-100F;
+  constexpr int64_t kRunVectors = kRunCols / kLanes;
   const hn::Rebind<int8_t, IntTag> narrow;
   const hn::Full128<int8_t> piece;
-  const DType dtype = a.dtype;
-  const int64_t group_size = format.group;
-  const auto element = static_cast<int64_t>(size_of(dtype));
-  HWY_ALIGN std::array<int8_t, 128> rounded{};
-  for (int64_t first = 0, group = 0; first < a.cols; first += group_size, ++group) {
-    const std::byte* source = a.address(row, first);
-    // As an integer NaN is the largest of all, so it reaches the scale.
-    Ints peak_bits = hn::BitCast(kInts, splat(kLeastPeak));
-    for (int64_t i = 0; i < group_size; i += kLanes) {
-      peak_bits = hn::Max(peak_bits, hn::BitCast(kInts, hn::Abs(load_vector(source + i * element, dtype))));
-    }
-    const auto peak = std::bit_cast<float>(hn::ReduceMax(kInts, peak_bits));
-    const Floats inverse = splat(127 / peak);
-    Ints sum = hn::Zero(kInts);
-    for (int64_t i = 0; i < group_size; i += kLanes) {
-      const auto bytes =
-          hn::DemoteTo(narrow, hn::NearestInt(hn::Mul(load_vector(source + i * element, dtype), inverse)));
-      hn::StoreU(bytes, narrow, rounded.data() + i);
-      sum = hn::Add(sum, hn::PromoteTo(kInts, bytes));
-    }
-    const float scale = peak * (1.0F / 127);
-    target.scales[group * target.group_step] = scale;
-    const float weight = format.has_biases() ? scale : Arithmetic<Codes::E2m1>::kOffset;
-    target.sums[group * target.group_step] = weight * static_cast<float>(hn::ReduceSum(kInts, sum));
+  const auto piece_at = [&](int64_t index) {
+    return reinterpret_cast<int8_t*>(target.pieces + index * target.piece_step);
+  };
+  for (int64_t group = 0, run = 0; run * kRunCols < a.cols; ++group) {
+    float group_sum = 0;
+    for (; run * kRunCols < (group + 1) * format.group; ++run) {
+      Floats values[kRunVectors];
+      // As an integer NaN is the largest of all, so it reaches the scale.
+      Ints peak_bits = hn::BitCast(kInts, splat(kLeastPeak));
+      HWY_UNROLL(8)
+      for (int64_t i = 0; i < kRunVectors; ++i) {
+        values[i] = load_vector(a.address(row, run * kRunCols + i * kLanes), a.dtype);
+        peak_bits = hn::Max(peak_bits, hn::BitCast(kInts, hn::Abs(values[i])));
+      }
+      const auto peak = std::bit_cast<float>(hn::ReduceMax(kInts, peak_bits));
+      HWY_ALIGN std::array<int8_t, kRunCols> rounded;
+      Ints sum = hn::Zero(kInts);
+      HWY_UNROLL(8)
+      for (int64_t i = 0; i < kRunVectors; ++i) {
+        const auto bytes = hn::DemoteTo(narrow, hn::NearestInt(hn::Mul(values[i], splat(127 / peak))));
+        hn::StoreU(bytes, narrow, rounded.data() + i * kLanes);
+        sum = hn::Add(sum, hn::PromoteTo(kInts, bytes));
+      }
+      const float scale = peak * (1.0F / 127);
+      target.scales[run * target.float_step] = scale;
+      const float weight = format.has_biases() ? scale : Arithmetic<Codes::E2m1>::kOffset;
+      group_sum += weight * static_cast<float>(hn::ReduceSum(kInts, sum));
 
-    for (int64_t i = 0; i < group_size; i += 2 * kPieceBytes) {
-      const auto lower = hn::Load(piece, rounded.data() + i);
-      const auto upper = hn::Load(piece, rounded.data() + i + kPieceBytes);
-      const int64_t pair = (first + i) / (2 * kPieceBytes);
-      const auto at = [&](int64_t index) {
-        return reinterpret_cast<int8_t*>(target.pieces + index * target.piece_step);
-      };
-      if (target.run == 0) {
-        hn::Store(lower, piece, at(2 * pair));
-        hn::Store(upper, piece, at(2 * pair + 1));
+      const auto lower = hn::Load(piece, rounded.data());
+      const auto upper = hn::Load(piece, rounded.data() + kPieceBytes);
+      if (target.even_pieces == 0) {
+        hn::Store(lower, piece, piece_at(2 * run));
+        hn::Store(upper, piece, piece_at(2 * run + 1));
       } else {
-        const int64_t even = 2 * pair - (pair & (target.run - 1));
-        hn::Store(hn::ConcatEven(piece, upper, lower), piece, at(even));
-        hn::Store(hn::ConcatOdd(piece, upper, lower), piece, at(even + target.run));
+        const int64_t even = 2 * run - (run & (target.even_pieces - 1));
+        hn::Store(hn::ConcatEven(piece, upper, lower), piece, piece_at(even));
+        hn::Store(hn::ConcatOdd(piece, upper, lower), piece, piece_at(even + target.even_pieces));
       }
     }
+    target.sums[group * target.float_step] = group_sum;
   }
 }
 
