@@ -2,6 +2,7 @@
 
 #include "backend/rig.h"
 #include "core/error.h"
+#include "cuda/quantized_matrix.h"
 
 // The CUDA device runs some neighbouring calls as one kernel. Other tests check each call by itself against its
 // twin, so it remains to show that a list gives the same bits.
@@ -83,6 +84,14 @@ TEST_P(KernelTest, FusedProductAndAdapter) {
     check_as_list({kernel::Matmul{.a = x, .b = weight, .c = y, .transpose_b = true, .bias = bias},
                    kernel::Lora{adapter, x, low, y}, kernel::Matmul{.a = dy, .b = weight, .c = dx},
                    kernel::LoraBackward{adapter, x, low, dy, dx}});
+    if (size.inputs % 32 != 0) continue;
+    // This format holds signs exactly. The second product decodes while the first one's gradients are postponed.
+    const QuantizedMatrix codes(device(), parse_weight_format("mxfp4", dtype()), outputs, size.inputs,
+                                sparse_signs(++key, 0.25F));
+    const kernel::Matmul backward{.a = dy, .c = dx, .quantized_b = codes.matrix};
+    check_as_list({kernel::Matmul{.a = x, .c = y, .transpose_b = true, .bias = bias, .quantized_b = codes.matrix},
+                   kernel::Lora{adapter, x, low, y}, backward, kernel::LoraBackward{adapter, x, low, dy, dx}, backward,
+                   kernel::LoraBackward{adapter_of(size, dtype(), contiguous), x, low, dy, dx}});
   }
 }
 
@@ -144,6 +153,28 @@ TEST_P(KernelTest, FusedDecodeStep) {
         kernel::AddRmsNorm{.x = sum, .weight = random(1, width), .eps = 1e-6F, .y = normed},
         kernel::Matmul{.a = normed, .b = random(width, width, 0.05), .c = sum, .transpose_b = true},
     });
+  }
+}
+
+TEST_P(KernelTest, FusedQuantizedDecodeStep) {
+  if (GetParam().device != "cuda") GTEST_SKIP() << "only the CUDA device fuses these";
+  for (const char* name : {"affine4", "affine8", "mxfp4"}) {
+    for (const auto& [width, inner] : {std::pair<int64_t, int64_t>{576, 1536}, {4160, 64}, {64, 4416}}) {
+      SCOPED_TRACE(format_text("{}, width {}", name, width));
+      start_case(Layout::Dense);
+      const QuantizedMatrix up(device(), parse_weight_format(name, dtype()), 2 * inner, width);
+      const QuantizedMatrix down(device(), parse_weight_format(name, dtype()), width, inner);
+      const Tensor normed = output(1, width);
+      const Tensor gate_up = output(1, 2 * inner);
+      const Tensor hidden = output(1, inner);
+      check_as_list({
+          kernel::AddRmsNorm{random(1, width), random(1, width), random(1, width, 0.1), 1e-6F, output(1, width),
+                             normed},
+          kernel::Matmul{.a = normed, .c = gate_up, .transpose_b = true, .quantized_b = up.matrix},
+          kernel::SwiGlu{gate_up, hidden},
+          kernel::Matmul{.a = hidden, .c = output(1, width), .transpose_b = true, .quantized_b = down.matrix},
+      });
+    }
   }
 }
 

@@ -1,38 +1,22 @@
 #include "backend/rig.h"
-#include "core/quantize.h"
+#include "core/error.h"
+#include "cuda/quantized_matrix.h"
 
 namespace ferrule::testing {
 namespace {
 
-// A random quantized matrix on a device, and its values as the host decodes them.
-struct QuantizedMatrix {
-  QuantizedMatrix(Device& device, const WeightFormat& format, int64_t rows, int64_t cols) : values(rows * cols) {
-    for (size_t i = 0; i < values.size(); ++i) values[i] = random_uniform(1, i) - 0.5F;
-    std::vector<std::vector<std::byte>> planes;
-    const WeightMatrix host = lay_out(format, rows, cols, [&](DType dtype, int64_t height, int64_t width) {
-      return Tensor{planes.emplace_back(height * width * size_of(dtype)).data(), dtype, height, width, width};
-    });
-    encode_rows(values.data(), host);
-    decode_rows(host, values.data());
-    matrix = lay_out(format, rows, cols, [&](DType dtype, int64_t height, int64_t width) {
-      const std::vector<std::byte>& plane = planes[memory.size()];
-      const Tensor tensor{memory.emplace_back(device.allocate(plane.size())).get(), dtype, height, width, width};
-      device.upload(tensor, plane.data());
-      return tensor;
-    });
-  }
-
-  std::vector<float> values;
-  std::vector<DeviceMemory> memory;
-  WeightMatrix matrix;
-};
+void run_alone(Device& device, const Kernel& call) {
+  const size_t bytes = device.scratch_bytes(call);
+  const DeviceMemory scratch = device.allocate(bytes);
+  device.run({&call, 1}, {scratch.get(), bytes});
+}
 
 // Products with rows of the identity, like a look-up, give back single weights exactly.
 TEST_P(KernelTest, QuantizedWeightsDecodeAsOnTheHost) {
   if (GetParam().device != "cuda") GTEST_SKIP() << "the CPU does not round each weight";
   for (const std::string name : {"affine3", "affine4-g32", "affine6", "affine8", "mxfp4", "mxfp8", "nvfp4", "nf4"}) {
     SCOPED_TRACE(name);
-    // The largest is decoded in two pieces.
+    // The largest is decoded in several tiles.
     const int64_t rows = name == "affine8" ? 4200 : 37;
     const int64_t cols = name == "affine8" ? 4096 : 192;
     const QuantizedMatrix weights(device(), parse_weight_format(name, dtype()), rows, cols);
@@ -50,9 +34,7 @@ TEST_P(KernelTest, QuantizedWeightsDecodeAsOnTheHost) {
       return uploaded(output(std::ssize(picks), width), stored);
     };
     const auto expect_weights = [&](const Kernel& call, const Tensor& out, bool transposed) {
-      const size_t bytes = device().scratch_bytes(call);
-      const DeviceMemory scratch = device().allocate(bytes);
-      device().run({&call, 1}, {scratch.get(), bytes});
+      run_alone(device(), call);
       std::vector<uint32_t> stored(out.count());
       device().download(stored.data(), out);
       std::vector<float> actual(out.count());
@@ -73,6 +55,50 @@ TEST_P(KernelTest, QuantizedWeightsDecodeAsOnTheHost) {
       const Tensor a = identity_rows(transposed ? cols : rows);
       expect_weights(kernel::Matmul{.a = a, .c = c, .transpose_b = transposed, .quantized_b = weights.matrix}, c,
                      transposed);
+    }
+  }
+}
+
+// Sizes at which a block walks several tiles of rows, a warp several steps, and the blocks of a batch split the sums.
+TEST_P(KernelTest, QuantizedProductsOfLargeMatrices) {
+  if (GetParam().device != "cuda" || dtype() == DType::F32)
+    GTEST_SKIP() << "these are the sizes of CUDA's 16-bit kernels";
+  struct Size {
+    const char* format;
+    int64_t tokens;
+    int64_t rows;
+    int64_t cols;
+  };
+  for (const Size size : {Size{"affine4", 2, 4300, 4416},
+                          {"mxfp4", 8, 70001, 96},
+                          {"affine8-g32", 1, 4300, 2208},
+                          {"affine4-g128", 8, 50, 12288},
+                          {"affine8", 32, 300, 1088},
+                          {"mxfp4", 64, 300, 2080},
+                          {"affine4-g32", 150, 300, 1056}}) {
+    SCOPED_TRACE(format_text("{}, {} x {}, {} tokens", size.format, size.rows, size.cols, size.tokens));
+    QuantizedMatrix weights(device(), parse_weight_format(size.format, dtype()), size.rows, size.cols);
+    for (float& weight : weights.values) weight = static_cast<float>(rounded(weight, dtype()));
+    start_case(Layout::Dense);
+    const Tensor a = random(size.tokens, size.cols);
+    const Tensor c = output(size.tokens, size.rows, DType::F32);
+    const Matrix x = read(a);
+    std::vector<float> singles(x.values.begin(), x.values.end());
+    std::vector<uint16_t> stored(singles.size());
+    convert_floats(singles.data(), DType::F32, stored.data(), dtype(), singles.size());
+    device().upload(a, stored.data());
+    run_alone(device(), kernel::Matmul{.a = a, .c = c, .transpose_b = true, .quantized_b = weights.matrix});
+    std::vector<float> actual(c.count());
+    device().download(actual.data(), c);
+    for (int64_t i = 0; i < c.count(); ++i) {
+      double sum = 0;
+      double magnitude = 0;
+      for (int64_t col = 0; col < size.cols; ++col) {
+        const double term = x[i / size.rows][col] * weights.values[i % size.rows * size.cols + col];
+        sum += term;
+        magnitude += std::abs(term);
+      }
+      ASSERT_NEAR(actual[i], sum, sum_error(size.cols) * magnitude) << "at " << i;
     }
   }
 }

@@ -2,12 +2,13 @@
 
 #include "backend/cuda/hopper/adapted_product.h"
 #include "backend/cuda/kernels.h"
+#include "backend/cuda/quantized.h"
 #include "backend/lora_products.h"
 
 namespace ferrule::cuda {
 namespace {
 
-// Postponed gradients read the dlow of the last few fused products, which take turns in the upper half of scratch.
+// Postponed gradients read the dlow of the last few fused products, which take turns at the end of scratch.
 constexpr size_t kDlowSlots = 4;
 // Fewer idle multiprocessors, or the time of shorter sums, would get little done.
 constexpr int kUsefulIdle = 12;
@@ -43,6 +44,18 @@ Tensor dlow_at(const Context& context, size_t offset, const kernel::LoraBackward
   return {context.scratch.data() + offset, call.low.dtype, call.low.rows, call.low.cols, call.low.cols};
 }
 
+// A quantized weight takes part in a fused product as one decoded tile, or not at all.
+kernel::Matmul with_plain_weight(const Context& context, kernel::Matmul call) {
+  if (call.quantized_b) call.b = quantized::whole_tile(context, call);
+  call.quantized_b = {};
+  return call;
+}
+
+void decode_and_enqueue(Context& context, const WeightMatrix& weight, const AdaptedProduct& product) {
+  if (weight) quantized::decode_rows(context, weight, {}, 0, product.base.b);
+  enqueue(context, product);
+}
+
 }  // namespace
 
 size_t scratch_bytes(const kernel::Lora&) { return kProductScratchBytes; }
@@ -75,20 +88,21 @@ void enqueue(Context& context, const kernel::LoraBackward& call) {
 }
 
 bool enqueue_fused(Context& context, const kernel::Matmul& first, const kernel::Lora& second) {
-  const AdaptedProduct product{first, second.weights, second.low};
+  const AdaptedProduct product{with_plain_weight(context, first), second.weights, second.low};
   if (!first.transpose_b || first.a != second.x || first.c != second.y || !is_supported(context.gpu, product)) {
     return false;
   }
-  enqueue(context, product);
+  decode_and_enqueue(context, first.quantized_b, product);
   return true;
 }
 
 // Nothing in a backward pass reads the adapter's gradients. So they are postponed until a product leaves
 // multiprocessors idle, and made alongside it.
 bool enqueue_fused(Context& context, const kernel::Matmul& first, const kernel::LoraBackward& second) {
-  const size_t slot_bytes = context.scratch.size() / (2 * kDlowSlots) / 256 * 256;
-  const size_t slot = kDlowSlots + context.fused_backward_count % kDlowSlots;
-  const AdaptedProduct product{first, second.weights, dlow_at(context, slot * slot_bytes, second)};
+  // Clear of a decoded tile, which leaves kProductScratchBytes free.
+  const size_t slot_bytes = kProductScratchBytes / (2 * kDlowSlots);
+  const size_t slot = context.scratch.size() / 256 * 256 - (1 + context.fused_backward_count % kDlowSlots) * slot_bytes;
+  const AdaptedProduct product{with_plain_weight(context, first), second.weights, dlow_at(context, slot, second)};
   const auto gradients = gradients_of(second, product.thin);
   if (first.transpose_b || first.a != second.dy || first.c != second.dx || product.thin.bytes() > slot_bytes ||
       !have_kernels(gradients) || !is_supported(context.gpu, product)) {
@@ -101,7 +115,7 @@ bool enqueue_fused(Context& context, const kernel::Matmul& first, const kernel::
       context.is_postponed_operand(product.thin)) {
     enqueue_postponed(context);
   }
-  enqueue(context, product);
+  decode_and_enqueue(context, first.quantized_b, product);
   postponed.insert(postponed.end(), gradients.begin(), gradients.end());
   if (second.dy.cols >= kUsefulTerms && idle_multiprocessors(context.gpu, product) >= kUsefulIdle) {
     // da needs this product's dlow.

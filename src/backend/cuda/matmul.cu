@@ -1,5 +1,6 @@
 #include "backend/cuda/activations.cuh"
 #include "backend/cuda/blas.h"
+#include "backend/cuda/products.cuh"
 #include "backend/cuda/quantized.h"
 #include "backend/cuda/tiles.cuh"
 
@@ -53,16 +54,6 @@ __device__ const T* produce(const kernel::SwiGlu& call, const Tensor&) {
   }
   __syncthreads();
   return input;
-}
-
-// Adds the bias and the old value as the call asks, and stores.
-template <class T>
-__device__ void finish(const kernel::Matmul& call, int64_t row, int64_t col, float value) {
-  if (call.bias.data != nullptr) value += load<T, 1>(call.bias, 0, col)[0];
-  const auto write = [&]<class Out>(Out* target) {
-    *target = static_cast<Out>(call.accumulate ? value + static_cast<float>(*target) : value);
-  };
-  call.c.dtype == DType::F32 ? write(at<float>(call.c, row, col)) : write(at<T>(call.c, row, col));
 }
 
 // A dot product may take its terms in any order, so each lane's pack serves as its part of two fragments
@@ -124,7 +115,7 @@ __global__ void __maxnreg__((std::is_same_v<Producer, kernel::AddRmsNorm> ? 72 :
     if (col >= call.c.cols) continue;
     float value = 0;
     for (int warp = 0; warp < blockDim.x / kWarp; ++warp) value += of_warp[warp][row][i % kBlockOutputs];
-    finish<T>(call, row, col, call.alpha * value);
+    finish_product<T>(call, row, col, call.alpha * value);
   }
 }
 
@@ -145,19 +136,27 @@ void multiply_few_rows(Context& context, const kernel::Matmul& call, const Produ
 
 // `others` are the producer's tensors besides its output. Blocks run in any order, so neither call may write
 // what the other uses.
-bool can_absorb(const kernel::Matmul& call, const Tensor& output, std::initializer_list<Tensor> others) {
+template <class Producer>
+bool absorb(Context& context, const kernel::Matmul& call, const Producer& producer, const Tensor& output,
+            std::initializer_list<Tensor> others) {
+  const WeightMatrix& matrix = call.quantized_b;
+  const std::array used = {call.b, call.c, call.bias, matrix.codes, matrix.scales, matrix.biases};
   const auto is_apart = [&](const Tensor& other) {
-    return packed(other) && !overlap(other, call.c) && !overlap(other, call.b) && !overlap(other, call.bias);
+    return packed(other) && std::ranges::none_of(used, [&](const Tensor& tensor) { return overlap(other, tensor); });
   };
-  return has_few_rows(call) && call.a == output && output.rows == 1 && output.cols <= kMaxAbsorbedCols &&
-         call.c.cols <= kMaxAbsorbingOutputs && is_apart(output) && std::ranges::all_of(others, is_apart);
+  if (call.a != output || output.rows != 1 || !is_apart(output) || !std::ranges::all_of(others, is_apart)) return false;
+  if (matrix) return quantized::multiply_few_rows(context, call, producer);
+  if (!has_few_rows(call) || output.cols > kMaxAbsorbedCols || call.c.cols > kMaxAbsorbingOutputs) return false;
+  multiply_few_rows(context, call, producer);
+  return true;
 }
 
 // c = sums + bias, added to c if the call accumulates.
 template <class T>
 __global__ void finish_product_kernel(kernel::Matmul call, Tensor sums) {
   begin_kernel();
-  for_each_pack<1>(call.c, [&](int64_t row, int64_t col) { finish<T>(call, row, col, *at<float>(sums, row, col)); });
+  for_each_pack<1>(call.c,
+                   [&](int64_t row, int64_t col) { finish_product<T>(call, row, col, *at<float>(sums, row, col)); });
 }
 
 // Some of cuBLASLt's kernels round a 16-bit product before they add to it. So it makes pieces in float32, which
@@ -190,11 +189,14 @@ void multiply_then_add(Context& context, const kernel::Matmul& call) {
 }  // namespace
 
 size_t scratch_bytes(const kernel::Matmul& call) {
-  return kProductScratchBytes + (call.quantized_b ? decoded_piece_bytes(call) : 0);
+  return kProductScratchBytes + (call.quantized_b ? quantized::tile_bytes(call) : 0);
 }
 
 void enqueue(Context& context, const kernel::Matmul& call) {
-  if (call.quantized_b) return multiply_quantized(context, call);
+  if (call.quantized_b) {
+    if (quantized::multiply_few_rows(context, call) || quantized::multiply_batch(context, call)) return;
+    return quantized::multiply_by_tiles(context, call);
+  }
   if (has_few_rows(call)) return multiply_few_rows(context, call, NoProducer{});
   const bool blas_adds_bias = is_half(call.c.dtype) && call.transpose_b && packed(call.a, call.b, call.c, call.bias);
   if ((call.accumulate && is_half(call.c.dtype)) || (call.bias && !blas_adds_bias)) {
@@ -204,15 +206,11 @@ void enqueue(Context& context, const kernel::Matmul& call) {
 }
 
 bool enqueue_fused(Context& context, const kernel::AddRmsNorm& first, const kernel::Matmul& second) {
-  if (!can_absorb(second, first.y, {first.x, first.update, first.weight, first.sum})) return false;
-  multiply_few_rows(context, second, first);
-  return true;
+  return absorb(context, second, first, first.y, {first.x, first.update, first.weight, first.sum});
 }
 
 bool enqueue_fused(Context& context, const kernel::SwiGlu& first, const kernel::Matmul& second) {
-  if (!can_absorb(second, first.out, {first.gate_up})) return false;
-  multiply_few_rows(context, second, first);
-  return true;
+  return absorb(context, second, first, first.out, {first.gate_up});
 }
 
 }  // namespace ferrule::cuda

@@ -40,7 +40,7 @@ __global__ void sum_rows_kernel(kernel::SumRows call) {
 }  // namespace
 
 void enqueue(Context& context, const kernel::GatherRows& call) {
-  if (call.quantized_table) return decode_rows(context, call.quantized_table, call.indices, 0, call.out);
+  if (call.quantized_table) return quantized::decode_rows(context, call.quantized_table, call.indices, 0, call.out);
   with_packs(call.out.dtype, packed(call.table, call.out), [&]<class T>(T, auto width) {
     launch(context, gather_rows_kernel<T, width()>, pack_grid(call.out, width), call);
   });
