@@ -147,10 +147,10 @@ void attend_range(const kernel::PagedAttention& call, int64_t token, const int32
     const Tensor next = rows_from(first + cached.rows);
     const Tensor scores = buffers.scores.col_range(0, cached.rows);
     const int64_t half = next.rows / 2;
-    HWY_DYNAMIC_POINTER(score_keys)(heads, buffers.q, cached, scores, Lookahead(next.row_range(0, half)));
+    HWY_DYNAMIC_DISPATCH(score_keys)(heads, buffers.q, cached, scores, Lookahead(next.row_range(0, half)));
     // Every row sees all of these keys, as queries past the last would.
     advance_softmax({scores, keys.end, first, 0, call.in.scale}, softmax, scores, sums);
-    HWY_DYNAMIC_POINTER(weigh_values)(heads, scores, cached, sums, Lookahead(next.row_range(half, next.rows - half)));
+    HWY_DYNAMIC_DISPATCH(weigh_values)(heads, scores, cached, sums, Lookahead(next.row_range(half, next.rows - half)));
     first += cached.rows;
   }
 }

@@ -144,7 +144,7 @@ HWY_EXPORT(decode_any_tile);
 }  // namespace
 
 void dequantize(const WeightMatrix& matrix, int64_t first_col, const Tensor& target) {
-  HWY_DYNAMIC_POINTER(decode_any_tile)(matrix, first_col, target);
+  HWY_DYNAMIC_DISPATCH(decode_any_tile)(matrix, first_col, target);
 }
 
 }  // namespace ferrule::cpu

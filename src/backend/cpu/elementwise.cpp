@@ -92,23 +92,23 @@ void run(const kernel::Zero& call, const Team& team) {
 }
 
 void run(const kernel::Copy& call, const Team& team) {
-  team.for_each_range(call.out, std::bind_front(HWY_DYNAMIC_POINTER(copy_range), call));
+  team.for_each_range(call.out, std::bind_front(HWY_DYNAMIC_DISPATCH(copy_range), call));
 }
 
 void run(const kernel::Add& call, const Team& team) {
-  team.for_each_range(call.out, std::bind_front(HWY_DYNAMIC_POINTER(add_range), call));
+  team.for_each_range(call.out, std::bind_front(HWY_DYNAMIC_DISPATCH(add_range), call));
 }
 
 void run(const kernel::Dropout& call, const Team& team) {
-  team.for_each_range(call.out, std::bind_front(HWY_DYNAMIC_POINTER(dropout_range), call));
+  team.for_each_range(call.out, std::bind_front(HWY_DYNAMIC_DISPATCH(dropout_range), call));
 }
 
 void run(const kernel::SwiGlu& call, const Team& team) {
-  team.for_each_range(call.out, std::bind_front(HWY_DYNAMIC_POINTER(swiglu_range), call));
+  team.for_each_range(call.out, std::bind_front(HWY_DYNAMIC_DISPATCH(swiglu_range), call));
 }
 
 void run(const kernel::SwiGluBackward& call, const Team& team) {
-  team.for_each_range(call.dout, std::bind_front(HWY_DYNAMIC_POINTER(swiglu_backward_range), call));
+  team.for_each_range(call.dout, std::bind_front(HWY_DYNAMIC_DISPATCH(swiglu_backward_range), call));
 }
 
 }  // namespace ferrule::cpu

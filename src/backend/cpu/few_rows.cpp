@@ -126,7 +126,7 @@ void dot_quantized(const Tensor& a, bool pairs, const WeightMatrix& b, const Buf
   for (int64_t first = 0; first < b.rows(); first += kDecodedRows) {
     decoded.rows = std::min(kDecodedRows, b.rows() - first);
     dequantize(b.row_range(first, decoded.rows), 0, decoded);
-    HWY_DYNAMIC_POINTER(dot_words)(a, decoded, buffers.sums.col_range(first, decoded.rows));
+    HWY_DYNAMIC_DISPATCH(dot_words)(a, decoded, buffers.sums.col_range(first, decoded.rows));
   }
 }
 
@@ -157,7 +157,7 @@ void multiply_few_rows(const kernel::Matmul& call, const Team& team) {
       if (call.quantized_b) {
         dot_quantized(a, pairs, call.quantized_b.row_range(first, count), buffers);
       } else {
-        HWY_DYNAMIC_POINTER(dot_words)(a, call.b.row_range(first, count), buffers.sums);
+        HWY_DYNAMIC_DISPATCH(dot_words)(a, call.b.row_range(first, count), buffers.sums);
       }
       finish(buffers.sums, call.c.col_range(first, count),
              {call.alpha, call.accumulate, call.bias ? call.bias.col_range(first, count) : Tensor()});

@@ -188,7 +188,7 @@ size_t integer_rows_scratch_bytes(const kernel::Matmul& call, int threads) {
 void multiply_integer_rows(const kernel::Matmul& call, const Team& team) {
   const WeightMatrix& b = call.quantized_b;
   const auto a = team.buffers<RoundedRows>(0, call);
-  HWY_DYNAMIC_POINTER(round_rows)(call.a, b.format, a.values, a.groups);
+  HWY_DYNAMIC_DISPATCH(round_rows)(call.a, b.format, a.values, a.groups);
   const Team workers = team.after(bytes_of<RoundedRows>(call));
 
   // A share for each thread, and more where they stay long, so that a slow thread holds up little.
@@ -201,7 +201,7 @@ void multiply_integer_rows(const kernel::Matmul& call, const Team& team) {
     const Range cols = share(call.c.cols, tasks, task, kVectorStep);
     for (int64_t first = cols.first; first < cols.end; first += kBlockCols) {
       const int64_t count = std::min(kBlockCols, cols.end - first);
-      HWY_DYNAMIC_POINTER(dot_codes)(a.values, a.groups, b.row_range(first, count), sums);
+      HWY_DYNAMIC_DISPATCH(dot_codes)(a.values, a.groups, b.row_range(first, count), sums);
       finish(sums, call.c.col_range(first, count),
              {call.alpha, call.accumulate, call.bias ? call.bias.col_range(first, count) : Tensor()});
     }

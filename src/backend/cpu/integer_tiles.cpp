@@ -272,7 +272,7 @@ void multiply_integer_tiles(const kernel::Matmul& call, const Team& team) {
   const auto a = team.buffers<Strips>(0, call);
   team.for_each_row(a.values.rows / kRowStep, kRowStep * call.a.cols, [&](int64_t step) {
     const Range rows = {step * kRowStep, std::min(call.a.rows, (step + 1) * kRowStep)};
-    HWY_DYNAMIC_POINTER(round_strips)(call.a, rows, call.quantized_b.format, a.values, a.groups);
+    HWY_DYNAMIC_DISPATCH(round_strips)(call.a, rows, call.quantized_b.format, a.values, a.groups);
   });
 
   // A task's first panel comes unannounced, so tasks are long; but there are enough to even out a slow thread.
@@ -291,7 +291,7 @@ void multiply_integer_tiles(const kernel::Matmul& call, const Team& team) {
     block.c = call.c.row_range(rows.first, rows.size()).col_range(cols.first, cols.size());
     if (call.bias) block.bias = call.bias.col_range(cols.first, cols.size());
     const auto panel = workers.buffers<Panel>(thread, call);
-    HWY_DYNAMIC_POINTER(multiply_block)
+    HWY_DYNAMIC_DISPATCH(multiply_block)
     (block, a.values.row_range(rows.first, rows.size()), a.groups.row_range(rows.first, rows.size()), panel.factors,
      panel.groups);
   });

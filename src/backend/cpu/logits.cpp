@@ -88,11 +88,11 @@ HWY_EXPORT(log_probs_row);
 HWY_EXPORT(best_token_row);
 
 void run(const kernel::TokenLogProbs& call, const Team& team) {
-  team.for_each_row(call.logits.rows, call.logits.cols, std::bind_front(HWY_DYNAMIC_POINTER(log_probs_row), call));
+  team.for_each_row(call.logits.rows, call.logits.cols, std::bind_front(HWY_DYNAMIC_DISPATCH(log_probs_row), call));
 }
 
 void run(const kernel::BestTokens& call, const Team& team) {
-  team.for_each_row(call.logits.rows, call.logits.cols, std::bind_front(HWY_DYNAMIC_POINTER(best_token_row), call));
+  team.for_each_row(call.logits.rows, call.logits.cols, std::bind_front(HWY_DYNAMIC_DISPATCH(best_token_row), call));
 }
 
 }  // namespace ferrule::cpu

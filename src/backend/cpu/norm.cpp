@@ -166,7 +166,7 @@ void for_each_share(int64_t rows, const Tensor& sums, const Team& team, const Wo
 }  // namespace
 
 void run(const kernel::AddRmsNorm& call, const Team& team) {
-  team.for_each_row(call.x.rows, call.x.cols, std::bind_front(HWY_DYNAMIC_POINTER(add_norm_row), call));
+  team.for_each_row(call.x.rows, call.x.cols, std::bind_front(HWY_DYNAMIC_DISPATCH(add_norm_row), call));
 }
 
 size_t scratch_bytes(const kernel::AddRmsNormBackward& call, int threads) { return bytes_of<NormSums>(call, threads); }
@@ -174,7 +174,7 @@ size_t scratch_bytes(const kernel::AddRmsNormBackward& call, int threads) { retu
 void run(const kernel::AddRmsNormBackward& call, const Team& team) {
   const auto sums = team.buffers<NormSums>(0, call, team.threads);
   for_each_share(call.sum.rows, sums.dweight, team, [&](int64_t row, int64_t, const Tensor& dweight) {
-    HWY_DYNAMIC_POINTER(add_norm_backward_row)(call, row, dweight);
+    HWY_DYNAMIC_DISPATCH(add_norm_backward_row)(call, row, dweight);
   });
   if (call.dweight) run(kernel::SumRows{sums.dweight, call.dweight}, team);
 }
@@ -195,7 +195,7 @@ void run(const kernel::RopeTable& call, const Team& team) {
 }
 
 void run(const kernel::NormRope& call, const Team& team) {
-  team.for_each_row(call.qk.rows, call.qk.cols, std::bind_front(HWY_DYNAMIC_POINTER(norm_rope_row), call));
+  team.for_each_row(call.qk.rows, call.qk.cols, std::bind_front(HWY_DYNAMIC_DISPATCH(norm_rope_row), call));
 }
 
 size_t scratch_bytes(const kernel::NormRopeBackward& call, int threads) { return bytes_of<RopeBuffers>(call, threads); }
@@ -203,7 +203,7 @@ size_t scratch_bytes(const kernel::NormRopeBackward& call, int threads) { return
 void run(const kernel::NormRopeBackward& call, const Team& team) {
   const auto buffers = team.buffers<RopeBuffers>(0, call, team.threads);
   for_each_share(call.dqk.rows, buffers.dweights, team, [&](int64_t row, int64_t part, const Tensor& dweights) {
-    HWY_DYNAMIC_POINTER(norm_rope_backward_row)(call, row, dweights, buffers.turned.row_range(part, 1));
+    HWY_DYNAMIC_DISPATCH(norm_rope_backward_row)(call, row, dweights, buffers.turned.row_range(part, 1));
   });
   if (!call.dq_weight) return;
   const int64_t size = call.forward.rotation.cols;

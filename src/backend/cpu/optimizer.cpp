@@ -62,13 +62,13 @@ size_t scratch_bytes(const kernel::SumSquares& /*call*/, int threads) { return t
 void run(const kernel::SumSquares& call, const Team& team) {
   auto* sums = Carver(team.scratch).take<double>(team.threads);
   team.for_each(team.threads, [&](int64_t part, int) {
-    sums[part] = HWY_DYNAMIC_POINTER(sum_squares)(call.x, share(call.x.cols, team.threads, part, 1024));
+    sums[part] = HWY_DYNAMIC_DISPATCH(sum_squares)(call.x, share(call.x.cols, team.threads, part, 1024));
   });
   *call.total.as<float>() = static_cast<float>(std::accumulate(sums, sums + team.threads, 0.0));
 }
 
 void run(const kernel::AdamW& call, const Team& team) {
-  team.for_each_range(call.master, std::bind_front(HWY_DYNAMIC_POINTER(adamw_range), call));
+  team.for_each_range(call.master, std::bind_front(HWY_DYNAMIC_DISPATCH(adamw_range), call));
 }
 
 }  // namespace ferrule::cpu

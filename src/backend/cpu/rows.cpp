@@ -40,7 +40,7 @@ void add_rows_by_columns(const Tensor& x, const int32_t* indices, const Tensor& 
   constexpr int64_t kColumnStep = 64;
   const int64_t parts = std::min<int64_t>(team.threads, ceil_div(x.cols, kColumnStep));
   team.for_each(parts, [&](int64_t part, int) {
-    HWY_DYNAMIC_POINTER(add_rows)(x, indices, table, share(x.cols, parts, part, kColumnStep));
+    HWY_DYNAMIC_DISPATCH(add_rows)(x, indices, table, share(x.cols, parts, part, kColumnStep));
   });
 }
 

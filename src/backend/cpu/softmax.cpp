@@ -92,11 +92,11 @@ HWY_EXPORT(advance_rows);
 HWY_EXPORT(backward_rows);
 
 void advance_softmax(const ScoreTile& tile, RunningSoftmax* softmax, const Tensor& weights, const Tensor& sums) {
-  HWY_DYNAMIC_POINTER(advance_rows)(tile, softmax, weights, sums);
+  HWY_DYNAMIC_DISPATCH(advance_rows)(tile, softmax, weights, sums);
 }
 
 void softmax_backward(const ScoreTile& tile, const SoftmaxGradient& gradient) {
-  HWY_DYNAMIC_POINTER(backward_rows)(tile, gradient);
+  HWY_DYNAMIC_DISPATCH(backward_rows)(tile, gradient);
 }
 
 }  // namespace ferrule::cpu

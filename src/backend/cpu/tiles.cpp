@@ -268,10 +268,10 @@ constexpr int64_t kWordBytes = 4;
 
 }  // namespace
 
-bool multiplies_pairs(DType dtype) { return dtype == DType::BF16 && HWY_DYNAMIC_POINTER(has_pairs)(); }
+bool multiplies_pairs(DType dtype) { return dtype == DType::BF16 && HWY_DYNAMIC_DISPATCH(has_pairs)(); }
 
 void copy_words(const Tensor& source, bool pairs, const Tensor& words) {
-  HWY_DYNAMIC_POINTER(copy_along)(source, pairs, words.as<float>(), words.stride);
+  HWY_DYNAMIC_DISPATCH(copy_along)(source, pairs, words.as<float>(), words.stride);
 }
 
 Lines lines_of(const Tensor& source, bool pairs, float* room) {
@@ -279,26 +279,26 @@ Lines lines_of(const Tensor& source, bool pairs, float* room) {
     return {source.data, source.address(1) - source.data, kWordBytes};
   }
   const int64_t step = padded(words_in(source.cols, pairs));
-  HWY_DYNAMIC_POINTER(copy_along)(source, pairs, room, step);
+  HWY_DYNAMIC_DISPATCH(copy_along)(source, pairs, room, step);
   return {reinterpret_cast<std::byte*>(room), step * kWordBytes, kWordBytes};
 }
 
 Lines lines_of_transposed(const Tensor& source, bool pairs, float* room) {
   const int64_t step = padded(source.cols);
-  HWY_DYNAMIC_POINTER(copy_across)(source, pairs, room, step);
+  HWY_DYNAMIC_DISPATCH(copy_across)(source, pairs, room, step);
   return {reinterpret_cast<std::byte*>(room), kWordBytes, step * kWordBytes};
 }
 
-void pack(const Tensor& source, const Panels& panels) { HWY_DYNAMIC_POINTER(pack_across)(source, panels); }
+void pack(const Tensor& source, const Panels& panels) { HWY_DYNAMIC_DISPATCH(pack_across)(source, panels); }
 
-void pack_transposed(const Tensor& source, const Panels& panels) { HWY_DYNAMIC_POINTER(pack_along)(source, panels); }
+void pack_transposed(const Tensor& source, const Panels& panels) { HWY_DYNAMIC_DISPATCH(pack_along)(source, panels); }
 
 void multiply(const Lines& left, const Panels& right, int64_t words, const Tensor& sums, bool accumulate,
               Lookahead ahead) {
-  HWY_DYNAMIC_POINTER(multiply_tiles)(left, right, words, sums, accumulate, ahead);
+  HWY_DYNAMIC_DISPATCH(multiply_tiles)(left, right, words, sums, accumulate, ahead);
 }
 
-void finish(const Tensor& sums, const Tensor& c, const Finish& how) { HWY_DYNAMIC_POINTER(finish_rows)(sums, c, how); }
+void finish(const Tensor& sums, const Tensor& c, const Finish& how) { HWY_DYNAMIC_DISPATCH(finish_rows)(sums, c, how); }
 
 }  // namespace ferrule::cpu
 #endif
