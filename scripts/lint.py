@@ -60,10 +60,19 @@ class Tidy:
         self.program = cache / "env/bin/clang-tidy"
         self.passes = cache / "tidy"
         self.passes.mkdir(exist_ok=True)
+        self.openmp = cache / "tidy-openmp"
         entries = json.loads((build / "compile_commands.json").read_text())
         self.commands = {Path(entry["file"]).resolve(): shlex.split(entry["command"]) for entry in entries}
         packages = " ".join(sorted(package.name for package in (cache / "env/conda-meta").glob("*.json")))
         self.setup = packages.encode() + (ROOT / ".clang-tidy").read_bytes() + Path(__file__).read_bytes()
+
+    def offer_openmp(self, compiler: str) -> None:
+        """clang's headers come without omp.h, so it gets that one file of the compiler's."""
+        ask = [compiler, "-print-file-name=include/omp.h"]
+        header = Path(subprocess.run(ask, check=True, capture_output=True, text=True).stdout.strip())
+        self.openmp.mkdir(exist_ok=True)
+        if header.is_file():
+            (self.openmp / "omp.h").write_bytes(header.read_bytes())
 
     def record_of(self, source: Path) -> Path:
         flags = " ".join(self.commands[source]).replace(str(self.build), "BUILD").replace(str(ROOT), "ROOT")
@@ -74,7 +83,8 @@ class Tidy:
 
     def check(self, source: Path) -> bool:
         record = self.record_of(source)
-        extra = [f"--extra-arg={flag}" for flag in library_flags(self.commands[source][0])]
+        flags = [*library_flags(self.commands[source][0]), f"-idirafter{self.openmp}"]
+        extra = [f"--extra-arg={flag}" for flag in flags]
         command = [str(self.program), "--quiet", "-p", str(self.build), *extra, str(source)]
         result = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
         if result.returncode == 0:
@@ -89,6 +99,8 @@ class Tidy:
                 print(f"clang-tidy: skipped {source.relative_to(ROOT)}, which this build does not compile")
         changed = [source for source in sources if source in self.commands and not self.record_of(source).exists()]
         print(f"clang-tidy: {len(changed)} of {len(sources)} files changed since they last passed", flush=True)
+        if changed:
+            self.offer_openmp(self.commands[changed[0]][0])
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             return all(list(pool.map(self.check, changed)))
 

@@ -16,7 +16,7 @@ namespace {
 using gguf::Type;
 
 std::string architecture_of(const Config& config) {
-  const std::string family = config.text("model_type");
+  std::string family = config.text("model_type");
   if (family == "llama" || family == "mistral") return "llama";
   if (family == "qwen2" || family == "qwen3") return family;
   config.refuse("model_type", "but GGUF is written only for llama, mistral, qwen2 and qwen3");

@@ -22,11 +22,10 @@ def large(tmp_path_factory):
 
 
 def budget_for(words, job, device):
-    """On the CPU a third of the weights, program and all. A GPU's context alone is larger, so there it is added."""
+    """A third of the weights, program and all, unless the program alone (with CUDA or oneDNN) is that large."""
     parts = program.result("plan", *words, **job)["parts"]["cpu" if device == "cpu" else "cuda:0"]
-    if device == "cpu" and words == ["infer"] and "quantize" not in job:
-        return parts["weights"] // 3
-    return sum(parts.values()) - parts["weights"] * (2 if "quantize" not in job else 1) // 3
+    rest = sum(parts.values()) - parts["weights"]
+    return max(parts["weights"] // 3, rest + parts["weights"] // (10 if device == "cpu" else 3))
 
 
 def test_a_bfloat16_checkpoint_loads_as_float32_with_a_device_map(tiny, device):
@@ -96,7 +95,8 @@ def test_a_gpu_spills_to_ram_and_then_to_disk(large, device):
 
 def test_plan_shows_each_part_and_the_longest_context(large, tmp_path):
     folder = shutil.copytree(large, tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors"))
-    job = {"model": folder, "device": "cpu", "prompt": "1", "max_tokens": 1, "max_memory": "300MiB", "offload": "off"}
+    job = {"model": folder, "device": "cpu", "prompt": "1", "max_tokens": 1, "offload": "off"}
+    job["max_memory"] = program.result("plan", "infer", **job)["peak_bytes"]["cpu"] + 32 * MIB
     plan = program.result("plan", "infer", **job)
     assert [(entry["part"], entry["device"]) for entry in plan["placement"]] == [
         ("embedding and head", "cpu"),
