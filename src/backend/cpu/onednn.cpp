@@ -42,9 +42,6 @@ class OneDnn final : public ProductLibrary {
 
   bool wants(const kernel::Matmul& call) const override {
     if (call.quantized_b) return false;
-    // On AMX it reads a's rows on to a whole tile and multiplies the excess by zero, which lets a stray NaN in.
-    constexpr int64_t kTileDepth = 32;
-    if (call.a.dtype == DType::BF16 && !call.transpose_a && call.a.cols % kTileDepth != 0) return false;
     if (use_ == OneDnnUse::Always) return call.a.dtype != DType::F16;
     return call.a.dtype == DType::BF16 && call.c.rows > kFewRows;
   }
@@ -57,6 +54,9 @@ class OneDnn final : public ProductLibrary {
   }
 
   bool try_run(const kernel::Matmul& call, int threads, std::byte* scratch) override {
+    // On AMX it reads a's rows on to a whole tile and multiplies the excess by zero, which lets a stray NaN in.
+    constexpr int64_t kTileDepth = 32;
+    if (call.a.dtype == DType::BF16 && !call.transpose_a && call.a.cols % kTileDepth != 0) return false;
     try {
       omp_set_num_threads(threads);
       const dnnl::matmul::primitive_desc plan = plan_for(call);
