@@ -31,6 +31,7 @@ void enqueue(Context& context, const kernel::GatherRows& call);
 void enqueue(Context& context, const kernel::ScatterAddRows& call);
 void enqueue(Context& context, const kernel::SumRows& call);
 void enqueue(Context& context, const kernel::MoveRows& call);
+size_t scratch_bytes(const kernel::SumRows& call);
 
 void enqueue(Context& context, const kernel::AddRmsNorm& call);
 void enqueue(Context& context, const kernel::AddRmsNormBackward& call);
@@ -39,6 +40,7 @@ size_t scratch_bytes(const kernel::AddRmsNormBackward& call);
 void enqueue(Context& context, const kernel::RopeTable& call);
 void enqueue(Context& context, const kernel::NormRope& call);
 void enqueue(Context& context, const kernel::NormRopeBackward& call);
+size_t scratch_bytes(const kernel::NormRopeBackward& call);
 
 void enqueue(Context& context, const kernel::Attention& call);
 void enqueue(Context& context, const kernel::AttentionBackward& call);

@@ -61,11 +61,17 @@ __global__ void __launch_bounds__(kMaxThreads)
   }
 }
 
+struct WeightTerms {
+  Tensor dy;
+  Tensor sum;
+  const float* factors;
+};
+
 template <class T>
-__global__ void norm_weight_gradient_kernel(kernel::AddRmsNormBackward call, const float* factors) {
+__global__ void norm_weight_gradient_kernel(WeightTerms terms, Tensor sums) {
   begin_kernel();
-  add_column_sums(call.sum.rows, call.dweight, [&](int64_t row, int64_t col) {
-    return load<T, 1>(call.dy, row, col)[0] * load<T, 1>(call.sum, row, col)[0] * factors[row];
+  put_column_sums(terms.sum.rows, sums, [&](int64_t row, int64_t col) {
+    return load<T, 1>(terms.dy, row, col)[0] * load<T, 1>(terms.sum, row, col)[0] * terms.factors[row];
   });
 }
 
@@ -77,13 +83,17 @@ void enqueue(Context& context, const kernel::AddRmsNorm& call) {
   });
 }
 
-size_t scratch_bytes(const kernel::AddRmsNormBackward& call) { return call.sum.rows * sizeof(float); }
+size_t scratch_bytes(const kernel::AddRmsNormBackward& call) {
+  return call.sum.rows * sizeof(float) + (call.dweight ? column_sum_bytes(call.sum) : 0);
+}
 
 void enqueue(Context& context, const kernel::AddRmsNormBackward& call) {
   auto* factors = reinterpret_cast<float*>(context.scratch.data());
   with_packs(call.sum.dtype, packed(call.sum, call.weight, call.dy, call.dsum, call.dx), [&]<class T>(T, auto width) {
     launch(context, add_rms_norm_backward_kernel<T, width()>, row_grid(call.sum, width), call, factors);
-    if (call.dweight) launch(context, norm_weight_gradient_kernel<T>, column_sum_grid(call.sum), call, factors);
+    if (!call.dweight) return;
+    add_column_sums(context, norm_weight_gradient_kernel<T>, WeightTerms{call.dy, call.sum, factors}, call.sum.rows,
+                    call.dweight, reinterpret_cast<std::byte*>(factors + call.sum.rows));
   });
 }
 

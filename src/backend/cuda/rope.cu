@@ -1,11 +1,13 @@
 #include <bit>
 
+#include "backend/cuda/column_sums.cuh"
 #include "backend/cuda/rope.cuh"
 
 namespace ferrule::cuda {
 namespace {
 
 constexpr int kThreads = 256;
+constexpr unsigned kTrainingBlocks = 512;  // each leaves a row of partial sums
 
 __global__ void rope_table_kernel(kernel::RopeTable call, Tensor cosines) {
   begin_kernel();
@@ -37,8 +39,8 @@ Grid grid_of(const Tensor& qk, const HeadLayout& layout) {
 }
 
 template <int N>
-__device__ HeadShare<N> own_share(const HeadLayout& layout, int64_t rows) {
-  const unsigned index = blockIdx.x * (kThreads / layout.lanes) + threadIdx.x / layout.lanes;
+__device__ HeadShare<N> own_share(const HeadLayout& layout, int64_t rows, unsigned block = blockIdx.x) {
+  const unsigned index = block * (kThreads / layout.lanes) + threadIdx.x / layout.lanes;
   return HeadShare<N>(index / layout.heads, index % layout.heads, layout.half, layout.lanes,
                       index / layout.heads < rows);
 }
@@ -49,14 +51,10 @@ __global__ void __launch_bounds__(kThreads) norm_rope_kernel(kernel::NormRope ca
   norm_rope<T>(call, own_share<N>(layout, call.qk.rows));
 }
 
-// To train the weights, shared memory holds the block's sums for [q_weight | k_weight].
-template <class T, int N, bool TrainsWeights>
-__global__ void __launch_bounds__(kThreads)
-    norm_rope_backward_kernel(kernel::NormRopeBackward call, HeadLayout layout) {
-  extern __shared__ float weight_sums[];
-  begin_kernel();
+// Calls add(col, dweight) for each of the share's packs.
+template <class T, int N, class Add>
+__device__ void norm_rope_backward(const kernel::NormRopeBackward& call, const HeadShare<N>& share, Add add) {
   const kernel::NormRope& forward = call.forward;
-  const auto share = own_share<N>(layout, call.dqk.rows);
   T* dqk = share.template in<T>(call.dqk);
   const auto unrotated = [&](int col) {
     return rotated(share.read(dqk, col), share.read(at<float>(forward.rotation, share.row), col), -1);
@@ -67,13 +65,8 @@ __global__ void __launch_bounds__(kThreads)
     return;
   }
 
-  const int head_dim = 2 * layout.half;
-  const bool is_query = share.head < forward.query_heads;
+  const int head_dim = 2 * share.half;
   const T* weight = norm_weight<T>(forward, share);
-  if constexpr (TrainsWeights) {
-    for (int i = threadIdx.x; i < 2 * head_dim; i += kThreads) weight_sums[i] = 0;
-    __syncthreads();
-  }
   struct Part {
     Pairs<N> x;
     Pairs<N> dnormed;
@@ -90,31 +83,56 @@ __global__ void __launch_bounds__(kThreads)
     squares += dot(next.x, next.x);
     projection += dot(next.x, next.dnormed);
   }
-  const float factor = rsqrtf(reduce_lanes(squares, layout.lanes) / static_cast<float>(head_dim) + forward.eps);
-  projection = reduce_lanes(projection, layout.lanes) / static_cast<float>(head_dim) * factor * factor;
+  const float factor = rsqrtf(reduce_lanes(squares, share.lanes) / static_cast<float>(head_dim) + forward.eps);
+  projection = reduce_lanes(projection, share.lanes) / static_cast<float>(head_dim) * factor * factor;
 #pragma unroll 1
   for (int col = share.first; col < share.end; col += share.step) {
     if (N == 1 && col != share.first) part = part_at(col);
-    if constexpr (TrainsWeights) {
-      const auto dweight = scaled(times(unrotated(col), part.x), factor);
-      float* sums = weight_sums + (is_query ? 0 : head_dim) + col;
-      for (int i = 0; i < N; ++i) {
-        atomicAdd(sums + i, dweight.low[i]);
-        atomicAdd(sums + layout.half + i, dweight.high[i]);
-      }
-    }
+    add(col, scaled(times(unrotated(col), part.x), factor));
     for (int i = 0; i < N; ++i) {
       part.dnormed.low[i] -= part.x.low[i] * projection;
       part.dnormed.high[i] -= part.x.high[i] * projection;
     }
     share.write(dqk, col, scaled(part.dnormed, factor));
   }
-  if constexpr (TrainsWeights) {
-    __syncthreads();
-    for (int i = threadIdx.x; i < head_dim; i += kThreads) {
-      atomicAdd(at<float>(call.dq_weight, 0, i), weight_sums[i]);
-      atomicAdd(at<float>(call.dk_weight, 0, i), weight_sums[head_dim + i]);
-    }
+}
+
+template <class T, int N>
+__global__ void __launch_bounds__(kThreads)
+    norm_rope_backward_kernel(kernel::NormRopeBackward call, HeadLayout layout) {
+  begin_kernel();
+  norm_rope_backward<T>(call, own_share<N>(layout, call.dqk.rows), [](int, const Pairs<N>&) {});
+}
+
+// The blocks take turns for `all_blocks` of the kernel above. Each group of threads has a row of sums for
+// [q_weight | k_weight] in shared memory, and the block leaves their total in `parts`.
+template <class T, int N>
+__global__ void __launch_bounds__(kThreads)
+    norm_rope_training_kernel(kernel::NormRopeBackward call, HeadLayout layout, unsigned all_blocks, Tensor parts) {
+  extern __shared__ Floats<4> weight_sums[];
+  begin_kernel();
+  const int cols = static_cast<int>(parts.cols);
+  const int groups = kThreads / layout.lanes;
+  float* table = weight_sums[0].values;
+  for (int i = threadIdx.x; i < groups * cols; i += kThreads) table[i] = 0;
+  __syncthreads();
+  for (unsigned block = blockIdx.x; block < all_blocks; block += gridDim.x) {
+    const auto share = own_share<N>(layout, call.dqk.rows, block);
+    float* sums = table + threadIdx.x / layout.lanes * cols + (share.head < call.forward.query_heads ? 0 : cols / 2);
+    norm_rope_backward<T>(call, share, [&](int col, const Pairs<N>& dweight) {
+      Pairs<N> sum = share.read(sums, col);
+      for (int i = 0; i < N; ++i) {
+        sum.low[i] += dweight.low[i];
+        sum.high[i] += dweight.high[i];
+      }
+      share.write(sums, col, sum);
+    });
+  }
+  __syncthreads();
+  for (int col = threadIdx.x; col < cols; col += kThreads) {
+    float total = 0;
+    for (int group = 0; group < groups; ++group) total += table[group * cols + col];
+    *at<float>(parts, blockIdx.x, col) = total;
   }
 }
 
@@ -132,14 +150,20 @@ void enqueue(Context& context, const kernel::NormRope& call) {
   });
 }
 
+size_t scratch_bytes(const kernel::NormRopeBackward& call) { return kTrainingBlocks * 2 * call.dq_weight.bytes(); }
+
 void enqueue(Context& context, const kernel::NormRopeBackward& call) {
   with_packs(call.dqk.dtype, has_packed_halves(call.forward) && packed(call.dqk), [&]<class T>(T, auto width) {
     const HeadLayout layout = layout_of(call.dqk, call.forward.rotation, width);
-    Grid grid = grid_of(call.dqk, layout);
-    grid.shared_bytes = 2 * call.dq_weight.bytes();
-    launch(context,
-           call.dq_weight ? norm_rope_backward_kernel<T, width(), true> : norm_rope_backward_kernel<T, width(), false>,
-           grid, call, layout);
+    const Grid grid = grid_of(call.dqk, layout);
+    if (!call.dq_weight) return launch(context, norm_rope_backward_kernel<T, width()>, grid, call, layout);
+    const int64_t dim = call.dq_weight.cols;
+    const Tensor parts = Tensor{context.scratch.data()}.reshaped(std::min(grid.blocks.x, +kTrainingBlocks), 2 * dim);
+    launch(context, norm_rope_training_kernel<T, width()>,
+           {blocks(parts.rows), kThreads, kThreads / layout.lanes * parts.cols * sizeof(float)}, call, layout,
+           grid.blocks.x, parts);
+    add_parts(context, parts.col_range(0, dim), call.dq_weight);
+    add_parts(context, parts.col_range(dim, dim), call.dk_weight);
   });
 }
 

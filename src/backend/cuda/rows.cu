@@ -14,27 +14,66 @@ __global__ void gather_rows_kernel(kernel::GatherRows call) {
 }
 
 template <class T, int N>
-__global__ void scatter_add_rows_kernel(kernel::ScatterAddRows call) {
+__global__ void add_to_own_rows_kernel(kernel::ScatterAddRows call) {
   begin_kernel();
   for_each_pack<N>(call.x, [&](int64_t row, int64_t col) {
     const int index = int_at(call.indices, row);
     if (index < 0) return;
     const auto x = load<T, N>(call.x, row, col);
-    if (call.table.dtype == DType::F32) {
-      for (int i = 0; i < N; ++i) atomicAdd(at<float>(call.table, index, col + i), x[i]);
-    } else {
-      auto sum = load<T, N>(call.table, index, col);
-      for (int i = 0; i < N; ++i) sum[i] += x[i];
-      store<T>(call.table, index, col, sum);
-    }
+    auto sum = load<T, N>(call.table, index, col);
+    for (int i = 0; i < N; ++i) sum[i] += x[i];
+    store<T>(call.table, index, col, sum);
   });
 }
 
-template <class T>
-__global__ void sum_rows_kernel(kernel::SumRows call) {
+constexpr int kScatterWarps = 8;
+constexpr int kScatterLoads = 4;
+
+// The first row with an index adds up all that have it, since atomic sums would differ from run to run. Blocks along
+// x are the rows, and along y a warp's width of packs.
+template <class T, int N>
+__global__ void __launch_bounds__(kScatterWarps* kWarp) add_to_shared_rows_kernel(kernel::ScatterAddRows call) {
+  __shared__ Floats<N> of_warp[kScatterWarps][kWarp];
   begin_kernel();
-  add_column_sums(call.x.rows, call.total,
-                  [&](int64_t row, int64_t col) { return static_cast<float>(*at<T>(call.x, row, col)); });
+  const int own = blockIdx.x;
+  const int index = int_at(call.indices, own);
+  if (index < 0) return;
+  bool is_later = false;
+#pragma unroll 4
+  for (int row = threadIdx.x; row < own; row += blockDim.x) is_later |= int_at(call.indices, row) == index;
+  if (__syncthreads_or(is_later) != 0) return;
+
+  const int lane = threadIdx.x % kWarp;
+  const int warp = threadIdx.x / kWarp;
+  const int64_t col = (int64_t{blockIdx.y} * kWarp + lane) * N;
+  Floats<N> sum{};
+  for (int first = own + warp * kWarp; first < call.x.rows; first += blockDim.x) {
+    unsigned rows = __ballot_sync(kAllLanes, first + lane < call.x.rows && int_at(call.indices, first + lane) == index);
+    while (rows != 0 && col < call.x.cols) {
+      Floats<N> terms[kScatterLoads] = {};
+      for (Floats<N>& term : terms) {
+        if (rows != 0) term = load<T, N>(call.x, first + __ffs(rows) - 1, col);
+        rows &= rows - 1;
+      }
+      for (const Floats<N>& term : terms) {
+        for (int i = 0; i < N; ++i) sum[i] += term[i];
+      }
+    }
+  }
+  of_warp[warp][lane] = sum;
+  __syncthreads();
+  if (warp != 0 || col >= call.x.cols) return;
+  sum = load<float, N>(call.table, index, col);
+  for (const auto& part : of_warp) {
+    for (int i = 0; i < N; ++i) sum[i] += part[lane][i];
+  }
+  store<float>(call.table, index, col, sum);
+}
+
+template <class T>
+__global__ void sum_rows_kernel(Tensor x, Tensor sums) {
+  begin_kernel();
+  put_column_sums(x.rows, sums, [&](int64_t row, int64_t col) { return static_cast<float>(*at<T>(x, row, col)); });
 }
 
 constexpr int kMoveThreads = 256;
@@ -91,12 +130,25 @@ void enqueue(Context& context, const kernel::GatherRows& call) {
 
 void enqueue(Context& context, const kernel::ScatterAddRows& call) {
   with_packs(call.x.dtype, packed(call.x, call.table), [&]<class T>(T, auto width) {
-    launch(context, scatter_add_rows_kernel<T, width()>, pack_grid(call.x, width), call);
+    if (call.table.dtype != DType::F32) {
+      launch(context, add_to_own_rows_kernel<T, width()>, pack_grid(call.x, width), call);
+    } else {
+      const dim3 grid = blocks(call.x.rows, ceil_div<int64_t>(call.x.cols, kWarp * width));
+      launch(context, add_to_shared_rows_kernel<T, width()>, {grid, kScatterWarps * kWarp}, call);
+    }
   });
 }
 
+size_t scratch_bytes(const kernel::SumRows& call) { return column_sum_bytes(call.x); }
+
 void enqueue(Context& context, const kernel::SumRows& call) {
-  with_float(call.x.dtype, [&]<class T>(T) { launch(context, sum_rows_kernel<T>, column_sum_grid(call.x), call); });
+  with_float(call.x.dtype, [&]<class T>(T) {
+    add_column_sums(context, sum_rows_kernel<T>, call.x, call.x.rows, call.total, context.scratch.data());
+  });
+}
+
+void add_parts(Context& context, const Tensor& parts, const Tensor& total) {
+  launch(context, sum_rows_kernel<float>, column_sum_grid(total), parts, total);
 }
 
 }  // namespace ferrule::cuda
