@@ -8,11 +8,10 @@
 #include <string>
 
 #include "engine/pools.h"
+#include "ranks/linked_gpus.h"
 #include "weights/hub.h"
 
 namespace ferrule {
-
-class Group;
 
 // What every job that runs a model is told.
 struct ModelOptions {
@@ -70,6 +69,9 @@ class Runtime {
     int64_t rank = 0;
   };
   const RequestAdapter& request_adapter() const { return request_adapter_; }
+  // All ranks do this together, before their first choice.
+  void link_gpus(Group& group, LinkedGpus::Use use) { gpus_ = std::make_unique<LinkedGpus>(group, device(), use); }
+  bool has_met_ranks() const { return gpus_ != nullptr; }
   // From the next choice on.
   void keep_only(LayerSpan layers);
   // The device's speed at reading weights, measured at the first call on so many bytes.
@@ -108,6 +110,7 @@ class Runtime {
   ModelOptions options_;
   int threads_;
   Pools pools_;
+  std::unique_ptr<LinkedGpus> gpus_;
   std::filesystem::path folder_;
   bool lacks_head_ = false;
   ModelSource source_;

@@ -47,6 +47,7 @@ Offer make_offer(Runtime& runtime, const Question& question, size_t ranks) {
 std::vector<Offer> collect_offers(Runtime& runtime, const std::vector<LayerSpan>& spans, const GenerationPlan& shape) {
   Group* group = runtime.options().pipeline;
   const int ranks = static_cast<int>(spans.size());
+  if (group != nullptr && !runtime.has_met_ranks()) runtime.link_gpus(*group, LinkedGpus::Use::Neighbours);
   for (int rank = 1; rank < ranks && group != nullptr; ++rank) group->send(rank, Order(Question{spans[rank], shape}));
   std::vector<Offer> offers;
   for (int rank = 0; rank < ranks; ++rank) {
@@ -87,6 +88,7 @@ void follow_generation(ModelOptions options) {
   options.on_download = nullptr;
   std::optional<Config> config = adopt_model(group, options);
   Runtime runtime(std::move(options), std::move(config));
+  runtime.link_gpus(group, LinkedGpus::Use::Neighbours);
   GenerationPlan shape;
   for (Order order; std::holds_alternative<Question>(order = group.receive<Order>(0, Group::Wait::Idle));) {
     shape = std::get<Question>(order).shape;

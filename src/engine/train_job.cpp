@@ -100,7 +100,8 @@ void TrainJob::join_replicas() {
           group.name_of(rank), name, json_text(theirs.value(name, Json())), json_text(value));
     }
   }
-  runtime_.expect_on_host("messages", Replicas::host_bytes(runtime_.device(), runtime_.model()));
+  runtime_.link_gpus(group, LinkedGpus::Use::Sums);
+  runtime_.expect_on_host("messages", Replicas::host_bytes(group, runtime_.device(), runtime_.model()));
 }
 
 ModelOptions TrainJob::model_options() const {

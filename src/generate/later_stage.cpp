@@ -31,10 +31,10 @@ void LaterStage::run(const stage::Step& step) {
   std::vector<StepRunner::Piece> pieces;
   for (const auto& [tokens, position, blocks, adapter_slot, wanted] : step.pieces)
     pieces.push_back({tokens, position, blocks, adapter_slot, wanted});
-  // Rank 0 waits for the same step, and keeps its deadline.
-  runner_.launch(pieces, step.draws, group_.receive<StepRunner::Border>(group_.rank() - 1, Group::Wait::Idle));
+  const Border border = Border::await(group_);
+  runner_.launch(pieces, step.draws, &border);
   if (group_.rank() + 1 < group_.size()) {
-    group_.send(group_.rank() + 1, runner_.hand_on());
+    runner_.hand_on(group_);
   } else {
     group_.send(0, runner_.collect());
   }

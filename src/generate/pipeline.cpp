@@ -44,7 +44,7 @@ void Pipeline::launch(std::span<const StepRunner::Piece> pieces, const Draws& dr
     stages_.group->send(rank, stage::Command(step));
   }
   runner_.launch(pieces, {});
-  stages_.group->send(1, runner_.hand_on());
+  runner_.hand_on(*stages_.group);
   ++under_way_;
 }
 

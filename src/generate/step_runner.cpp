@@ -228,7 +228,7 @@ void StepRunner::set_adapted_rows(std::span<const Piece> pieces, int64_t fillers
   if (previous) ranges.back().count += fillers;
 }
 
-void StepRunner::launch(std::span<const Piece> pieces, const Draws& draws, Border handed) {
+void StepRunner::launch(std::span<const Piece> pieces, const Draws& draws, const Border* handed) {
   // How the rows of several adapters are divided changes too often for graphs.
   const bool as_graph = context_.stream().captures() && std::ranges::all_of(pieces, [&](const Piece& piece) {
                           return piece.decodes() && piece.adapter_slot == pieces.front().adapter_slot;
@@ -238,7 +238,7 @@ void StepRunner::launch(std::span<const Piece> pieces, const Draws& draws, Borde
   set_adapted_rows(pieces, inputs.fillers);
   const Batch batch{inputs.ids, inputs.positions, &inputs.layout};
   const auto [first, end] = model_.kept();
-  Bundle state = first == 0 ? model_.embed(context_, batch) : take_over(std::move(handed), inputs.ids.cols);
+  Bundle state = first == 0 ? model_.embed(context_, batch) : take_over(handed, inputs.ids.cols, inputs.fillers);
   state = model_.run_layers(context_, batch, std::move(state), first, end);
   if (end == model_.layer_count()) {
     draw(model_.finish(context_, state).value, inputs, draws);
@@ -253,27 +253,20 @@ void StepRunner::launch(std::span<const Piece> pieces, const Draws& draws, Borde
   context_.stream().flush();
 }
 
-Bundle StepRunner::take_over(Border handed, int64_t rows) {
+// A rehearsal is handed nothing, and has every part.
+Bundle StepRunner::take_over(const Border* handed, int64_t rows, int64_t fillers) {
   const std::vector<BorderPart> parts = model_.border_before(model_.kept().first, dtype_);
-  handed.resize(parts.size());
   Bundle state(parts.size());
+  std::vector<Tensor> targets;
   for (size_t i = 0; i < parts.size(); ++i) {
-    if (parts[i].cols == 0 || (handed[i].empty() && !context_.stream().rehearsing())) continue;
+    if (parts[i].cols == 0 || (handed != nullptr && !handed->has(i))) continue;
     state[i].value = context_.lasting(parts[i].dtype, rows, parts[i].cols);
-    if (context_.stream().rehearsing()) continue;
-    handed[i].resize(state[i].value.bytes());  // zeros for the fillers
-    context_.stream().upload(state[i].value, handed[i].data());
+    targets.push_back(state[i].value.row_range(0, rows - fillers));
+    const Tensor filled = state[i].value.row_range(rows - fillers, fillers);
+    if (fillers > 0) context_.stream().upload(filled, std::string(filled.bytes(), '\0').data());
   }
+  if (handed != nullptr) handed->take(context_.stream(), targets);
   return state;
-}
-
-StepRunner::Border StepRunner::hand_on() {
-  Border border;
-  for (const Tensor& part : leaving_) {
-    std::string& bytes = border.emplace_back(part.bytes(), '\0');
-    if (part) context_.stream().download(bytes.data(), part);
-  }
-  return border;
 }
 
 void StepRunner::draw(Tensor hidden, const Inputs& inputs, const Draws& draws) {

@@ -3,10 +3,10 @@
 #include <cstdint>
 #include <optional>
 #include <span>
-#include <string>
 #include <vector>
 
 #include "generate/adapter_slots.h"
+#include "generate/border.h"
 #include "generate/generation_plan.h"
 #include "generate/kv_cache.h"
 #include "generate/sampler.h"
@@ -38,9 +38,6 @@ class StepRunner {
     void fields(auto& io) { io(tokens, alternatives, embeddings); }
   };
 
-  // What a stage of a pipeline hands to the next: the rows of each BorderPart, or none if the step has no such part.
-  using Border = std::vector<std::string>;
-
   StepRunner(Context& context, const Model& model, DType dtype, const GenerationPlan& plan);
 
   KvCache& cache() { return cache_; }
@@ -52,10 +49,10 @@ class StepRunner {
   // there may come to be for each one that it counted.
   size_t rehearse();
   // Pieces that decode come first, and those of one adapter together. `draws` has a row for each wanted token.
-  void launch(std::span<const Piece> pieces, const Draws& draws, Border handed = {});
-  // Both wait for the last launch. The first is for a model that keeps its last layer, and the second for any other.
+  void launch(std::span<const Piece> pieces, const Draws& draws, const Border* handed = nullptr);
+  // The first is for a model that keeps its last layer, and waits for the last launch. The second is for any other.
   Results collect();
-  Border hand_on();
+  void hand_on(Group& group) { Border::send(group, context_.stream(), leaving_); }
 
  private:
   struct Inputs;
@@ -64,7 +61,7 @@ class StepRunner {
   int64_t context_bucket(int64_t sequences, int64_t context) const;
   Inputs upload_inputs(std::span<const Piece> given, const Draws& draws, bool as_graph);
   void set_adapted_rows(std::span<const Piece> pieces, int64_t fillers);
-  Bundle take_over(Border handed, int64_t rows);
+  Bundle take_over(const Border* handed, int64_t rows, int64_t fillers);
   void draw(Tensor hidden, const Inputs& inputs, const Draws& draws);
   void sample(const Tensor& hidden, const Inputs& inputs);
 

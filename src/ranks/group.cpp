@@ -22,6 +22,19 @@ constexpr Seconds kQuietPeriod(0.025);
 // MPI can only be polled. Naps grow with the wait, so they add little to it, and an idle rank costs next to nothing.
 Seconds nap_after(double waited) { return Seconds(std::clamp(waited / 400, 10e-6, kQuietPeriod.count() / 4)); }
 
+template <class T>
+class SetForNow {
+ public:
+  SetForNow(std::atomic<T>& state, T value) : state_(state), before_(state.exchange(value)) {}
+  SetForNow(const SetForNow&) = delete;
+  SetForNow& operator=(const SetForNow&) = delete;
+  ~SetForNow() { state_ = before_; }
+
+ private:
+  std::atomic<T>& state_;
+  T before_;
+};
+
 std::vector<std::string> plain_names(int count) {
   std::vector<std::string> names;
   for (int rank = 0; rank < count; ++rank) names.push_back(format_text("rank {}", rank));
@@ -89,6 +102,7 @@ void Group::abandon() {
 // Under the post's lock.
 bool Group::advance() {
   if (broken_) return false;
+  const SetForNow inside(inside_mpi_, true);
   try {
     for (int to = 0; to < size_; ++to) {
       if (to == rank_ || beats_sent_[to] >= beat_ || post_.heartbeat_under_way(to)) continue;
@@ -126,12 +140,7 @@ void Group::keep_watch() {
 }
 
 void Group::wait_until(const std::function<bool()>& ready, Wait wait) {
-  struct Waiting {
-    std::atomic<int>& state;
-    ~Waiting() { state = kNotWaiting; }
-  };
-  waiting_ = static_cast<int>(wait);
-  const Waiting reset{waiting_};
+  const SetForNow waiting(waiting_, static_cast<int>(wait));
   for (Stopwatch quiet;;) {
     std::unique_lock lock(post_mutex_);
     const bool moved = advance();

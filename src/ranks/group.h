@@ -11,6 +11,8 @@
 
 namespace ferrule {
 
+class LinkedGpus;
+
 // Another rank is lost or stuck, so no message can be exchanged any more. This rank's own state is whole.
 class RankLost : public Error {
  public:
@@ -80,10 +82,16 @@ class Group {
   // Gives up such work. If there was some, nothing more can be exchanged.
   void abandon();
 
+  // For what goes another way, such as through `gpus`.
+  void wait_for(const std::function<bool()>& ready) { wait_until(ready, Wait::Due); }
+  LinkedGpus* gpus = nullptr;
+
   void set_stall_seconds(double seconds);
   // Any thread may call these.
   void fail(const Fault& fault);
   bool waiting() const { return waiting_ != kNotWaiting; }
+  // A rank that is suspended at the wrong moment keeps another inside MPI.
+  bool inside_mpi() const { return inside_mpi_; }
   // Set while this rank has work that it would save after a fault.
   std::atomic<bool> has_unsaved_work = false;
 
@@ -122,6 +130,7 @@ class Group {
 
   std::atomic<int> waiting_ = kNotWaiting;
   std::atomic<uint64_t> beat_ = 1;
+  std::atomic<bool> inside_mpi_ = false;
   std::atomic<bool> broken_ = false;
   std::atomic<bool> ending_ = false;
   std::thread mover_;

@@ -18,6 +18,8 @@ constexpr double kJoinSeconds = 30;
 constexpr double kLeaveSeconds = 3;
 // How long a rank that saves its work may show no progress, and others wait for it.
 constexpr double kSavingSeconds = 60;
+// No call to MPI starts after a fault, so one that lasts this much longer will keep the rank from saving.
+constexpr double kStuckSeconds = 2;
 constexpr double kLongestKeeping = 600;
 // The exit status of a rank that has lost rank 0 or never found it, for its keeper alone.
 constexpr int kLostFirst = 75;
@@ -143,7 +145,7 @@ void Member::pulse() {
     lock.unlock();
     if (std::exchange(progress, progress_count()) != progress_count() && saves) since_fault = 0;
     since_fault += kPulseSeconds;
-    if (since_fault > (saves ? kSavingSeconds : 0.5)) finish(failure);
+    if (since_fault > (!saves ? 0.5 : group_->inside_mpi() ? kStuckSeconds : kSavingSeconds)) finish(failure);
   }
 }
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "ranks/group.h"
+#include "ranks/linked_gpus.h"
 
 namespace ferrule {
 namespace {
@@ -14,10 +15,15 @@ size_t blocks_until_whole(const Model& model, const Parameter& parameter) {
   return model.layer_count() - (layer && !parameter.is_vector() ? *layer : 0);
 }
 
+bool needs_staging(const Group& group, const Device& device) {
+  return !device.info().host_memory && group.gpus == nullptr;
+}
+
 }  // namespace
 
 Replicas::Round::~Round() {
   if (replicas_ == nullptr) return;
+  if (LinkedGpus* gpus = replicas_->group_.gpus) gpus->abandon();
   replicas_->group_.abandon();
   replicas_->started_ = 0;
 }
@@ -32,13 +38,13 @@ Replicas::Replicas(Group& group, Context& context, const Model& model, const Opt
       ranges.push_back({layout[i].offset});
     ranges.back().count = end - ranges.back().first;
   }
-  if (!context.workspace().device().info().host_memory) staging_.resize(optimizer.gradients().cols);
+  if (needs_staging(group, context.workspace().device())) staging_.resize(optimizer.gradients().cols);
 }
 
-size_t Replicas::host_bytes(const Device& device, const Model& model) {
+size_t Replicas::host_bytes(const Group& group, const Device& device, const Model& model) {
   size_t bytes = Group::kHostBytes;
   for (const Parameter& parameter : model.parameters()) {
-    if (parameter.trained && !device.info().host_memory) bytes += parameter.rows() * parameter.cols() * sizeof(float);
+    if (parameter.trained && needs_staging(group, device)) bytes += parameter.rows() * parameter.cols() * sizeof(float);
   }
   return bytes;
 }
@@ -64,8 +70,14 @@ void Replicas::put_back(const Tensor& buffer) {
 }
 
 void Replicas::sum_next_gradients() {
-  for (const Range& range : ready_.at(started_++))
-    group_.start(Post::Work::Sum, on_host(optimizer_.gradients(), range));
+  for (const Range& range : ready_.at(started_++)) {
+    if (group_.gpus != nullptr) {
+      context_.stream().on_host(
+          [&] { group_.gpus->start_sum(optimizer_.gradients().col_range(range.first, range.count)); });
+    } else {
+      group_.start(Post::Work::Sum, on_host(optimizer_.gradients(), range));
+    }
+  }
 }
 
 void Replicas::combine(bool gradients, std::vector<float>& scores, std::span<double> figures) {
@@ -74,6 +86,7 @@ void Replicas::combine(bool gradients, std::vector<float>& scores, std::span<dou
   combined_.insert(combined_.end(), figures.begin(), figures.end());
   group_.start(Post::Work::Sum, combined_);
   group_.finish_work();
+  if (group_.gpus != nullptr) group_.gpus->finish();
   std::copy_n(combined_.begin(), scores.size(), scores.begin());
   std::ranges::copy(std::span(combined_).last(figures.size()), figures.begin());
   if (gradients) put_back(optimizer_.gradients());
@@ -82,6 +95,10 @@ void Replicas::combine(bool gradients, std::vector<float>& scores, std::span<dou
 void Replicas::copy_from_first() {
   const Round round(this);
   for (const Tensor& buffer : optimizer_.masters_and_moments()) {
+    if (group_.gpus != nullptr) {
+      context_.stream().on_host([&] { group_.gpus->copy_from_first(buffer); });
+      continue;
+    }
     group_.start(Post::Work::CopyFromFirst, on_host(buffer, {0, buffer.cols}));
     group_.finish_work();
     put_back(buffer);

@@ -28,7 +28,7 @@ class Replicas {
   };
 
   Replicas(Group& group, Context& context, const Model& model, const Optimizer& optimizer);
-  static size_t host_bytes(const Device& device, const Model& model);
+  static size_t host_bytes(const Group& group, const Device& device, const Model& model);
 
   Group& group() const { return group_; }
   StepShare share(bool whole_micro_batches) const;
@@ -54,7 +54,7 @@ class Replicas {
   const Optimizer& optimizer_;
   std::vector<std::vector<Range>> ready_;  // by the number of blocks after which their gradients are whole
   size_t started_ = 0;
-  std::vector<float> staging_;  // beside a GPU
+  std::vector<float> staging_;  // beside a GPU that is not linked
   std::vector<float> combined_;
 };
 

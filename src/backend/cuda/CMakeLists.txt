@@ -32,6 +32,7 @@ foreach(target ferrule_cuda ferrule_cuda_hopper)
 endforeach()
 target_link_libraries(ferrule_cuda PRIVATE ferrule_cuda_hopper CUDA::cublasLt)
 target_link_options(ferrule_cuda PRIVATE LINKER:--no-undefined)
+add_subdirectory(nccl)
 
 if(TARGET backend_tests)
   file(GLOB test_sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/tests/cuda/*.cpp)

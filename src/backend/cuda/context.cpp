@@ -2,15 +2,7 @@
 
 #include <algorithm>
 
-#include "core/error.h"
-
 namespace ferrule::cuda {
-
-void check(cudaError_t status, const char* doing) {
-  if (status == cudaSuccess) return;
-  cudaGetLastError();  // or a later call would report it again
-  throw Error("CUDA failed while {}: {} ({})", doing, cudaGetErrorString(status), cudaGetErrorName(status));
-}
 
 bool overlap(const Tensor& first, const Tensor& second) {
   const auto end = [](const Tensor& tensor) { return tensor.address(tensor.rows - 1, tensor.cols); };

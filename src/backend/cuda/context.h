@@ -5,15 +5,13 @@
 #include <span>
 #include <vector>
 
+#include "backend/cuda/handles.h"
 #include "backend/cuda/thin_products.h"
 #include "backend/kernel.h"
 
 namespace ferrule::cuda {
 
 class Blas;
-
-// Throws Error unless the call succeeded. `doing` completes "CUDA failed while ...".
-void check(cudaError_t status, const char* doing);
 
 struct Gpu {
   int multiprocessors = 0;

@@ -7,6 +7,7 @@
 #include "backend/cuda/schedule.h"
 #include "backend/cuda/transfers.h"
 #include "backend/device.h"
+#include "backend/gpu_link.h"
 #include "core/error.h"
 #include "core/os.h"
 
@@ -21,16 +22,7 @@ constexpr size_t kContextBytes = size_t{520} << 20;
 constexpr size_t kReserveBytes = size_t{32} << 20;
 constexpr size_t kBytesPerCapturedKernel = size_t{6} << 10;
 
-using Stream = Owned<cudaStream_t, cudaStreamDestroy>;
 using GraphProgram = Owned<cudaGraphExec_t, cudaGraphExecDestroy>;
-
-void select(int index) { check(cudaSetDevice(index), "selecting the GPU"); }
-
-Stream make_stream() {
-  cudaStream_t stream = nullptr;
-  check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "creating a stream");
-  return Stream(stream);
-}
 
 std::string version_text(int version) { return format_text("{}.{}", version / 1000, version % 1000 / 10); }
 
@@ -40,7 +32,7 @@ class CudaGraph final : public Graph {
       : program_(std::move(program)), index_(index), stream_(stream) {}
 
   void launch() override {
-    select(index_);
+    select_gpu(index_);
     check(cudaGraphLaunch(program_.get(), stream_), "launching a graph");
   }
 
@@ -50,11 +42,14 @@ class CudaGraph final : public Graph {
   cudaStream_t stream_;
 };
 
-// The current GPU belongs to the calling thread, and a process may open several, so every entry selects its own.
-class CudaDevice final : public Device {
+class CudaDevice final : public Device, public LinkableGpu {
  public:
   CudaDevice(int index, const cudaDeviceProp& properties, Gpu gpu)
-      : index_(index), gpu_(gpu), stream_(make_stream()), transfers_(stream_.get()) {
+      : index_(index),
+        uuid_(properties.uuid.bytes, sizeof(properties.uuid.bytes)),
+        gpu_(gpu),
+        stream_(make_stream()),
+        transfers_(stream_.get()) {
     info_ = {.name = format_text("cuda:{}", index),
              .description = format_text("{}, {}, compute capability {}.{}, CUDA {}", properties.name,
                                         format_bytes(properties.totalGlobalMem), properties.major, properties.minor,
@@ -71,9 +66,12 @@ class CudaDevice final : public Device {
   ~CudaDevice() override { cudaStreamSynchronize(stream_.get()); }
 
   const DeviceInfo& info() const override { return info_; }
+  std::string uuid() const override { return uuid_; }
+  int index() const override { return index_; }
+  void* stream() const override { return stream_.get(); }
 
   size_t available_bytes() const override {
-    select(index_);
+    select_gpu(index_);
     size_t free = 0;
     size_t total = 0;
     check(cudaMemGetInfo(&free, &total), "reading the free memory");
@@ -90,7 +88,7 @@ class CudaDevice final : public Device {
   }
 
   DeviceMemory allocate(size_t bytes) override {
-    select(index_);
+    select_gpu(index_);
     void* address = nullptr;
     const cudaError_t status =
         bytes > info_.total_bytes ? cudaErrorMemoryAllocation : cudaMalloc(&address, std::max<size_t>(bytes, 1));
@@ -114,7 +112,7 @@ class CudaDevice final : public Device {
 
   // With unified addressing, kernels reach pinned memory at the host's address.
   DeviceMemory allocate_shared(size_t bytes) override {
-    select(index_);
+    select_gpu(index_);
     // The system may end the process rather than refuse pages that it lacks.
     const size_t available = os::available_memory();
     void* address = nullptr;
@@ -136,19 +134,19 @@ class CudaDevice final : public Device {
   }
 
   void upload(const Tensor& target, const void* source) override {
-    select(index_);
+    select_gpu(index_);
     transfers_.upload(target.data, static_cast<const std::byte*>(source), target.bytes());
   }
 
   void download(void* target, const Tensor& source) override {
-    select(index_);
+    select_gpu(index_);
     transfers_.download(static_cast<std::byte*>(target), source.data, source.bytes());
   }
 
   size_t scratch_bytes(const Kernel& call) const override { return scratch_bytes_of(call); }
 
   void run(std::span<const Kernel> calls, std::span<std::byte> scratch) override {
-    select(index_);
+    select_gpu(index_);
     enqueue_all({.gpu = gpu_, .stream = stream_.get(), .blas = &blas_, .scratch = scratch}, calls);
   }
 
@@ -166,7 +164,7 @@ class CudaDevice final : public Device {
   }
 
   void synchronize() override {
-    select(index_);
+    select_gpu(index_);
     check(cudaStreamSynchronize(stream_.get()), "running kernels");
   }
 
@@ -183,7 +181,7 @@ class CudaDevice final : public Device {
   }
 
   Owned<cudaGraph_t, cudaGraphDestroy> record(std::span<const Kernel> calls, std::span<std::byte> scratch) {
-    select(index_);
+    select_gpu(index_);
     check(cudaStreamBeginCapture(stream_.get(), cudaStreamCaptureModeRelaxed), "starting a capture");
     cudaGraph_t graph = nullptr;
     try {
@@ -198,6 +196,7 @@ class CudaDevice final : public Device {
   }
 
   int index_;
+  std::string uuid_;
   Gpu gpu_;
   DeviceInfo info_;
   Stream stream_;
@@ -233,7 +232,7 @@ std::unique_ptr<Device> open(int index) {
     throw InputError("the {} has compute capability {}.{}, and Ferrule needs 8.0 (Ampere) or later", properties.name,
                      properties.major, properties.minor);
   }
-  select(index);
+  select_gpu(index);
   std::optional<Gpu> gpu = probe_gpu(properties);
   if (!gpu) {
     throw InputError(

@@ -11,11 +11,7 @@ Transfers::Transfers(cudaStream_t stream) : stream_(stream) {
   void* ring = nullptr;
   check(cudaMallocHost(&ring, kSegments * kSegmentBytes), "pinning host memory");
   ring_.reset(static_cast<std::byte*>(ring));
-  for (auto& owner : drained_) {
-    cudaEvent_t event = nullptr;
-    check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "creating an event");
-    owner.reset(event);
-  }
+  std::ranges::generate(drained_, make_event);
 }
 
 std::byte* Transfers::take(size_t bytes) {

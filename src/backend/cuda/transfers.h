@@ -27,7 +27,7 @@ class Transfers {
 
   cudaStream_t stream_;
   Owned<std::byte*, cudaFreeHost> ring_;
-  std::array<Owned<cudaEvent_t, cudaEventDestroy>, kSegments> drained_;
+  std::array<Event, kSegments> drained_;
   size_t segment_ = 0;
   size_t used_ = 0;
 };
