@@ -3,6 +3,7 @@
 #include "backend/cpu/integer_products.h"
 #include "backend/cpu/kernels.h"
 #include "backend/cpu/tiles.h"
+#include "backend/head_products.h"
 #include "backend/lora_products.h"
 
 // A task owns a block of c. It packs a piece of b that fits the second-level cache, runs all its rows of a past it,
@@ -182,6 +183,17 @@ void run(const kernel::LoraBackward& call, const Team& team) {
   for (const kernel::Matmul& product : as_products(call, team.buffers<LowGradient>(0, call).dlow)) {
     run(product, workers);
   }
+}
+
+size_t scratch_bytes(const kernel::HeadMatmul& call, int threads) {
+  return threads * scratch_bytes(head_product(call, 0), 1);
+}
+
+// A head's product is too small to share out, so each thread does whole ones.
+void run(const kernel::HeadMatmul& call, const Team& team) {
+  const size_t bytes = scratch_bytes(call, 1);
+  team.for_each(call.heads,
+                [&](int64_t head, int thread) { run(head_product(call, head), team.alone(thread, bytes)); });
 }
 
 }  // namespace ferrule::cpu

@@ -1,4 +1,4 @@
-// RMS norms, of whole rows and of the heads that RoPE then rotates.
+// Norms, of whole rows and of the heads that RoPE then rotates.
 #include <cmath>
 #include <functional>
 
@@ -56,6 +56,26 @@ void add_norm_row(const kernel::AddRmsNorm& call, int64_t row) {
 void add_norm_backward_row(const kernel::AddRmsNormBackward& call, int64_t row, const Tensor& dweight) {
   norm_backward(Row(call.sum, row), Row(call.weight, 0), call.eps, Row(call.dy, row), Row(call.dsum, row),
                 Row(call.dx, row), Row(dweight, 0));
+}
+
+void layer_norm_row(const kernel::LayerNorm& call, int64_t row) {
+  const Row x(call.x, row);
+  const auto size = static_cast<float>(x.size());
+  Floats sum = zeros();
+  for (int64_t i = 0; i < x.size(); i += kLanes) sum = hn::Add(sum, x.load(i));
+  const Floats mean = splat(sum_of(sum) / size);
+  Floats squares = zeros();
+  for (int64_t i = 0; i < x.size(); i += kLanes) {
+    const Floats centered = hn::MaskedSub(hn::FirstN(kFloats, std::min(kLanes, x.size() - i)), x.load(i), mean);
+    squares = hn::MulAdd(centered, centered, squares);
+  }
+  const Floats scale = splat(1 / std::sqrt(sum_of(squares) / size + call.eps));
+  const Row weight(call.weight, 0);
+  const Row bias(call.bias, 0);
+  const Row y(call.y, row);
+  for (int64_t i = 0; i < x.size(); i += kLanes) {
+    y.store(i, hn::MulAdd(hn::Mul(hn::Sub(x.load(i), mean), scale), weight.load(i), bias.load(i)));
+  }
 }
 
 // The two halves of a head, whose elements pair up.
@@ -126,6 +146,7 @@ namespace {
 
 HWY_EXPORT(add_norm_row);
 HWY_EXPORT(add_norm_backward_row);
+HWY_EXPORT(layer_norm_row);
 HWY_EXPORT(norm_rope_row);
 HWY_EXPORT(norm_rope_backward_row);
 
@@ -179,19 +200,8 @@ void run(const kernel::AddRmsNormBackward& call, const Team& team) {
   if (call.dweight) run(kernel::SumRows{sums.dweight, call.dweight}, team);
 }
 
-void run(const kernel::RopeTable& call, const Team& team) {
-  // A sine and a cosine cost about as much as this many plain elements.
-  constexpr int64_t kPairCost = 64;
-  const int64_t half = call.frequencies.cols;
-  team.for_each_row(call.rotation.rows, half * kPairCost, [&](int64_t row) {
-    const auto position = static_cast<float>(call.positions.as<int32_t>()[row]);
-    auto* rotation = call.rotation.as<float>(row);
-    for (int64_t i = 0; i < half; ++i) {
-      const float angle = position * call.frequencies.as<float>()[i];
-      rotation[i] = call.magnitude * std::cos(angle);
-      rotation[half + i] = call.magnitude * std::sin(angle);
-    }
-  });
+void run(const kernel::LayerNorm& call, const Team& team) {
+  team.for_each_row(call.x.rows, call.x.cols, std::bind_front(HWY_DYNAMIC_DISPATCH(layer_norm_row), call));
 }
 
 void run(const kernel::NormRope& call, const Team& team) {

@@ -1,12 +1,11 @@
-// What latent attention does to each head before and after it attends, and its indexer's norm.
+// RoPE by itself. Its form that also norms is in norm.cpp.
 #include <cmath>
 #include <functional>
 
 #include "backend/cpu/kernels.h"
-#include "backend/head_products.h"
 
 #undef HWY_TARGET_INCLUDE
-#define HWY_TARGET_INCLUDE "backend/cpu/heads.cpp"
+#define HWY_TARGET_INCLUDE "backend/cpu/rope.cpp"
 #include <hwy/foreach_target.h>
 
 #include "backend/cpu/vectors-inl.h"
@@ -47,26 +46,6 @@ void rotate_row(const kernel::RotateHeads& call, int64_t row) {
   }
 }
 
-void layer_norm_row(const kernel::LayerNorm& call, int64_t row) {
-  const Row x(call.x, row);
-  const auto size = static_cast<float>(x.size());
-  Floats sum = zeros();
-  for (int64_t i = 0; i < x.size(); i += kLanes) sum = hn::Add(sum, x.load(i));
-  const Floats mean = splat(sum_of(sum) / size);
-  Floats squares = zeros();
-  for (int64_t i = 0; i < x.size(); i += kLanes) {
-    const Floats centered = hn::MaskedSub(hn::FirstN(kFloats, std::min(kLanes, x.size() - i)), x.load(i), mean);
-    squares = hn::MulAdd(centered, centered, squares);
-  }
-  const Floats scale = splat(1 / std::sqrt(sum_of(squares) / size + call.eps));
-  const Row weight(call.weight, 0);
-  const Row bias(call.bias, 0);
-  const Row y(call.y, row);
-  for (int64_t i = 0; i < x.size(); i += kLanes) {
-    y.store(i, hn::MulAdd(hn::Mul(hn::Sub(x.load(i), mean), scale), weight.load(i), bias.load(i)));
-  }
-}
-
 }  // namespace
 }  // namespace ferrule::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
@@ -74,31 +53,26 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace ferrule::cpu {
 
-namespace {
-
 HWY_EXPORT(rotate_row);
-HWY_EXPORT(layer_norm_row);
 
-}  // namespace
+void run(const kernel::RopeTable& call, const Team& team) {
+  // A sine and a cosine cost about as much as this many plain elements.
+  constexpr int64_t kPairCost = 64;
+  const int64_t half = call.frequencies.cols;
+  team.for_each_row(call.rotation.rows, half * kPairCost, [&](int64_t row) {
+    const auto position = static_cast<float>(call.positions.as<int32_t>()[row]);
+    auto* rotation = call.rotation.as<float>(row);
+    for (int64_t i = 0; i < half; ++i) {
+      const float angle = position * call.frequencies.as<float>()[i];
+      rotation[i] = call.magnitude * std::cos(angle);
+      rotation[half + i] = call.magnitude * std::sin(angle);
+    }
+  });
+}
 
 void run(const kernel::RotateHeads& call, const Team& team) {
   team.for_each_row(call.x.rows, call.heads * call.rotation.cols,
                     std::bind_front(HWY_DYNAMIC_DISPATCH(rotate_row), call));
-}
-
-void run(const kernel::LayerNorm& call, const Team& team) {
-  team.for_each_row(call.x.rows, call.x.cols, std::bind_front(HWY_DYNAMIC_DISPATCH(layer_norm_row), call));
-}
-
-size_t scratch_bytes(const kernel::HeadMatmul& call, int threads) {
-  return threads * scratch_bytes(head_product(call, 0), 1);
-}
-
-// A head's product is too small to share out, so each thread does whole ones.
-void run(const kernel::HeadMatmul& call, const Team& team) {
-  const size_t bytes = scratch_bytes(call, 1);
-  team.for_each(call.heads,
-                [&](int64_t head, int thread) { run(head_product(call, head), team.alone(thread, bytes)); });
 }
 
 }  // namespace ferrule::cpu
