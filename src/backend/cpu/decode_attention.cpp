@@ -58,13 +58,13 @@ void for_each_decoding(const kernel::PagedAttention& call, const Visit& visit) {
   }
 }
 
-// A share of all keys for each thread, and more where they stay long, so that a slow thread holds up little.
+// Returns their number.
 int64_t cut_into_pieces(const kernel::PagedAttention& call, int threads, Piece* pieces) {
   constexpr int64_t kLongPieceKeys = 256;
   int64_t total = 0;
   for_each_decoding(call, [&](int64_t, int64_t, Range seen) { total += seen.size(); });
-  const int64_t rounds = std::clamp<int64_t>(total / kLongPieceKeys / threads, 1, kMostPiecesPerThread);
-  const int64_t longest = std::max(kStepKeys, ceil_div(total, rounds * threads));
+  const int64_t tasks = balanced_tasks(total, kLongPieceKeys, threads, kMostPiecesPerThread);
+  const int64_t longest = std::max(kStepKeys, ceil_div(total, tasks));
   int64_t count = 0;
   for_each_decoding(call, [&](int64_t sequence, int64_t token, Range seen) {
     const Range family = {count, count + ceil_div(seen.size(), longest)};

@@ -143,12 +143,11 @@ void multiply_few_rows(const kernel::Matmul& call, const Team& team) {
   copy_words(call.a, pairs, a);
   const Team workers = team.after(bytes_of<Words>(call));
 
-  // A share for each thread, and more where they stay long, so that a slow thread holds up little.
   constexpr int64_t kLeastTaskElements = int64_t{1} << 14;
   constexpr int64_t kLongTaskElements = int64_t{1} << 19;
   const int64_t elements = call.c.cols * call.a.cols;
-  const int64_t rounds = std::clamp<int64_t>(elements / kLongTaskElements / team.threads, 1, 16);
-  const int64_t tasks = std::clamp<int64_t>(elements / kLeastTaskElements, 1, rounds * team.threads);
+  const int64_t most = balanced_tasks(elements, kLongTaskElements, team.threads);
+  const int64_t tasks = std::clamp<int64_t>(elements / kLeastTaskElements, 1, most);
   workers.for_each(tasks, [&](int64_t task, int thread) {
     const auto buffers = workers.buffers<Buffers>(thread, call);
     const Range cols = share(call.c.cols, tasks, task, kVectorStep);
@@ -159,8 +158,7 @@ void multiply_few_rows(const kernel::Matmul& call, const Team& team) {
       } else {
         HWY_DYNAMIC_DISPATCH(dot_words)(a, call.b.row_range(first, count), buffers.sums);
       }
-      finish(buffers.sums, call.c.col_range(first, count),
-             {call.alpha, call.accumulate, call.bias ? call.bias.col_range(first, count) : Tensor()});
+      finish(buffers.sums, call.c.col_range(first, count), finish_of(call, first, count));
     }
   });
 }

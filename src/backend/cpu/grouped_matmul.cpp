@@ -116,13 +116,12 @@ void run(const kernel::GroupedMatmul& call, const Team& team) {
   constexpr int64_t kEndless = int64_t{1} << 50;
   int64_t blocks = 0;
   const int64_t length = for_each_piece(call, {0, kEndless}, [&](int64_t, Range, Range) { ++blocks; });
-  // A share for each thread, and more so that a slow thread holds up little. But each cut through a block gathers and
-  // rounds its rows once more.
+  // Each cut through a block gathers and rounds its rows once more.
   constexpr int64_t kBlocksPerTask = 2;
   constexpr int64_t kLeastTaskProducts = int64_t{1} << 17;
   const int64_t products = length * std::min(col_step(call), call.c.cols) * call.a.cols;
-  const int64_t rounds = std::clamp<int64_t>(blocks / kBlocksPerTask / team.threads, 1, 8);
-  const int64_t tasks = std::clamp<int64_t>(products / kLeastTaskProducts, 1, rounds * team.threads);
+  const int64_t most = balanced_tasks(blocks, kBlocksPerTask, team.threads, /*most_each=*/8);
+  const int64_t tasks = std::clamp<int64_t>(products / kLeastTaskProducts, 1, most);
   const size_t bytes = scratch_bytes(call, 1);
   team.for_each(tasks, [&](int64_t task, int thread) {
     const Team own = team.alone(thread, bytes);

@@ -192,19 +192,17 @@ void multiply_integer_rows(const kernel::Matmul& call, const Team& team) {
   HWY_DYNAMIC_DISPATCH(round_rows)(call.a, b.format, a.values, a.groups);
   const Team workers = team.after(bytes_of<RoundedRows>(call));
 
-  // A share for each thread, and more where they stay long, so that a slow thread holds up little.
   constexpr int64_t kLeastTaskBytes = int64_t{1} << 14;
   constexpr int64_t kLongTaskBytes = int64_t{1} << 20;
-  const int64_t rounds = std::clamp<int64_t>(b.codes.count() / kLongTaskBytes / team.threads, 1, 16);
-  const int64_t tasks = std::clamp<int64_t>(b.codes.count() / kLeastTaskBytes, 1, rounds * team.threads);
+  const int64_t most = balanced_tasks(b.codes.count(), kLongTaskBytes, team.threads);
+  const int64_t tasks = std::clamp<int64_t>(b.codes.count() / kLeastTaskBytes, 1, most);
   workers.for_each(tasks, [&](int64_t task, int thread) {
     const Tensor sums = workers.buffers<Sums>(thread, call).block;
     const Range cols = share(call.c.cols, tasks, task, kVectorStep);
     for (int64_t first = cols.first; first < cols.end; first += kBlockCols) {
       const int64_t count = std::min(kBlockCols, cols.end - first);
       HWY_DYNAMIC_DISPATCH(dot_codes)(a.values, a.groups, b.row_range(first, count), sums);
-      finish(sums, call.c.col_range(first, count),
-             {call.alpha, call.accumulate, call.bias ? call.bias.col_range(first, count) : Tensor()});
+      finish(sums, call.c.col_range(first, count), finish_of(call, first, count));
     }
   });
 }

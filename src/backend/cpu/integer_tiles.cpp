@@ -204,7 +204,7 @@ void multiply_panels(const IntegerBlock& block) {
     Lookahead ahead;
     for (const Tensor& plane : {next.scales, next.biases, next.codes}) ahead.add(plane.reshaped(1, plane.count()));
     ahead.spread_over(ceil_div(call.c.rows, strip) * b.scales.cols);
-    const Finish how = {call.alpha, call.accumulate, call.bias ? call.bias.col_range(col, width) : Tensor()};
+    const Finish how = finish_of(call, col, width);
     for (int64_t first = 0; first < b.cols; first += block.slice) {
       const int64_t depth = std::min(block.slice, b.cols - first);
       const Tensor codes = b.codes.col_range(first * b.format.bits / 8, depth * b.format.bits / 8);
@@ -300,10 +300,9 @@ void multiply_integer_tiles(const kernel::Matmul& call, const Team& team) {
     HWY_DYNAMIC_DISPATCH(round_strips)(call.a, rows, call.quantized_b.format, a.values, a.groups, on_amx);
   });
 
-  // A task's first panel comes unannounced, so tasks are long; but there are enough to even out a slow thread.
+  // A task's first panel comes unannounced, so tasks are long.
   constexpr int64_t kTaskProducts = int64_t{1} << 25;
-  const int64_t rounds = std::clamp<int64_t>(call.c.count() * call.a.cols / kTaskProducts / team.threads, 1, 16);
-  const int64_t tasks = rounds * team.threads;
+  const int64_t tasks = balanced_tasks(call.c.count() * call.a.cols, kTaskProducts, team.threads);
   const int64_t across = std::min(tasks, ceil_div(call.c.cols, kColStep));
   const int64_t down = std::max(ceil_div(call.c.rows, kBlockRows), std::min(team.threads / across, steps));
   const Team workers = team.after(bytes_of<Strips>(call));

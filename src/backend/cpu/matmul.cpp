@@ -78,7 +78,7 @@ void multiply_block(const kernel::Matmul& call, Range rows, Range cols, const Bu
   const int64_t strips = ceil_div(rows.size(), strip_rows);
   const Tensor block = {reinterpret_cast<std::byte*>(buffers.sums), DType::F32, rows.size(), cols.size(),
                         padded(cols.size())};
-  const Finish how = {call.alpha, call.accumulate, call.bias ? call.bias.col_range(cols.first, cols.size()) : Tensor()};
+  const Finish how = finish_of(call, cols.first, cols.size());
   for (Range piece = next(0, piece_depth, depth); piece.size() > 0; piece = next(piece.end, piece_depth, depth)) {
     const Panels right = {buffers.right, cols.size(), words_in(piece.size(), pairs), pairs};
     (call.transpose_b ? pack_transposed : pack)(values_of_piece(call, cols, piece, pairs, buffers.decoded), right);

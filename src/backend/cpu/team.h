@@ -114,4 +114,9 @@ inline Range share(int64_t total, int64_t parts, int64_t part, int64_t step = 1)
   return {steps * part / parts * step, std::min(total, steps * (part + 1) / parts * step)};
 }
 
+// A task for each thread, and more while each has `long_task` of the work, so that a slow thread holds up little.
+inline int64_t balanced_tasks(int64_t work, int64_t long_task, int threads, int64_t most_each = 16) {
+  return threads * std::clamp<int64_t>(work / long_task / threads, 1, most_each);
+}
+
 }  // namespace ferrule::cpu

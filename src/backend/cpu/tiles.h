@@ -2,6 +2,7 @@
 
 #include "backend/cpu/lookahead.h"
 #include "backend/cpu/team.h"
+#include "backend/kernels/matmul.h"
 
 // One thread's matrix products on pieces that fit its caches. Matmul, LoRA and attention are all made of these.
 //
@@ -68,5 +69,10 @@ struct Finish {
   Tensor bias;
 };
 void finish(const Tensor& sums, const Tensor& c, const Finish& how = {});
+
+// What a call asks for in some of c's columns.
+inline Finish finish_of(const kernel::Matmul& call, int64_t first, int64_t count) {
+  return {call.alpha, call.accumulate, call.bias ? call.bias.col_range(first, count) : Tensor()};
+}
 
 }  // namespace ferrule::cpu
