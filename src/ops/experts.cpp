@@ -1,7 +1,6 @@
 #include "ops/experts.h"
 
 #include <algorithm>
-#include <utility>
 
 #include "ops/expert_store.h"
 #include "ops/shapes.h"
@@ -37,10 +36,6 @@ kernel::GroupedMatmul product_back(const ExpertPass& pass, const Tensor& dout, c
                                    const Tensor& din, bool accumulate) {
   return {
       .a = dout, .offsets = pass.offsets, .b = matrix, .expert_rows = dout.cols, .c = din, .accumulate = accumulate};
-}
-
-WeightMatrix matrix_of(const Weight& weight) {
-  return weight.parts.empty() ? unquantized(weight.value) : weight.parts.front().matrix;
 }
 
 class ExpertLayer {
@@ -93,7 +88,7 @@ class ExpertLayer {
 
   void for_each_wave(const ExpertStore::Visit& visit) const {
     if (store_ != nullptr) return store_->for_each_wave(pass_, visit);
-    const auto whole = [&](Index index) { return matrix_of(projections_[index].weight); };
+    const auto whole = [&](Index index) { return whole_matrix(*context_, projections_[index].weight); };
     visit({.matrices = {whole(kGate), whole(kUp), whole(kDown)}, .rows = pass_.out.rows});
   }
 
