@@ -1,5 +1,4 @@
 #include <cstring>
-#include <limits>
 
 #include "backend/rig.h"
 #include "core/error.h"
@@ -159,9 +158,9 @@ TEST_P(KernelTest, ZeroAndCopy) {
 TEST_P(KernelTest, CopyKeepsWhatIsNotFinite) {
   start_case(Layout::Dense);
   const Tensor x = random(1, 40, 1, DType::F32);
-  write(x, 0, 1, std::numeric_limits<double>::quiet_NaN());
-  write(x, 0, 2, std::numeric_limits<double>::infinity());
-  write(x, 0, 39, -std::numeric_limits<double>::infinity());
+  write(x, 0, 1, kNan);
+  write(x, 0, 2, kInfinity);
+  write(x, 0, 39, -kInfinity);
   write(x, 0, 3, 1e6);  // past float16's range
   const Tensor narrow = output(1, 40);
   check(kernel::Copy{x, narrow});

@@ -2,7 +2,7 @@
 
 #include "backend/twins.h"
 
-// The arithmetic that the twins of attention share.
+// Values with their error bounds, through the dot products and softmaxes that several twins share.
 namespace ferrule::testing {
 
 struct Estimate {

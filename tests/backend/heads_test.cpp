@@ -63,8 +63,7 @@ class HeadMatmulTest : public KernelTest {
     call.c_step = outputs + shape.gap;
     const int64_t rows = last * call.b_step + shape.rows;
     call.a = random(shape.tokens, last * call.a_step + inputs);
-    call.b = format.quantized() ? random_weights(format, rows, shape.cols)
-                                : unquantized(random_contiguous(rows, shape.cols));
+    call.b = random_weights(format, rows, shape.cols);
     const int64_t cols = last * call.c_step + outputs;
     call.c = call.accumulate ? random(shape.tokens, cols) : output(shape.tokens, cols);
     check(call);

@@ -1,5 +1,3 @@
-#include <limits>
-
 #include "backend/rig.h"
 
 namespace ferrule::testing {
@@ -48,7 +46,7 @@ TEST_P(KernelTest, SumSquares) {
       const Tensor x = random(1, size, 1, DType::F32);
       check(kernel::SumSquares{x, output(1, 1, DType::F32)});
       // The trainer finds bad gradients by their norm.
-      for (const double bad : {std::numeric_limits<double>::infinity(), std::numeric_limits<double>::quiet_NaN()}) {
+      for (const double bad : {kInfinity, kNan}) {
         write(x, 0, size - 1, bad);
         check(kernel::SumSquares{x, output(1, 1, DType::F32)});
       }

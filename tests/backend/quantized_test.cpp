@@ -1,7 +1,6 @@
 #include "backend/formats.h"
 #include "backend/rig.h"
 #include "core/error.h"
-#include "core/quantize.h"
 #include "core/random.h"
 
 namespace ferrule::testing {

@@ -6,8 +6,6 @@
 #define FERRULE_CPU_INTEGERS_INL_H
 #endif
 
-#include <algorithm>
-
 #include "backend/cpu/integer_products.h"
 #include "backend/cpu/scales-inl.h"
 #include "backend/cpu/words-inl.h"

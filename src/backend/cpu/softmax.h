@@ -4,7 +4,6 @@
 #include <limits>
 
 #include "backend/cpu/team.h"
-#include "backend/kernels/attention.h"
 
 // What the attention kernels do between their matrix products.
 namespace ferrule::cpu {
