@@ -5,7 +5,7 @@
 
 #include "convert/folder.h"
 #include "convert/gguf.h"
-#include "core/log.h"
+#include "core/error.h"
 #include "core/quantize.h"
 #include "weights/adapter_export.h"
 

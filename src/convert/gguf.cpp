@@ -1,6 +1,5 @@
 #include "convert/gguf.h"
 
-#include <array>
 #include <cmath>
 #include <map>
 

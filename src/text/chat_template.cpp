@@ -155,13 +155,12 @@ std::string ChatTemplate::render(const Json& request) const {
 }
 
 CallFormat ChatTemplate::call_format() const { return parts_->call_format; }
-bool ChatTemplate::reasons() const { return parts_->reasons; }
 
 ReplyShape ChatTemplate::reply_shape(std::string_view prompt) const {
   const bool has_reasoned = prompt.substr(0, prompt.find_last_not_of(text::kBlank) + 1).ends_with(text::kThinkClose);
   return {.format = call_format(),
-          .starts_in_reasoning = reasons() && ends_in_open_reasoning(prompt),
-          .may_reason = reasons() && !has_reasoned};
+          .starts_in_reasoning = parts_->reasons && ends_in_open_reasoning(prompt),
+          .may_reason = parts_->reasons && !has_reasoned};
 }
 
 }  // namespace ferrule

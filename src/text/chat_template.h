@@ -30,9 +30,8 @@ class ChatTemplate {
   // Throws InputError if the template fails or rejects the request.
   std::string render(const Json& request) const;
 
-  // These go by the markers that the template mentions.
+  // Both go by the markers that the template mentions.
   CallFormat call_format() const;
-  bool reasons() const;
   // Of the reply to a prompt that it rendered.
   ReplyShape reply_shape(std::string_view prompt) const;
 

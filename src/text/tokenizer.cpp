@@ -222,16 +222,6 @@ std::string Tokenizer::bytes_of(int32_t id) const {
   return token ? parts_->decoder.bytes_of(*token) : "";
 }
 
-size_t Tokenizer::longest_token_bytes() const {
-  size_t longest = 0;
-  for (size_t id = 0; id < size(); ++id) {
-    // No token adds more than its spelling and a space, unless the decoder's replacements lengthen it.
-    const auto token = parts_->token_of(static_cast<int32_t>(id));
-    if (token && token->size() >= longest) longest = std::max(longest, parts_->decoder.bytes_of(*token).size());
-  }
-  return longest;
-}
-
 bool Tokenizer::is_special(int32_t id) const { return parts_->special_ids.contains(id); }
 std::optional<int32_t> Tokenizer::id_of(std::string_view token) const { return parts_->id_of(token); }
 size_t Tokenizer::size() const { return parts_->size(); }

@@ -35,8 +35,6 @@ class Tokenizer {
   std::string bytes_of(int32_t id) const;
   // Whether the tokenizer's files mark it as one that steers the model.
   bool is_special(int32_t id) const;
-  // The most bytes that any id adds. It reads the whole vocabulary.
-  size_t longest_token_bytes() const;
 
   std::optional<int32_t> id_of(std::string_view token) const;
   // The largest id plus one.

@@ -90,7 +90,6 @@ TEST(Grammar, ReadsByteFallbackVocabularies) {
                                                  {"type": "ByteFallback"}, {"type": "Fuse"}]},
     "model": {"type": "BPE", "byte_fallback": true, "merges": [],
               "vocab": {"a": 0, "▁a": 1, "<0xC3>": 2, "<0xA9>": 3, "é": 4, "▁": 5}}})"));
-  EXPECT_EQ(tokenizer.longest_token_bytes(), 2);
   const auto grammar = GrammarCompiler(tokenizer, kVocabSize, kStops).compile(constrain_to_regex("é ax", kPlain));
   EXPECT_THAT(allowed_after(*grammar, {}), ElementsAre(2, 4));
   EXPECT_THAT(allowed_after(*grammar, {2, 3}), ElementsAre(1, 5));

@@ -35,6 +35,11 @@ std::string_view take(std::string_view& text, size_t length, Side side) {
   return taken;
 }
 
+bool is_python_space(std::string_view character) {
+  const char32_t code = text::code_point(character);
+  return text::is_white_space(code) || (code >= 0x1C && code <= 0x1F);
+}
+
 bool is_line_break(char32_t code) {
   return (code >= '\n' && code <= '\r') || (code >= 0x1C && code <= 0x1E) || code == 0x85 || code == 0x2028 ||
          code == 0x2029;
@@ -58,11 +63,6 @@ const Value& format_field(std::string_view field, const Arguments& arguments, si
 }
 
 }  // namespace
-
-bool is_python_space(std::string_view character) {
-  const char32_t code = text::code_point(character);
-  return text::is_white_space(code) || (code >= 0x1C && code <= 0x1F);
-}
 
 std::string_view stripped(std::string_view text, Side side, const Value& characters) {
   const auto unwanted = [&](std::string_view character) {

@@ -9,8 +9,6 @@
 // Python's operations on strings.
 namespace ferrule::jinja {
 
-bool is_python_space(std::string_view character);
-
 enum class Side : uint8_t { Left, Right, Both };
 // Strips white space where `characters` is absent.
 std::string_view stripped(std::string_view text, Side side, const Value& characters = {});
