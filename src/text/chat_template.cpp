@@ -11,7 +11,6 @@
 #include "text/jinja/evaluator.h"
 #include "text/jinja/parser.h"
 #include "text/reply/markup.h"
-#include "text/reply/probe.h"
 #include "text/tokenizer_config.h"
 #include "text/unicode.h"
 
@@ -157,7 +156,7 @@ std::string ChatTemplate::render(const Json& request) const {
 CallFormat ChatTemplate::call_format() const { return parts_->call_format; }
 
 ReplyShape ChatTemplate::reply_shape(std::string_view prompt) const {
-  const bool has_reasoned = prompt.substr(0, prompt.find_last_not_of(text::kBlank) + 1).ends_with(text::kThinkClose);
+  const bool has_reasoned = text::without_trailing_blank(prompt).ends_with(text::kThinkClose);
   return {.format = call_format(),
           .starts_in_reasoning = parts_->reasons && ends_in_open_reasoning(prompt),
           .may_reason = parts_->reasons && !has_reasoned};

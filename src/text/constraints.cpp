@@ -4,10 +4,10 @@
 #include <nlohmann/json.hpp>
 
 #include "core/error.h"
-#include "text/reply/probe.h"
 #include "text/rules/call_rules.h"
 #include "text/rules/json_rules.h"
 #include "text/rules/pattern.h"
+#include "text/unicode.h"
 
 namespace ferrule {
 namespace {

@@ -28,7 +28,7 @@ CallFormat parse_call_format(std::string_view name) {
 std::string_view call_format_name(CallFormat format) { return text::markup_of(format).name; }
 
 bool ends_in_open_reasoning(std::string_view prompt) {
-  return prompt.substr(0, prompt.find_last_not_of(text::kBlank) + 1).ends_with(text::kThinkOpen);
+  return text::without_trailing_blank(prompt).ends_with(text::kThinkOpen);
 }
 
 struct ReplyParser::State {

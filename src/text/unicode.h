@@ -27,6 +27,11 @@ void append_code_point(std::string& text, char32_t code);
 
 // Unicode's White_Space property.
 bool is_white_space(char32_t code);
+// The white space of JSON and of markup.
+constexpr std::string_view kBlank = " \t\r\n";
+constexpr std::string_view without_trailing_blank(std::string_view text) {
+  return text.substr(0, text.find_last_not_of(kBlank) + 1);
+}
 
 enum class NormalForm : uint8_t { NFC, NFD, NFKC, NFKD };
 std::string normalized(std::string_view text, NormalForm form);

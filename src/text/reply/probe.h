@@ -4,9 +4,10 @@
 #include <cstdint>
 #include <string_view>
 
+#include "text/unicode.h"
+
 namespace ferrule::text {
 
-constexpr std::string_view kBlank = " \t\r\n";
 // The longest name, and the longest run of blank space, in or around a marker.
 constexpr size_t kMaxRun = 256;
 

@@ -4,6 +4,7 @@
 
 #include "text/reply/call_reader.h"
 #include "text/reply/tools.h"
+#include "text/unicode.h"
 
 namespace ferrule::text {
 namespace {
@@ -47,7 +48,7 @@ class ValueWriter {
 
   std::optional<std::string> as_another_type() const {
     if (std::ranges::find(type_.listed_strings, held_) != type_.listed_strings.end()) return std::nullopt;
-    std::string text = held_.substr(0, held_.find_last_not_of(kBlank) + 1);
+    std::string text(without_trailing_blank(held_));
     text.erase(0, text.find_first_not_of(kBlank));
     for (const auto& [python, json] : {std::pair("True", "true"), {"False", "false"}, {"None", "null"}}) {
       if (python_spelling_ && text == python) text = json;
@@ -106,7 +107,7 @@ class XmlCallReader final : public CallReader {
   Match start_call(Reply& reply, const Probe& place, bool must_be_known) {
     std::string_view name;
     const Probe named = place.literal(markup_.name_open).word("<>\"\r\n", name).literal(markup_.name_close);
-    name = name.substr(0, name.find_last_not_of(kBlank) + 1);
+    name = without_trailing_blank(name);
     const auto tool = tools_.find(name);
     const bool plausible = !must_be_known && name.find_first_of(kBlank) == std::string_view::npos;
     const Probe head = named.only_if(!name.empty() && (tool != tools_.end() || plausible));

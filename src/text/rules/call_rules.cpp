@@ -7,6 +7,7 @@
 #include "text/reply/probe.h"
 #include "text/rules/json_rules.h"
 #include "text/rules/pattern.h"
+#include "text/unicode.h"
 
 namespace ferrule::text {
 namespace {

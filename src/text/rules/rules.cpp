@@ -6,7 +6,6 @@
 #include <iterator>
 
 #include "core/error.h"
-#include "text/reply/probe.h"
 #include "text/unicode.h"
 
 namespace ferrule::text {
