@@ -51,9 +51,4 @@ class CallReader {
 std::unique_ptr<CallReader> make_json_call_reader(const Markup& markup, const ToolSchemas& tools);
 std::unique_ptr<CallReader> make_xml_call_reader(const Markup& markup, const ToolSchemas& tools);
 
-// Returns false if the text is not JSON.
-bool try_parse_json(std::string_view text, Json& value);
-// The text as it stands between the quotes of a JSON string.
-std::string json_escaped(std::string_view text);
-
 }  // namespace ferrule::text

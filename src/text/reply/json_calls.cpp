@@ -1,7 +1,7 @@
 #include <nlohmann/json.hpp>
 
+#include "text/json_values.h"
 #include "text/reply/call_reader.h"
-#include "text/reply/tools.h"
 
 namespace ferrule::text {
 namespace {

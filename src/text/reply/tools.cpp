@@ -1,8 +1,5 @@
 #include "text/reply/tools.h"
 
-#include <array>
-#include <charconv>
-#include <cmath>
 #include <functional>
 #include <nlohmann/json.hpp>
 #include <utility>
@@ -12,21 +9,6 @@ namespace {
 
 // References may form cycles, or double the work at each level.
 constexpr int kMaxVisits = 512;
-
-std::string percent_decoded(std::string_view text) {
-  std::string decoded;
-  for (size_t at = 0; at < text.size(); ++at) {
-    uint8_t byte = 0;
-    const char* digits = text.data() + at + 1;
-    if (text[at] == '%' && at + 2 < text.size() && std::from_chars(digits, digits + 2, byte, 16).ptr == digits + 2) {
-      decoded += static_cast<char>(byte);
-      at += 2;
-    } else {
-      decoded += text[at];
-    }
-  }
-  return decoded;
-}
 
 class TypeFinder {
  public:
@@ -111,49 +93,6 @@ std::vector<Tool> list_tools(const Json& tools) {
     list.push_back({name->get_ref<const std::string&>(), parameters && !parameters->is_null() ? parameters : nullptr});
   }
   return list;
-}
-
-Types type_of(const Json& value) {
-  if (value.is_number_float()) return std::trunc(value.get<double>()) == value.get<double>() ? kInteger : kFraction;
-  if (value.is_number()) return kInteger;
-  if (value.is_string()) return kString;
-  if (value.is_boolean()) return kBoolean;
-  if (value.is_array()) return kArray;
-  return value.is_object() ? kObject : kNull;
-}
-
-Types named_types(const Json& keyword) {
-  static constexpr std::array<std::pair<std::string_view, Types>, 7> kNames = {{{"null", kNull},
-                                                                                {"boolean", kBoolean},
-                                                                                {"integer", kInteger},
-                                                                                {"number", kNumber},
-                                                                                {"string", kString},
-                                                                                {"array", kArray},
-                                                                                {"object", kObject}}};
-  Types types = 0;
-  for (const Json& entry : keyword) {  // a string iterates over itself
-    for (const auto& [name, type] : kNames) {
-      if (entry.is_string() && entry.get_ref<const std::string&>() == name) types |= type;
-    }
-  }
-  return types;
-}
-
-const Json* member(const Json& object, std::string_view key) {
-  if (!object.is_object()) return nullptr;
-  const auto found = object.find(key);
-  return found == object.end() ? nullptr : &*found;
-}
-
-const Json* resolve_reference(const Json& root, const Json& reference) {
-  if (!reference.is_string()) return nullptr;
-  const std::string_view address = reference.get_ref<const std::string&>();
-  if (!address.starts_with('#')) return nullptr;
-  try {
-    return &root.at(Json::json_pointer(percent_decoded(address.substr(1))));
-  } catch (const Json::exception&) {
-    return nullptr;
-  }
 }
 
 ParameterType parameter_type(const Json& parameters, std::string_view name) {

@@ -1,11 +1,10 @@
 #pragma once
 
-#include <cstdint>
-#include <string>
 #include <string_view>
 #include <vector>
 
 #include "core/json.h"
+#include "text/json_values.h"
 
 // What the parser and the constraints both need to know of tools and their JSON schemas. Nothing here throws.
 namespace ferrule::text {
@@ -17,20 +16,6 @@ struct Tool {
 
 // Views into a list in the layout of OpenAI's chat completions. Entries without a name are left out.
 std::vector<Tool> list_tools(const Json& tools);
-
-// A set of JSON types.
-using Types = uint8_t;
-constexpr Types kNull = 1, kBoolean = 2, kInteger = 4, kFraction = 8, kString = 16, kArray = 32, kObject = 64;
-constexpr Types kNumber = kInteger | kFraction, kAnyType = 127;
-
-Types type_of(const Json& value);
-// Those that a "type" keyword names; none for a name that is not a type.
-Types named_types(const Json& keyword);
-
-// Null if `object` is no object or lacks the key.
-const Json* member(const Json& object, std::string_view key);
-// Follows a "$ref" such as "#/$defs/point". Null if it leads nowhere, or out of the document.
-const Json* resolve_reference(const Json& root, const Json& reference);
 
 // What a schema lets one parameter be.
 struct ParameterType {

@@ -2,6 +2,7 @@
 #include <nlohmann/json.hpp>
 #include <optional>
 
+#include "text/json_values.h"
 #include "text/reply/call_reader.h"
 #include "text/reply/tools.h"
 #include "text/unicode.h"

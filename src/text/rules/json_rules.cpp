@@ -4,7 +4,7 @@
 #include <nlohmann/json.hpp>
 
 #include "core/error.h"
-#include "text/reply/call_reader.h"
+#include "text/json_values.h"
 #include "text/reply/probe.h"
 #include "text/rules/pattern.h"
 #include "text/unicode.h"

@@ -4,7 +4,7 @@
 #include <string_view>
 #include <vector>
 
-#include "text/reply/tools.h"
+#include "text/json_values.h"
 #include "text/rules/numbers.h"
 #include "text/rules/rules.h"
 
