@@ -5,16 +5,17 @@
 #include <vector>
 
 #include "text/component.h"
+#include "text/pre_tokenizer.h"
 #include "text/unicode.h"
 
 namespace ferrule {
 namespace {
 
 using text::Component;
+using text::kGpt2Pattern;
 
 constexpr const char* kSpaceMark = "\xE2\x96\x81";
 constexpr const char* kDigit = R"(\p{N})";
-constexpr const char* kGpt2 = R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)";
 
 struct NamedRule {
   const char* name;
@@ -34,8 +35,8 @@ std::vector<NamedRule> named_rules() {
   const auto cased_words = [&](const std::string& ending) {
     return format_text("{0}{1}*{2}+{3}|{0}{1}+{2}*{3}", lead, upper, lower, ending);
   };
-  return {{"gpt-2", {kGpt2}, false},
-          {"smollm", {kDigit, kGpt2}, false},
+  return {{"gpt-2", {kGpt2Pattern}, false},
+          {"smollm", {kDigit, kGpt2Pattern}, false},
           {"qwen2", {words + rest("", "")}, false},
           {"llama-bpe", {words + rest("{1,3}", "")}, true},
           {"smaug-bpe", {words + rest("{1,3}", "")}, false},
@@ -69,7 +70,7 @@ std::string gguf_pre_tokenizer_name(const Json& tokenizer) {
     if (spells_bytes) refuse("pre_tokenizer after ByteLevel", step);
     if (step.type() == "ByteLevel" && !step.flag("add_prefix_space", true)) {
       spells_bytes = true;
-      if (step.flag("use_regex", true)) patterns.emplace_back(kGpt2);
+      if (step.flag("use_regex", true)) patterns.emplace_back(kGpt2Pattern);
     } else if (step.type() == "Digits" && step.flag("individual_digits", false)) {
       patterns.emplace_back(kDigit);
     } else if (step.type() == "Split" && isolates_matches(step)) {

@@ -11,9 +11,6 @@ namespace {
 using Sink = PreTokenizer::Sink;
 using Step = PreTokenizer::Step;
 
-constexpr std::string_view kGpt2Pattern =
-    R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)";
-
 // What becomes of a delimiter.
 enum class Behavior : uint8_t { Removed, Isolated, MergedWithPrevious, MergedWithNext, Contiguous };
 

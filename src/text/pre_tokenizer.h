@@ -9,6 +9,9 @@
 
 namespace ferrule::text {
 
+// How the ByteLevel step splits words.
+constexpr const char* kGpt2Pattern = R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)";
+
 // Splits text into the words that BPE encodes one by one.
 class PreTokenizer {
  public:
