@@ -195,15 +195,10 @@ void add_special_ids(const TokenizerFiles& files, const std::vector<int32_t>& st
   if (stops.size() > 1) metadata.add_list("tokenizer.ggml.eos_token_ids", stops);  // Ollama's key for them
 }
 
-// Template files, where there are any, replace all of the config's templates.
 void add_templates(const fs::path& folder, std::map<std::string, std::string> templates, gguf::Metadata& metadata) {
-  std::map<std::string, std::string> from_files;
-  for (const auto& [name, file] :
-       {std::pair("default", "chat_template.jinja"), {"tool_use", "additional_chat_templates/tool_use.jinja"}}) {
-    if (!fs::exists(folder / file)) continue;
-    from_files[name] = text::replaced(text::without_byte_order_mark(read_file(folder / file)), "\r\n", "\n");
-  }
-  if (!from_files.empty()) templates = std::move(from_files);
+  const auto files = text::read_template_files(folder);
+  if (!files.empty()) templates.clear();
+  for (const auto& [name, source] : files) templates[name] = text::replaced(source.text, "\r\n", "\n");
   if (templates.contains("default")) metadata.add_text("tokenizer.chat_template", templates["default"]);
   if (!templates.contains("tool_use")) return;
   metadata.add_text("tokenizer.chat_template.tool_use", templates["tool_use"]);

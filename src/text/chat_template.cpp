@@ -6,8 +6,6 @@
 #include <utility>
 
 #include "core/error.h"
-#include "core/files.h"
-#include "text/jinja/budget.h"
 #include "text/jinja/evaluator.h"
 #include "text/jinja/parser.h"
 #include "text/reply/markup.h"
@@ -17,14 +15,11 @@
 namespace ferrule {
 namespace {
 
-struct Source {
-  std::string origin;
-  std::string text;
-};
+using text::TemplateSource;
 
 class Program {
  public:
-  explicit Program(const Source& source) : origin_(source.origin) {
+  explicit Program(const TemplateSource& source) : origin_(source.origin) {
     try {
       block_ = jinja::parse(source.text);
     } catch (const InputError& error) {
@@ -45,16 +40,11 @@ class Program {
   jinja::Block block_;
 };
 
-// Template files, where there are any, replace all of the config's templates.
-std::map<std::string, Source> find_sources(const std::filesystem::path& folder, const text::TokenizerConfig& config) {
-  std::map<std::string, Source> sources;
-  for (const auto& [name, file] :
-       {std::pair("default", "chat_template.jinja"), {"tool_use", "additional_chat_templates/tool_use.jinja"}}) {
-    const std::filesystem::path path = folder / file;
-    if (text::is_absent(path)) continue;
-    const std::string contents = read_regular_file(path, jinja::kMaxSourceBytes);
-    sources[name] = {path.string(), std::string(text::without_byte_order_mark(contents))};
-    if (sources[name].text.empty()) throw InputError("{} is empty; restore it or remove it", path.string());
+std::map<std::string, TemplateSource> find_sources(const std::filesystem::path& folder,
+                                                   const text::TokenizerConfig& config) {
+  auto sources = text::read_template_files(folder);
+  for (const auto& [name, source] : sources) {
+    if (source.text.empty()) throw InputError("{} is empty; restore it or remove it", source.origin);
   }
   if (!sources.empty()) return sources;
   for (const auto& [name, text] : config.chat_templates) {
@@ -99,7 +89,7 @@ bool parse_tool_arguments(Json& messages) {
   return found;
 }
 
-bool mentions(const std::map<std::string, Source>& sources, std::string_view marker) {
+bool mentions(const std::map<std::string, TemplateSource>& sources, std::string_view marker) {
   return std::ranges::any_of(sources,
                              [&](const auto& entry) { return entry.second.text.find(marker) != std::string::npos; });
 }

@@ -2,6 +2,11 @@
 
 #include <charconv>
 #include <nlohmann/json.hpp>
+#include <utility>
+
+#include "core/files.h"
+#include "text/jinja/budget.h"
+#include "text/unicode.h"
 
 namespace ferrule::text {
 namespace {
@@ -68,6 +73,18 @@ void read_if_present(const std::filesystem::path& path, const Reader& reader) {
 bool is_absent(const std::filesystem::path& path) {
   std::error_code ignored;
   return std::filesystem::status(path, ignored).type() == std::filesystem::file_type::not_found;
+}
+
+std::map<std::string, TemplateSource> read_template_files(const std::filesystem::path& folder) {
+  std::map<std::string, TemplateSource> sources;
+  for (const auto& [name, file] :
+       {std::pair("default", "chat_template.jinja"), {"tool_use", "additional_chat_templates/tool_use.jinja"}}) {
+    const std::filesystem::path path = folder / file;
+    if (is_absent(path)) continue;
+    const std::string contents = read_regular_file(path, jinja::kMaxSourceBytes);
+    sources[name] = {path.string(), std::string(without_byte_order_mark(contents))};
+  }
+  return sources;
 }
 
 TokenizerConfig TokenizerConfig::read(const std::filesystem::path& folder) {

@@ -19,6 +19,14 @@ struct TokenizerConfig {
   static TokenizerConfig read(const std::filesystem::path& folder);
 };
 
+struct TemplateSource {
+  std::string origin;
+  std::string text;
+};
+
+// The chat templates that are files of their own, by name. Where there are any, they replace all of the config's.
+std::map<std::string, TemplateSource> read_template_files(const std::filesystem::path& folder);
+
 // False where the system cannot tell, as for a link that loops, so that opening the file reports what is wrong.
 bool is_absent(const std::filesystem::path& path);
 
