@@ -7,6 +7,7 @@
 #include "core/log.h"
 #include "weights/hub_cache.h"
 #include "weights/hub_client.h"
+#include "weights/model_files.h"
 #include "weights/safetensors_header.h"
 #include "weights/stored_adapter.h"
 

@@ -5,6 +5,7 @@
 #include "core/files.h"
 #include "core/log.h"
 #include "weights/hub_cache.h"
+#include "weights/model_files.h"
 #include "weights/safetensors_header.h"
 #include "weights/shards.h"
 

@@ -7,6 +7,7 @@
 
 #include "core/error.h"
 #include "core/files.h"
+#include "weights/model_files.h"
 #include "weights/safetensors_header.h"
 
 namespace ferrule {
@@ -21,12 +22,6 @@ constexpr size_t kPieceBytes = size_t{8} << 20;
 
 int64_t count_of(std::span<const int64_t> shape) {
   return std::accumulate(shape.begin(), shape.end(), int64_t{1}, std::multiplies());
-}
-
-// A dangling link counts, so that opening it reports what is wrong.
-bool is_there(const fs::path& path) {
-  std::error_code ignored;
-  return fs::exists(fs::symlink_status(path, ignored));
 }
 
 std::vector<std::string> names_in(const fs::path& folder) {
@@ -86,17 +81,17 @@ TensorFiles TensorFiles::open_file(const fs::path& path) {
 }
 
 TensorFiles TensorFiles::open_model(const fs::path& folder) {
-  if (is_there(folder / kWeightsFile)) return open_file(folder / kWeightsFile);
+  if (is_present(folder / kWeightsFile)) return open_file(folder / kWeightsFile);
   const fs::path index = folder / kShardIndexFile;
-  if (!is_there(index) && is_there(folder / kChronosWeightsFile)) return open_file(folder / kChronosWeightsFile);
-  if (!is_there(index)) refuse_missing_weights(folder.string(), names_in(folder));
+  if (!is_present(index) && is_present(folder / kChronosWeightsFile)) return open_file(folder / kChronosWeightsFile);
+  if (!is_present(index)) refuse_missing_weights(folder.string(), names_in(folder));
 
   const auto shard_of = read_shard_index(index);
   TensorFiles files;
   std::set<std::string> opened;
   for (const auto& [tensor, shard] : shard_of) {
     if (!opened.insert(shard).second) continue;
-    if (!is_there(folder / shard)) {
+    if (!is_present(folder / shard)) {
       throw InputError("{} is missing; it should hold tensor '{}'", (folder / shard).string(), tensor);
     }
     files.add_file(folder / shard);

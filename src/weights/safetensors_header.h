@@ -12,9 +12,6 @@
 // The JSON parts of the safetensors format, for this layer only.
 namespace ferrule {
 
-constexpr const char* kWeightsFile = "model.safetensors";
-constexpr const char* kChronosWeightsFile = "model.fp16.safetensors";
-constexpr const char* kShardIndexFile = "model.safetensors.index.json";
 constexpr uint64_t kMaxHeaderBytes = 100'000'000;  // the format's own limit
 
 struct SafetensorsHeader {
@@ -34,11 +31,5 @@ std::string safetensors_header_bytes(std::span<const TensorToWrite* const> tenso
 std::map<std::string, std::string> read_shard_index(const std::filesystem::path& path);
 
 std::set<std::string> shards_of(const std::filesystem::path& folder);
-
-// Whether `name` is a plain relative path, which cannot lead out of the folder it is joined to.
-bool stays_in_folder(std::string_view name);
-
-// Throws the InputError for a model whose files, `names`, include no safetensors weights.
-[[noreturn]] void refuse_missing_weights(std::string_view model, std::span<const std::string> names);
 
 }  // namespace ferrule

@@ -4,6 +4,7 @@
 
 #include "core/error.h"
 #include "core/json.h"
+#include "weights/model_files.h"
 #include "weights/safetensors_header.h"
 
 namespace ferrule {

@@ -5,6 +5,7 @@
 #include "core/progress.h"
 #include "core/random.h"
 #include "core/tensor.h"
+#include "weights/model_files.h"
 #include "weights/safetensors_header.h"
 
 namespace ferrule {

@@ -9,7 +9,7 @@
 
 #include "core/error.h"
 #include "core/files.h"
-#include "weights/safetensors_header.h"
+#include "weights/model_files.h"
 #include "weights/stored_adapter.h"
 
 namespace ferrule {

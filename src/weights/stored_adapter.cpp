@@ -12,6 +12,7 @@
 #include "core/json.h"
 #include "weights/expert_adapter.h"
 #include "weights/expert_names.h"
+#include "weights/model_files.h"
 
 namespace ferrule {
 namespace {
@@ -33,11 +34,6 @@ constexpr Layout kMlx = {"mlx-lm", kMlxAdapterFile, "", ".lora_a", ".lora_b"};
 constexpr Layout kPmetal = {"pMetal", kPmetalAdapterFile, "", ".lora_a", ".lora_b"};
 
 constexpr std::string_view kLayers = "model.layers.";
-
-bool is_present(const fs::path& path) {
-  std::error_code ignored;
-  return fs::exists(fs::symlink_status(path, ignored));
-}
 
 bool is_pickle(const fs::path& path) {
   return std::ranges::count(std::array{".bin", ".pt", ".pth", ".ckpt", ".pkl"}, path.extension().string()) > 0;
