@@ -8,20 +8,13 @@
 #include "core/error.h"
 #include "core/parallel.h"
 #include "core/quantize.h"
+#include "weights/stored_matrix.h"
 #include "weights/value_checks.h"
 
 namespace ferrule {
 namespace {
 
 constexpr int64_t kPieceValues = int64_t{1} << 17;  // stays in a core's cache
-
-using Planes = std::vector<std::vector<std::byte>>;
-
-WeightMatrix allocate(Planes& planes, const WeightFormat& format, int64_t rows, int64_t cols) {
-  return lay_out(format, rows, cols, [&](DType dtype, int64_t height, int64_t width) {
-    return Tensor{planes.emplace_back(height * width * size_of(dtype)).data(), dtype, height, width, width};
-  });
-}
 
 // An adapter's change to one matrix, or to each of a stack: scale * B A.
 class Update {
@@ -112,7 +105,7 @@ Planes encode(const std::vector<float>& values, const SourceTensor& tensor, cons
   }
   const auto& format = std::get<WeightFormat>(encoding);
   (format.dtype == DType::F16 ? require_float16_range : require_finite)(values, tensor.name);
-  const WeightMatrix matrix = allocate(planes, format, std::ssize(values) / tensor.cols(), tensor.cols());
+  const WeightMatrix matrix = allocate_in(planes, format, std::ssize(values) / tensor.cols(), tensor.cols());
   encode_rows(values.data(), matrix);
   if (decoded != nullptr) decode_rows(matrix, decoded->data());
   return planes;
@@ -121,7 +114,7 @@ Planes encode(const std::vector<float>& values, const SourceTensor& tensor, cons
 // Quantizing again would move the codes, so they are copied, and only scales and biases change their type.
 Planes copy_codes(const SourceTensor& tensor, DType dtype, int64_t first, int64_t rows) {
   Planes planes;
-  tensor.read(first, allocate(planes, tensor.format, rows, tensor.cols()));
+  tensor.read(first, allocate_in(planes, tensor.format, rows, tensor.cols()));
   for (size_t plane = 1; dtype != tensor.format.dtype && plane < planes.size(); ++plane) {
     std::vector<float> values(planes[plane].size() / size_of(tensor.format.dtype));
     convert_floats(planes[plane].data(), tensor.format.dtype, values.data(), DType::F32, values.size());

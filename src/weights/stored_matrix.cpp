@@ -73,6 +73,12 @@ void read_block_scales(const StoredTensor& stored, int64_t stacked_rows, int64_t
 
 }  // namespace
 
+WeightMatrix allocate_in(Planes& planes, const WeightFormat& format, int64_t rows, int64_t cols) {
+  return lay_out(format, rows, cols, [&](DType dtype, int64_t height, int64_t width) {
+    return Tensor{planes.emplace_back(height * width * size_of(dtype)).data(), dtype, height, width, width};
+  });
+}
+
 std::optional<WeightFormat> configured_format(const Json& config, const std::string& module, DType float_type) {
   const Json* settings = field(config, "quantization");
   if (settings == nullptr) settings = field(config, "quantization_config");
@@ -169,10 +175,8 @@ void StoredMatrix::read(int64_t first_row, const WeightMatrix& target) const {
 
   const int64_t step = std::min(target.rows(), ceil_div(kConversionElements, cols));
   std::vector<float> values(static_cast<size_t>(step * cols));
-  std::vector<std::vector<std::byte>> planes;
-  const WeightMatrix as_stored = lay_out(format, step, cols, [&](DType dtype, int64_t height, int64_t width) {
-    return Tensor{planes.emplace_back(height * width * size_of(dtype)).data(), dtype, height, width, width};
-  });
+  Planes planes;
+  const WeightMatrix as_stored = allocate_in(planes, format, step, cols);
   for (int64_t done = 0; done < target.rows(); done += step) {
     const int64_t count = std::min(step, target.rows() - done);
     read(first_row + done, as_stored.row_range(0, count));

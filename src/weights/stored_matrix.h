@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "core/json.h"
 #include "core/weight_matrix.h"
@@ -31,6 +32,10 @@ struct StoredMatrix {
   // if the formats are the same, and else go through float32 a few rows at a time. Several threads may read at once.
   void read(int64_t first_row, const WeightMatrix& target) const;
 };
+
+// Host memory for a matrix, an allocation for each plane: codes, then any scales and biases.
+using Planes = std::vector<std::vector<std::byte>>;
+WeightMatrix allocate_in(Planes& planes, const WeightFormat& format, int64_t rows, int64_t cols);
 
 // The format that `config` gives the module, such as "model.layers.0.mlp.up_proj", if it is quantized at all.
 // Throws InputError for a quantization that is not supported, such as GPTQ.

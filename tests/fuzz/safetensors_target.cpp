@@ -15,11 +15,8 @@ namespace {
 // Each plane is an allocation of its own, so that AddressSanitizer sees a step past its end.
 void read_last_rows(const StoredMatrix& stored, const WeightFormat& format) {
   const int64_t rows = std::min<int64_t>(stored.rows, 3);
-  std::vector<std::vector<std::byte>> planes;
-  const WeightMatrix matrix = lay_out(format, rows, stored.cols, [&](DType dtype, int64_t height, int64_t width) {
-    return Tensor{planes.emplace_back(height * width * size_of(dtype)).data(), dtype, height, width, width};
-  });
-  stored.read(stored.rows - rows, matrix);
+  Planes planes;
+  stored.read(stored.rows - rows, allocate_in(planes, format, rows, stored.cols));
 }
 
 // The model's config would give the shape, which is never empty; here the file's "in_features" and the tensor do.
