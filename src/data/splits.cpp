@@ -14,8 +14,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr std::array kUsualSplits = {"train", "valid", "test"};
-
 // The words that the datasets library takes for each split.
 std::vector<std::string> words_for(const std::string& split) {
   static const std::array<std::vector<std::string>, 3> usual = {

@@ -1,11 +1,14 @@
 #pragma once
 
+#include <array>
 #include <filesystem>
 #include <span>
 #include <string>
 #include <vector>
 
 namespace ferrule::data {
+
+constexpr std::array kUsualSplits = {"train", "valid", "test"};
 
 // The files of a folder or of a hub's data set, sorted into splits by their names: train.jsonl as mlx-lm has it, or
 // data/train-00000-of-00002.parquet and test/0.csv as the hub has them. If no name has a split, all is `train`.

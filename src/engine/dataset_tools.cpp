@@ -11,6 +11,7 @@
 #include "core/random.h"
 #include "data/layouts.h"
 #include "data/record_file.h"
+#include "data/splits.h"
 
 namespace ferrule {
 namespace {
@@ -86,7 +87,9 @@ std::vector<Stretch> stretches_of(const Sequence& sequence, const Tokenizer& tok
 }
 
 std::array<size_t, 3> split_dataset(const DataSource& source, const DataOptions& data, const SplitOptions& options) {
-  const auto target = [&](size_t split) { return options.output / format_text("{}.jsonl", kSplitNames.at(split)); };
+  const auto target = [&](size_t split) {
+    return options.output / format_text("{}.jsonl", data::kUsualSplits.at(split));
+  };
   size_t records = 0;
   data::for_each_record(source, data, [&](const data::RawRecord&) { ++records; });
   const std::array<size_t, 3> sizes = split_sizes(records, options, source.name);

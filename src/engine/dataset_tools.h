@@ -2,7 +2,6 @@
 
 #include <array>
 #include <filesystem>
-#include <functional>
 #include <string>
 #include <vector>
 
@@ -40,7 +39,6 @@ struct SplitOptions {
   uint64_t seed = 42;
   bool overwrite = false;
 };
-constexpr std::array kSplitNames = {"train", "valid", "test"};
 // Deals the records out at random to a folder in mlx-lm's layout, where they keep their order. Returns each file's
 // count.
 std::array<size_t, 3> split_dataset(const DataSource& source, const DataOptions& data, const SplitOptions& options);
