@@ -10,13 +10,6 @@
 namespace ferrule::api {
 namespace {
 
-Stage stage_named(const std::string& name) {
-  const auto* const found = std::ranges::find(kStageNames, name);
-  if (found == kStageNames.end())
-    throw InputError("the stage '{}' is none of train, pretrain, dpo, orpo, distill and grpo", name);
-  return static_cast<Stage>(found - kStageNames.begin());
-}
-
 RewardOptions::Function reward_function(const v1::TrainOptions& given, Call& call) {
   return
       [&](std::span<const Sample> samples, std::span<const std::string> prompts, std::span<const std::string> texts) {
@@ -59,10 +52,11 @@ CustomLoss loss_function(const v1::TrainOptions& given, Call& call) {
 }
 
 TrainOptions engine_options(const v1::TrainOptions& given, Call& call) {
-  const Stage stage = stage_named(given.stage);
+  const std::optional<Stage> stage = cli::stage_named(given.stage);
+  if (!stage) throw InputError("the stage '{}' is none of train, pretrain, dpo, orpo, distill and grpo", given.stage);
   if (given.rewards && stage != Stage::Grpo) throw InputError("rewards are for the stage grpo, not {}", given.stage);
   if (given.loss && stage != Stage::Supervised) throw InputError("a loss is for the stage train, not {}", given.stage);
-  TrainOptions start = cli::stage_defaults(stage);
+  TrainOptions start = cli::stage_defaults(*stage);
   start.records = given.records;
   start.eval_records = given.eval_records;
   if (given.rewards) start.rewards.function = reward_function(given, call);

@@ -4,6 +4,7 @@
 #include <map>
 
 #include "cli/flags.h"
+#include "cli/stage_flags.h"
 #include "cli/yaml.h"
 #include "core/error.h"
 #include "core/files.h"
@@ -69,12 +70,9 @@ class RecipeReader {
 
   RecipeStage name_stage(Settings& settings) const {
     const std::string command = take(settings, "command");
-    RecipeStage stage{.name = take(settings, "name")};
-    if (const auto* const known = std::ranges::find(kStageNames, command); known != kStageNames.end()) {
-      stage.stage = static_cast<Stage>(known - kStageNames.begin());
-    } else if (command != "tokenizer") {
+    RecipeStage stage{.name = take(settings, "name"), .stage = stage_named(command)};
+    if (!stage.stage && command != "tokenizer")
       throw InputError("'command' must be tokenizer, pretrain, train, dpo, orpo, distill or grpo");
-    }
     if (stage.name.empty()) stage.name = command;
     if (stage.name.starts_with('.') || stage.name.find('/') != std::string::npos)
       throw InputError("its name must be that of a folder");

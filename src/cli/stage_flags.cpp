@@ -1,5 +1,6 @@
 #include "cli/stage_flags.h"
 
+#include <algorithm>
 #include <memory>
 
 #include "cli/shared_flags.h"
@@ -120,6 +121,12 @@ std::function<void()> add_grpo_flags(Flags& flags, TrainOptions& options) {
 }
 
 }  // namespace
+
+std::optional<Stage> stage_named(std::string_view command) {
+  const auto* const found = std::ranges::find(kStageNames, command);
+  if (found == kStageNames.end()) return std::nullopt;
+  return static_cast<Stage>(found - kStageNames.begin());
+}
 
 TrainOptions stage_defaults(Stage stage) {
   TrainOptions options;
