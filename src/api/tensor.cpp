@@ -11,6 +11,7 @@
 #include <numeric>
 
 #include "core/error.h"
+#include "core/sigmoid.h"
 
 namespace ferrule::v1 {
 
@@ -126,9 +127,8 @@ Tensor log(const Tensor& x) {
 }
 
 Tensor log_sigmoid(const Tensor& x) {
-  return elementwise(x, 0, [](double own, double) {
-    return std::array{std::min(own, 0.0) - std::log1p(std::exp(-std::abs(own))), 1 / (1 + std::exp(own)), 0.0};
-  });
+  return elementwise(
+      x, 0, [](double own, double) { return std::array{ferrule::log_sigmoid(own), ferrule::sigmoid(-own), 0.0}; });
 }
 
 Tensor sum(const Tensor& x) {

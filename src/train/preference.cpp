@@ -4,13 +4,11 @@
 #include <cmath>
 #include <deque>
 
+#include "core/sigmoid.h"
 #include "train/objective.h"
 
 namespace ferrule {
 namespace {
-
-double sigmoid(double x) { return 1 / (1 + std::exp(-x)); }
-double log_sigmoid(double x) { return std::min(x, 0.0) - std::log1p(std::exp(-std::abs(x))); }
 
 // The chosen answer has the sequences from `first` up to `middle`, and the rejected one those up to `end`.
 struct Pair {
