@@ -91,11 +91,9 @@ class DatasetBuilder {
   };
 
   Outcome encode(const data::RawRecord& raw) const {
-    const std::string origin = data::place_of(source_, raw.file, raw.line);
-    const Json fields = data::parse_record(raw.json, origin);
     Record record{.line = raw.line, .file = raw.file};
     data::EncodedExample encoded;
-    try {
+    data::read_record(source_, raw, [&](const Json& fields) {
       if (options_.kind == RecordKind::Preference) {
         encoded = encode_preference(encoder_, data::read_preference(fields, options_, chat_), record);
       } else if (options_.kind == RecordKind::Prompt) {
@@ -104,9 +102,7 @@ class DatasetBuilder {
       } else {
         encoded = encoder_.encode(data::read_example(fields, options_, chat_));
       }
-    } catch (const InputError& error) {
-      throw InputError("{}: {}", origin, error.what());
-    }
+    });
     record.sequences = std::move(encoded.sequences);
     return {std::move(record), encoded.cut};
   }

@@ -1,6 +1,5 @@
 #include "data/documents.h"
 
-#include <nlohmann/json.hpp>
 #include <utility>
 
 #include "core/error.h"
@@ -18,14 +17,9 @@ void for_each_text(const DataSource& source, const DataOptions& options,
   DataOptions as_corpus = options;
   as_corpus.text_unit = options.text_unit.value_or(TextUnit::Document);
   for_each_record(source, as_corpus, [&](const RawRecord& raw) {
-    const std::string origin = place_of(source, raw.file, raw.line);
-    const Json record = parse_record(raw.json, origin);
     std::string text;
-    try {
-      text = read_document(record, options);
-    } catch (const InputError& error) {
-      throw InputError("{}: {}. --text-column names another field", origin, error.what());
-    }
+    const auto read = [&](const Json& record) { text = read_document(record, options); };
+    read_record(source, raw, read, ". --text-column names another field");
     if (is_blank(text)) return;
     if (bytes > kBatchBytes) {
       take(std::exchange(texts, {}));

@@ -80,7 +80,7 @@ void read_parquet(const fs::path& path, const DataOptions& options, const TakeRe
   size_t number = 0;
   for_each_row(path, [&](std::string_view json) {
     if (os::stop_requested()) throw Interrupted("stopped while reading {}", path.string());
-    Json row = parse_record(json, format_text("{} row {}", path.string(), ++number));
+    Json row = parse_record(json, place_of(path, ++number));
     if (number == 1) {
       for (const auto& field : row.items()) names.push_back(field.key());
       Columns(options).standardize(names, path.string());

@@ -124,10 +124,12 @@ void for_each_record(const DataSource& source, const DataOptions& options, const
   }
 }
 
+std::string place_of(const fs::path& file, size_t line) {
+  return format_text("{} {} {}", file.string(), format_of(file) == Format::Parquet ? "row" : "line", line);
+}
+
 std::string place_of(const DataSource& source, size_t file, size_t line) {
-  if (source.files.empty()) return format_text("record {} of {}", line, source.name);
-  const fs::path& path = source.files[file];
-  return format_text("{} {} {}", path.string(), format_of(path) == Format::Parquet ? "row" : "line", line);
+  return source.files.empty() ? format_text("record {} of {}", line, source.name) : place_of(source.files[file], line);
 }
 
 Json parse_record(std::string_view json, const std::string& origin) {
@@ -144,6 +146,17 @@ Json parse_record(std::string_view json, const std::string& origin) {
     // The parser counts lines from the start of the record, which would contradict the file's.
     const std::string message = text::replaced(error.what(), "error at line 1, ", "error at ");
     throw InputError("{}", text::replaced(message, "error at line ", "error at the record's line "));
+  }
+}
+
+void read_record(const DataSource& source, const RawRecord& raw, const std::function<void(const Json&)>& read,
+                 std::string_view advice) {
+  const std::string origin = place_of(source, raw.file, raw.line);
+  const Json record = parse_record(raw.json, origin);
+  try {
+    read(record);
+  } catch (const InputError& error) {
+    throw InputError("{}: {}{}", origin, error.what(), advice);
   }
 }
 

@@ -32,9 +32,13 @@ using TakeRecord = std::function<void(RawRecord)>;
 void for_each_record(const DataSource& source, const DataOptions& options, const TakeRecord& take);
 
 // As in "train.csv line 3" and "train.parquet row 3".
+std::string place_of(const std::filesystem::path& file, size_t line);
 std::string place_of(const DataSource& source, size_t file, size_t line);
 
 // `origin` starts any InputError.
 Json parse_record(std::string_view json, const std::string& origin);
+// Parses the record for `read`. Any InputError starts with the record's place, and one from `read` ends with `advice`.
+void read_record(const DataSource& source, const RawRecord& raw, const std::function<void(const Json&)>& read,
+                 std::string_view advice = "");
 
 }  // namespace ferrule::data

@@ -51,13 +51,11 @@ size_t check_layouts(const DataSource& source, const DataOptions& options, bool 
   data::check_columns(options);
   size_t sound = 0;
   data::for_each_record(source, options, [&](const data::RawRecord& raw) {
-    const std::string origin = data::place_of(source, raw.file, raw.line);
-    std::optional<Json> record;
     try {
-      check_layout(record.emplace(data::parse_record(raw.json, origin)), options, is_corpus);
+      data::read_record(source, raw, [&](const Json& record) { check_layout(record, options, is_corpus); });
       ++sound;
     } catch (const InputError& error) {
-      options.on_bad_record(record ? origin + ": " + error.what() : error.what());
+      options.on_bad_record(error.what());
     }
   });
   return sound;
@@ -111,7 +109,7 @@ std::array<size_t, 3> split_dataset(const DataSource& source, const DataOptions&
     if (records == 0) throw changed();
     const uint64_t place = random_bits(random_key(options.seed, "split"), records) % records;
     const size_t split = place < left[0] ? 0 : place < left[0] + left[1] ? 1 : 2;
-    files[split]->write(json_text(data::parse_record(raw.json, data::place_of(source, raw.file, raw.line))) + '\n');
+    data::read_record(source, raw, [&](const Json& record) { files[split]->write(json_text(record) + '\n'); });
     --left[split];
     --records;
   });
