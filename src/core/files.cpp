@@ -52,4 +52,17 @@ void write_file(const std::filesystem::path& path, std::string_view text) {
   file.commit();
 }
 
+void create_folder(const std::filesystem::path& folder) {
+  std::error_code failure;
+  std::filesystem::create_directories(folder, failure);
+  if (failure) throw InputError("cannot create {}: {}", folder.string(), failure.message());
+}
+
+os::File lock_folder(const std::filesystem::path& folder, const std::string& refusal) {
+  create_folder(folder);
+  os::File lock(folder / ".lock", os::File::Mode::Append);
+  if (!lock.try_lock()) throw InputError("{}", refusal);
+  return lock;
+}
+
 }  // namespace ferrule

@@ -33,4 +33,9 @@ class AtomicFile {
 // Replaces the file whole or not at all.
 void write_file(const std::filesystem::path& path, std::string_view text);
 
+// With any that are missing above it. Throws InputError, since the user chose the place.
+void create_folder(const std::filesystem::path& folder);
+// Creates it, and keeps other processes out while the file is open. Throws `refusal` as an InputError if one is in.
+os::File lock_folder(const std::filesystem::path& folder, const std::string& refusal);
+
 }  // namespace ferrule

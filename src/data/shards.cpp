@@ -226,11 +226,8 @@ fs::path tokenize_once(const DataSource& corpus, const fs::path& tokenizer_folde
   fs::path folder = cache / name_of_source(corpus, tokenizer_folder, options);
   if (fs::exists(folder / kManifest)) return folder;
   const Tokenizer tokenizer = Tokenizer::load(tokenizer_folder);
-  std::error_code failure;
-  fs::create_directories(folder, failure);
-  if (failure) throw InputError("cannot create {}: {}", folder.string(), failure.message());
-  os::File lock(folder / ".lock", os::File::Mode::Append);
-  if (!lock.try_lock()) throw InputError("another process is tokenizing into {}; wait for it", folder.string());
+  const os::File lock =
+      lock_folder(folder, format_text("another process is tokenizing into {}; wait for it", folder.string()));
   notice("Tokenizing {} into {}", corpus.name, folder.string());
   write_shard(corpus, tokenizer, options, folder);
   return folder;

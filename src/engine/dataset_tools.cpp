@@ -92,9 +92,7 @@ std::array<size_t, 3> split_dataset(const DataSource& source, const DataOptions&
   data::for_each_record(source, data, [&](const data::RawRecord&) { ++records; });
   const std::array<size_t, 3> sizes = split_sizes(records, options, source.name);
   for (size_t split = 0; split < sizes.size(); ++split) check_target(target(split), source, options.overwrite);
-  std::error_code failure;
-  fs::create_directories(options.output, failure);
-  if (failure) throw InputError("cannot create {}: {}", options.output.string(), failure.message());
+  create_folder(options.output);
 
   std::array<std::optional<AtomicFile>, 3> files;
   for (size_t split = 0; split < sizes.size(); ++split) {

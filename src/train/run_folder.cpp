@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "core/error.h"
+#include "core/files.h"
 
 namespace ferrule {
 namespace {
@@ -33,16 +34,6 @@ std::map<int64_t, fs::path> checkpoints_in(const fs::path& folder) {
   return found;
 }
 
-os::File lock_folder(const fs::path& folder) {
-  std::error_code failure;
-  fs::create_directories(folder, failure);
-  if (failure) throw InputError("cannot create the output folder {}: {}", folder.string(), failure.message());
-  os::File lock(folder / ".lock", os::File::Mode::Append);
-  if (!lock.try_lock())
-    throw InputError("another process is training into {}; choose another --output", folder.string());
-  return lock;
-}
-
 }  // namespace
 
 bool RunFolder::holds_run(const fs::path& folder) {
@@ -56,7 +47,10 @@ std::optional<fs::path> RunFolder::newest_checkpoint(const fs::path& folder) {
   return found.rbegin()->second;
 }
 
-RunFolder::RunFolder(fs::path folder) : folder_(std::move(folder)), lock_(lock_folder(folder_)) {}
+RunFolder::RunFolder(fs::path folder)
+    : folder_(std::move(folder)),
+      lock_(lock_folder(
+          folder_, format_text("another process is training into {}; choose another --output", folder_.string()))) {}
 
 fs::path RunFolder::metrics_path() const { return folder_ / kMetrics; }
 
