@@ -5,6 +5,7 @@
 #include "cli/console.h"
 #include "cli/shared_flags.h"
 #include "core/error.h"
+#include "data/documents.h"
 #include "data/record_file.h"
 #include "data/shards.h"
 #include "engine/dataset_tools.h"
@@ -179,7 +180,7 @@ void dataset(Invocation& call) {
     if (job.action == "lengths" || job.action == "preview")
       throw InputError("pretraining cuts its text into windows of one length, and trains all of it");
     job.location.is_corpus = true;
-    job.data.text_unit = job.data.text_unit.value_or(TextUnit::Document);
+    job.data.text_unit = data::corpus_unit(job.data);
   }
 
   const DataSource source = job.location.find(DataLocation::Use::Training);

@@ -15,7 +15,7 @@ void for_each_text(const DataSource& source, const DataOptions& options,
   std::vector<std::string> texts;
   size_t bytes = 0;
   DataOptions as_corpus = options;
-  as_corpus.text_unit = options.text_unit.value_or(TextUnit::Document);
+  as_corpus.text_unit = corpus_unit(options);
   for_each_record(source, as_corpus, [&](const RawRecord& raw) {
     std::string text;
     const auto read = [&](const Json& record) { text = read_document(record, options); };
