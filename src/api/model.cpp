@@ -8,6 +8,7 @@
 #include <thread>
 
 #include "api/call.h"
+#include "cli/bounds.h"
 #include "engine/generation_planner.h"
 #include "engine/model_defaults.h"
 #include "generate/generation.h"
@@ -17,9 +18,10 @@ namespace ferrule::api {
 namespace {
 
 ModelOptions engine_options(const std::string& model, const v1::LoadOptions& given) {
-  if (given.threads < 0 || given.threads > 1024) throw InputError("threads must be from 0 to 1024");
-  if (given.max_context < 0 || given.max_context == 1 || given.max_context > int64_t{1} << 30)
-    throw InputError("max_context must be 0, or from 2 to 2^30");
+  if (given.threads < 0 || given.threads > cli::kMaxThreads)
+    throw InputError("threads must be from 0 to {}", cli::kMaxThreads);
+  if (given.max_context != 0 && (given.max_context < cli::kMinContext || given.max_context > cli::kMaxCount))
+    throw InputError("max_context must be 0, or from {} to {}", cli::kMinContext, cli::kMaxCount);
   ModelOptions options{.model = model,
                        .lora = given.lora,
                        .device = given.device,
@@ -56,7 +58,8 @@ struct Loaded {
   }
 
   GenerationRequest request(const std::string& prompt, bool is_chat, const v1::GenerateOptions& options) const {
-    if (options.max_tokens < 1) throw InputError("max_tokens must be at least 1");
+    if (options.max_tokens < cli::kMinAnswerTokens)
+      throw InputError("max_tokens must be at least {}", cli::kMinAnswerTokens);
     const SamplingOptions sampling{.temperature = options.temperature,
                                    .top_p = options.top_p,
                                    .min_p = options.min_p,
@@ -64,7 +67,7 @@ struct Loaded {
                                    .top_k = options.top_k};
     return {.prompt = tokenizer.encode(prompt, !is_chat),
             .sampling = resolve_sampling(sampling, generation_config, options.seed.value_or(std::random_device()())),
-            .max_tokens = std::min<int64_t>(options.max_tokens, int64_t{1} << 30),
+            .max_tokens = std::min(options.max_tokens, cli::kMaxCount),
             .stop_ids = stop_ids};
   }
 

@@ -28,7 +28,7 @@ void add_flags(Flags& flags, ConvertOptions& options, const std::vector<std::str
   flags.text("--expert-clusters", "training|FILE", options.expert_clusters,
              "Order experts by their clusters in training, or by a cluster_manifest.json");
   flags.toggle("--overwrite", options.overwrite, "Replace the model or adapter that the output holds");
-  flags.integer("--threads", options.threads, {0, 1024}, "CPU threads (all cores)");
+  flags.integer("--threads", options.threads, {0, kMaxThreads}, "CPU threads (all cores)");
   flags.toggle("--random-weights", options.random_weights,
                "Make the weights from the seed; only config.json is needed");
   flags.integer("--seed", options.seed, {0, 0x1p63}, "Seed of the random weights");

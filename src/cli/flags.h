@@ -8,6 +8,8 @@
 #include <string>
 #include <vector>
 
+#include "cli/bounds.h"
+
 namespace ferrule::cli {
 
 // A command's flags. CLI11 does the parsing, in one source file, since its header is slow to compile.
@@ -18,7 +20,7 @@ class Flags {
 
   struct Range {
     double lowest = 0;
-    double highest = 0x1p30;
+    double highest = kMaxCount;
     bool above_lowest = false;
     bool below_highest = false;
   };

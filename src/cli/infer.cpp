@@ -145,7 +145,7 @@ void infer(Invocation& call) {
   flags.text("--tools", "FILE", options.tools_file, "Tools in OpenAI's JSON format");
   flags.toggle("--no-thinking", options.thinking, "Tell the template enable_thinking=false", false);
   flags.toggle("--hide-thinking", options.hide_thinking, "Leave <think>...</think> out of the text");
-  flags.integer("--max-tokens", options.max_tokens, {1}, "The longest answer (256)");
+  flags.integer("--max-tokens", options.max_tokens, {kMinAnswerTokens}, "The longest answer (256)");
   flags.toggle("--ignore-eos", options.ignore_eos, "Go on past stop tokens");
   flags.toggle("--detect-repetition", options.detect_repetition, "Stop an answer that loops");
   flags.toggle("--approximate-experts", options.model.approximate_experts,

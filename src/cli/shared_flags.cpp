@@ -34,8 +34,8 @@ void add_model_flags(Invocation& call, ModelOptions& options) {
                });
   flags.option("--max-memory", "SIZE", "Such as 8GiB, or cuda:0=20GiB,cpu=30GiB (what is free)",
                [&](const std::string& text) { options.max_memory = MemoryLimits(text); });
-  flags.integer("--max-context", options.max_context, {2}, "Tokens of context (the model's own)");
-  flags.integer("--threads", options.threads, {0, 1024}, "CPU threads (all cores)");
+  flags.integer("--max-context", options.max_context, {kMinContext}, "Tokens of context (the model's own)");
+  flags.integer("--threads", options.threads, {0, kMaxThreads}, "CPU threads (all cores)");
   flags.option("--seed", "N", "Seed of all random draws",
                [&](const std::string& value) { options.seed = parse_seed(value); });
   flags.choice("--compile", {"auto", "on", "off"}, "CUDA graphs; auto goes on without them if capture fails",

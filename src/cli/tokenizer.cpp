@@ -41,7 +41,7 @@ void add_training_flags(Flags& flags, NewTokenizer& options) {
   flags.text("--text-column", "KEY", options.data.text_column, "The field with the text (text)");
   flags.integer("--vocab-size", options.size, {BpeTrainer::kSmallestSize, 1 << 24},
                 "Tokens, the special ones included (32768)");
-  flags.integer("--threads", options.data.threads, {1, 1024}, "CPU threads (all cores)");
+  flags.integer("--threads", options.data.threads, {1, kMaxThreads}, "CPU threads (all cores)");
   flags.text("-o,--output", "DIR", options.output, "Where its files go");
   flags.toggle("--overwrite", options.overwrite, "Replace the tokenizer that is there");
 }
