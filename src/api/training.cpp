@@ -1,6 +1,7 @@
 #include <ferrule/training.h>
 
 #include <algorithm>
+#include <utility>
 
 #include "api/call.h"
 #include "cli/stage_flags.h"
@@ -82,11 +83,12 @@ namespace ferrule::v1 {
 TrainResult train(const TrainOptions& options) {
   api::Call call(options.cancelled);
   return call.run([&] {
-    const ferrule::TrainOptions own = api::engine_options(options, call);
-    const ferrule::TrainResult result = TrainJob(own).run([&](const TrainProgress& now) {
+    ferrule::TrainOptions own = api::engine_options(options, call);
+    const std::string output = own.output;
+    const ferrule::TrainResult result = TrainJob(std::move(own)).run([&](const TrainProgress& now) {
       if (options.on_step) call.shield([&] { options.on_step({now.step, now.share, now.loss, now.tokens_per_s}); });
     });
-    return TrainResult{own.output, result.state.step, result.record.last_loss, result.record.eval_loss,
+    return TrainResult{output, result.state.step, result.record.last_loss, result.record.eval_loss,
                        result.tokens_per_s()};
   });
 }

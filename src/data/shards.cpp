@@ -94,8 +94,10 @@ void add_answers(const Shard& shard, size_t max_length, Dataset& dataset) {
 
 // Differs whenever the tokens may.
 std::string name_of_source(const DataSource& corpus, const fs::path& tokenizer_folder, const DataOptions& options) {
+  Json held = Json::array();
+  for (const std::string& record : corpus.held) held.push_back(XXH3_64bits(record.data(), record.size()));
   Json source = {kFormatVersion,           options.text_column,  options.text_columns,
-                 options.column_separator, corpus_unit(options), corpus.held};
+                 options.column_separator, corpus_unit(options), held};
   for (const fs::path& file : corpus.files) {
     if (!fs::is_regular_file(file) && fs::exists(file)) throw InputError("{} is not a regular file", file.string());
     source.push_back(os::File(file, os::File::Mode::Read).stamp());

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -10,7 +11,7 @@ namespace ferrule {
 struct DataSource {
   std::string name;  // as the user gave it
   std::vector<std::filesystem::path> files;
-  std::vector<std::string> held;  // JSON objects
+  std::span<const std::string> held;  // JSON objects, which must outlive it
 
   static DataSource of_file(const std::filesystem::path& path) { return {path.string(), {path}}; }
 };

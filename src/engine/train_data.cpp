@@ -25,7 +25,7 @@ Sources find_sources(const TrainOptions& options) {
   Sources sources{is_held ? DataSource{"the data set", {}, options.records}
                           : location.find(DataLocation::Use::Training)};
   if (!options.eval_records.empty()) {
-    sources.evaluation = {"the data set for evaluation", {}, options.eval_records};
+    sources.evaluation = DataSource{"the data set for evaluation", {}, options.eval_records};
   } else if (!options.eval_dataset.empty() || !options.eval_split.empty()) {
     if (!options.eval_dataset.empty() && options.eval_dataset != location.path) {
       location.path = options.eval_dataset;
