@@ -142,9 +142,13 @@ void File::read_at(uint64_t offset, std::span<std::byte> target) const {
 }
 
 size_t File::read_some(std::span<std::byte> target) {
-  const auto got = retried([&] { return read(descriptor_, target.data(), target.size()); });
-  if (got < 0) throw InputError("cannot read {}: {}", path_.string(), last_error());
-  return static_cast<size_t>(got);
+  for (;;) {
+    const ssize_t got = read(descriptor_, target.data(), target.size());
+    if (got >= 0) return static_cast<size_t>(got);
+    if (errno != EINTR) throw InputError("cannot read {}: {}", path_.string(), last_error());
+    // A pipe or a terminal may stay silent for ever.
+    if (stop_requested()) throw Interrupted("stopped while reading {}", path_.string());
+  }
 }
 
 void File::write(std::span<const std::byte> bytes) {
