@@ -17,10 +17,7 @@ void add_flags(Flags& flags, ConvertOptions& options, const std::vector<std::str
   flags.text("-o,--output", "DIR|FILE", options.output, "A folder, or a GGUF file");
   flags.choice("--format", formats, "gguf for a .gguf output, mlx for quantized weights, else hf",
                [&](const std::string& name) { options.format = name; });
-  flags.choice("--dtype", {"auto", "float32", "bfloat16", "float16"}, "The checkpoint's type, or another",
-               [&](const std::string& name) {
-                 options.dtype = name == "auto" ? std::nullopt : std::optional(parse_float_dtype(name));
-               });
+  add_dtype_flag(flags, options.dtype);
   flags.text("--quantize", "NAME", options.quantize,
              "affine2 to affine8, mxfp4, mxfp8 or nvfp4 for mlx; q8_0 or q4_0 for gguf; none to dequantize");
   flags.option("--max-shard-size", "SIZE", "Of a safetensors file (5GB)",

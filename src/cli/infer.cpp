@@ -2,7 +2,6 @@
 #include <iostream>
 #include <nlohmann/json.hpp>
 #include <random>
-#include <regex>
 
 #include "cli/console.h"
 #include "cli/rank_flags.h"
@@ -10,6 +9,7 @@
 #include "core/files.h"
 #include "core/log.h"
 #include "engine/infer_job.h"
+#include "text/unicode.h"
 
 namespace ferrule::cli {
 namespace {
@@ -124,9 +124,8 @@ void converse(InferJob& job, bool json) {
 
 // An editor's byte order mark and its kind of line ends are no part of the prompt.
 std::string read_prompt(const std::string& path) {
-  constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
-  const std::string text = std::regex_replace(read_file(path == "-" ? "/dev/stdin" : path), std::regex("\r\n?"), "\n");
-  return text.starts_with(kByteOrderMark) ? text.substr(kByteOrderMark.size()) : text;
+  const std::string bytes = read_file(path == "-" ? "/dev/stdin" : path);
+  return text::replaced(text::replaced(text::without_byte_order_mark(bytes), "\r\n", "\n"), "\r", "\n");
 }
 
 }  // namespace

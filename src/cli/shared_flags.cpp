@@ -28,10 +28,7 @@ void add_model_flags(Invocation& call, ModelOptions& options) {
   if (!flags.has("--lora"))
     flags.text("--lora", "DIR", options.lora, "An adapter of PEFT, mlx-lm or pMetal; train continues it");
   flags.text("--device", "NAME", options.device, "auto (default), cpu, cuda or cuda:N");
-  flags.choice("--dtype", {"auto", "float32", "bfloat16", "float16"}, "The checkpoint's type, or another",
-               [&](const std::string& name) {
-                 options.precision.dtype = name == "auto" ? std::nullopt : std::optional(parse_float_dtype(name));
-               });
+  add_dtype_flag(flags, options.precision.dtype);
   flags.option("--max-memory", "SIZE", "Such as 8GiB, or cuda:0=20GiB,cpu=30GiB (what is free)",
                [&](const std::string& text) { options.max_memory = MemoryLimits(text); });
   flags.integer("--max-context", options.max_context, {kMinContext}, "Tokens of context (the model's own)");
@@ -57,6 +54,12 @@ void add_model_flags(Invocation& call, ModelOptions& options) {
   flags.choice("--device-map", {"auto"}, "Also put weights on further GPUs",
                [&](const std::string&) { options.all_gpus = true; });
   flags.without_effect("--trust-remote-code", Flags::Takes::Nothing, "Ferrule runs no code from a model");
+}
+
+void add_dtype_flag(Flags& flags, std::optional<DType>& dtype) {
+  flags.choice(
+      "--dtype", {"auto", "float32", "bfloat16", "float16"}, "The checkpoint's type, or another",
+      [&](const std::string& name) { dtype = name == "auto" ? std::nullopt : std::optional(parse_float_dtype(name)); });
 }
 
 void add_cache_flag(Flags& flags, bool& quantize) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <string>
 
 #include "cli/commands.h"
@@ -9,6 +10,7 @@
 namespace ferrule::cli {
 
 void add_model_flags(Invocation& call, ModelOptions& options);
+void add_dtype_flag(Flags& flags, std::optional<DType>& dtype);
 void add_cache_flag(Flags& flags, bool& quantize);
 void add_data_flags(Flags& flags, DataLocation& dataset, DataOptions& options);
 

@@ -16,6 +16,10 @@ using enum Quantization;
 constexpr int kLargestGroup = 128;
 using GroupCodes = std::array<uint8_t, kLargestGroup>;
 
+// Those that come in one width and one group.
+constexpr std::array<WeightFormat, 3> kFixedFormats = {
+    {{MxFp4, DType::U8, 4, 32}, {MxFp8, DType::U8, 8, 32}, {NvFp4, DType::U8, 4, 16}}};
+
 // To nearest, ties to even, for magnitudes below 2^22; unlike nearbyint it needs no call on baseline x86.
 float rounded(float value) { return value + 0x1.8p23F - 0x1.8p23F; }
 
@@ -123,15 +127,14 @@ std::optional<WeightFormat> mlx_weight_format(std::string_view mode, int64_t bit
   if (mode == "affine" && bits >= 2 && bits <= 8 && bits != 7 && (group == 32 || group == 64 || group == 128)) {
     return WeightFormat{Affine, float_type, static_cast<int>(bits), static_cast<int>(group)};
   }
-  for (const WeightFormat format :
-       {WeightFormat{MxFp4, DType::U8, 4, 32}, {MxFp8, DType::U8, 8, 32}, {NvFp4, DType::U8, 4, 16}}) {
+  for (const WeightFormat& format : kFixedFormats) {
     if (mode == name_of(format.mode) && bits == format.bits && group == format.group) return format;
   }
   return std::nullopt;
 }
 
 WeightFormat parse_weight_format(std::string_view name, DType float_type) {
-  std::vector<WeightFormat> known = {{MxFp4, DType::U8, 4, 32}, {MxFp8, DType::U8, 8, 32}, {NvFp4, DType::U8, 4, 16}};
+  std::vector<WeightFormat> known(kFixedFormats.begin(), kFixedFormats.end());
   for (const int group : {32, 64, 128}) {
     for (const int bits : {2, 3, 4, 5, 6, 8}) known.push_back({Affine, float_type, bits, group});
     for (const Quantization mode : {Nf4, Fp4}) known.push_back({mode, DType::F32, 4, group});

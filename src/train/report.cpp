@@ -7,6 +7,7 @@
 #include "core/error.h"
 #include "core/files.h"
 #include "core/json.h"
+#include "data/text_reader.h"
 #include "train/report_chart.h"
 
 namespace ferrule {
@@ -104,7 +105,7 @@ Metrics read_metrics(const std::filesystem::path& path) {
   for (std::string_view rest = text; !rest.empty();) {
     const std::string_view line = rest.substr(0, rest.find('\n'));
     rest.remove_prefix(std::min(line.size() + 1, rest.size()));
-    if (line.find_first_not_of(" \t\r") == std::string_view::npos) continue;
+    if (data::is_blank(line)) continue;
     try {
       add_line(parse_json(line, "metrics"), metrics);
     } catch (const InputError&) {

@@ -10,6 +10,7 @@
 #include "core/error.h"
 #include "core/process.h"
 #include "data/record_file.h"
+#include "data/text_reader.h"
 #include "text/constraints.h"
 #include "text/regex.h"
 #include "text/schema_check.h"
@@ -183,7 +184,7 @@ std::vector<double> Rewards::ask_program(const std::string& program, std::span<c
   std::vector<double> rewards;
   for (const auto part : std::views::split(output, '\n')) {
     const std::string_view line(part.begin(), part.end());
-    if (line.find_first_not_of(" \t\r") == std::string_view::npos) continue;
+    if (data::is_blank(line)) continue;
     const auto reward = reward_in(line);
     if (!reward) {
       throw InputError(
