@@ -30,8 +30,7 @@ void check_ids(std::span<const int32_t> ids, const Tokenizer& tokenizer, size_t 
     if (id >= 0 && static_cast<size_t>(id) < vocab_size) continue;
     throw InputError(
         "token id {} ('{}') is outside the model's vocabulary of {}: the tokenizer gives ids from 0 to {}, and the "
-        "model "
-        "takes 0 to {}. Use the model's own tokenizer, or a config whose vocab_size holds this one",
+        "model takes 0 to {}. Use the model's own tokenizer, or a config whose vocab_size holds this one",
         id, tokenizer.decode({&id, 1}), vocab_size, tokenizer.size() - 1, vocab_size - 1);
   }
 }

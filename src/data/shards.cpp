@@ -179,8 +179,7 @@ std::vector<int32_t> Shard::read(int64_t first, int64_t count) const {
   }
   throw InputError(
       "{}: token {} has the id {}, outside the model's vocabulary of {}: the shard has ids from {} to {}, and the "
-      "model "
-      "takes 0 to {}. Make the shards with the model's tokenizer",
+      "model takes 0 to {}. Make the shards with the model's tokenizer",
       path().string(), first + (stray - ids.begin()), *stray, id_limit_, least, most, id_limit_ - 1);
 }
 

@@ -72,7 +72,7 @@ uint64_t RunFolder::sync_metrics() {
   return metrics_.value().size();
 }
 
-fs::path RunFolder::save_checkpoint(int64_t step, const std::function<void(const fs::path&)>& write) {
+void RunFolder::save_checkpoint(int64_t step, const std::function<void(const fs::path&)>& write) {
   const fs::path unfinished = folder_ / kCheckpoints / kUnfinished;
   const fs::path finished = folder_ / kCheckpoints / format_text("step_{}", step);
   try {
@@ -91,7 +91,6 @@ fs::path RunFolder::save_checkpoint(int64_t step, const std::function<void(const
   }
   auto kept = checkpoints_in(folder_);
   for (; kept.size() > kKeptCheckpoints; kept.erase(kept.begin())) discard(kept.begin()->second);
-  return finished;
 }
 
 void RunFolder::discard(const fs::path& checkpoint) {

@@ -4,7 +4,6 @@
 #include <filesystem>
 #include <functional>
 #include <optional>
-#include <vector>
 
 #include "core/json.h"
 #include "core/os.h"
@@ -35,7 +34,7 @@ class RunFolder {
   uint64_t sync_metrics();
 
   // `write` fills a folder, which then becomes checkpoints/step_N.
-  std::filesystem::path save_checkpoint(int64_t step, const std::function<void(const std::filesystem::path&)>& write);
+  void save_checkpoint(int64_t step, const std::function<void(const std::filesystem::path&)>& write);
 
  private:
   void discard(const std::filesystem::path& checkpoint);
