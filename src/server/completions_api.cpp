@@ -5,6 +5,7 @@
 
 #include "server/http_limits.h"
 #include "server/openai.h"
+#include "server/prompt_ids.h"
 #include "server/routes.h"
 #include "text/unicode.h"
 

@@ -9,6 +9,7 @@
 
 #include "server/api_error.h"
 #include "server/http_limits.h"
+#include "server/prompt_ids.h"
 #include "server/routes.h"
 
 namespace ferrule::server {

@@ -3,6 +3,7 @@
 
 #include "server/api_error.h"
 #include "server/prompt.h"
+#include "server/prompt_ids.h"
 #include "server/routes.h"
 
 namespace ferrule::server {
