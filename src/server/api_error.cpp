@@ -123,6 +123,4 @@ Response error_response(const ApiError& error, Dialect dialect) {
   return response;
 }
 
-Response json_response(const Json& body, int status) { return {.status = status, .body = json_text(body)}; }
-
 }  // namespace ferrule::server

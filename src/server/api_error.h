@@ -41,6 +41,5 @@ enum class Dialect : uint8_t { OpenAi, Anthropic };
 
 std::string error_body(const ApiError& error, Dialect dialect);
 Response error_response(const ApiError& error, Dialect dialect);
-Response json_response(const Json& body, int status = 200);
 
 }  // namespace ferrule::server

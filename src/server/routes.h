@@ -20,6 +20,10 @@ struct Query {
   bool streams() const { return body.flag("stream").value_or(false); }
 };
 
+inline Response json_response(const Json& body, int status = 200) {
+  return {.status = status, .body = json_text(body)};
+}
+
 inline Step at_once(Response response) {
   return [response = std::move(response)](Request&) mutable { return std::move(response); };
 }

@@ -1,7 +1,6 @@
 // POST /tokenize and /detokenize, with vLLM's fields.
 #include <nlohmann/json.hpp>
 
-#include "server/api_error.h"
 #include "server/prompt.h"
 #include "server/prompt_ids.h"
 #include "server/routes.h"
