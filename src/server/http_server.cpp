@@ -8,13 +8,11 @@
 namespace ferrule::server {
 
 struct HttpServer::Parts {
-  static constexpr size_t kUsualRequests = 256;
-
   Parts(const HttpOptions& options, ModelPool& pool)
       : service{.options = options, .pool = pool},
         router(service),
-        listener(options.host, options.port, options.max_requests > 0 ? options.max_requests : kUsualRequests,
-                 options.limits, [this](Request& request) { return router.respond(request); }) {}
+        listener(options.host, options.port, options.max_requests, options.limits,
+                 [this](Request& request) { return router.respond(request); }) {}
 
   Service service;
   Router router;

@@ -17,7 +17,7 @@ struct HttpOptions {
   std::string api_key;
   KeepAlive keep_alive = KeepAlive::Chunk;
   double keep_alive_seconds = 10;
-  int64_t max_requests = 0;  // that the pool may hold, running and queued together
+  int64_t max_requests = 256;  // that the pool may hold, running and queued together
   HttpLimits limits;
 };
 
