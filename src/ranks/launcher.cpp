@@ -13,6 +13,8 @@ namespace {
 
 constexpr size_t kMostRemarkBytes = 600;
 
+GroupEnd ended_by(const Fault& fault) { return {JobFailure{.message = fault.message}, fault}; }
+
 }  // namespace
 
 Launcher::Launcher(Assignment assignment) : assignment_(std::move(assignment)), ranks_(assignment_.ranks.size()) {}
@@ -46,8 +48,7 @@ GroupEnd Launcher::run(const std::array<int, 3>& streams, const std::function<bo
     } else if (line) {
       take_remark(*line);
     } else if (mpiexec.ended()) {
-      const Fault fault{"MPI's launcher ended" + remarks_};
-      return end_.value_or(GroupEnd{JobFailure{.message = fault.message}, fault});
+      return end_.value_or(ended_by({.message = "MPI's launcher ended" + remarks_}));
     }
     tick(std::min(watch.lap(), Watch::kLongestTickSeconds));
   }
@@ -73,8 +74,7 @@ void Launcher::conclude(GroupEnd end) {
 
 void Launcher::lose(int rank, const std::string& how, bool own_doing) {
   ranks_[rank].gone = true;
-  const Fault fault{.message = format_text("{} {}", name_of(rank), how), .own_doing = own_doing};
-  conclude({JobFailure{.message = fault.message}, fault});
+  conclude(ended_by({.message = format_text("{} {}", name_of(rank), how), .own_doing = own_doing}));
 }
 
 void Launcher::take(const RankReport& report) {
@@ -83,7 +83,7 @@ void Launcher::take(const RankReport& report) {
   if (const auto* pulse = std::get_if<RankPulse>(&report.news)) {
     rank.pulse = *pulse;
   } else if (const auto* fault = std::get_if<Fault>(&report.news)) {
-    conclude({JobFailure{.message = fault->message}, *fault});
+    conclude(ended_by(*fault));
   } else if (const auto* failure = std::get_if<JobFailure>(&report.news)) {
     rank.gone = true;
     // After a fault, rank 0 adds what it has saved.
@@ -126,8 +126,8 @@ void Launcher::tick(double seconds) {
   for (int index = 0; index < std::ssize(ranks_); ++index) {
     const Rank& rank = ranks_[index];
     if (rank.gone || rank.silent_seconds < (rank.pulse ? kSilenceSeconds : Mpiexec::kStartSeconds)) continue;
-    if (const Fault fault{name_of(0) + " has been cut off from all other hosts"}; index > 0 && is_alone())
-      return conclude({JobFailure{.message = fault.message}, fault});
+    if (index > 0 && is_alone())
+      return conclude(ended_by({.message = name_of(0) + " has been cut off from all other hosts"}));
     lose(index,
          rank.pulse ? format_text("has been silent for {:g} s: it is suspended, down or cut off", kSilenceSeconds)
                     : format_text("did not start within {:g} s{}", Mpiexec::kStartSeconds, remarks_),
