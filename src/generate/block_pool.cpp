@@ -8,8 +8,7 @@ namespace ferrule {
 
 BlockPool::Taken BlockPool::take() {
   if (available() == 0) throw Error("all {} blocks of the cache are in use", count_);
-  const auto is_worth_keeping = [&](const Block& block) { return block.key || block.description; };
-  if (std::ssize(blocks_) < count_ && (unheld_.empty() || is_worth_keeping(blocks_[unheld_.front()]))) {
+  if (std::ssize(blocks_) < count_ && (unheld_.empty() || blocks_[unheld_.front()].findable())) {
     unheld_.push_front(static_cast<int32_t>(blocks_.size()));
     blocks_.push_back({.place = unheld_.begin()});
   }
@@ -31,7 +30,7 @@ void BlockPool::hold(int32_t block) {
 void BlockPool::release(int32_t block) {
   Block& own = blocks_[block];
   if (--own.holders > 0) return;
-  own.place = unheld_.insert(own.key || own.description ? unheld_.end() : unheld_.begin(), block);
+  own.place = unheld_.insert(own.findable() ? unheld_.end() : unheld_.begin(), block);
   --held_;
 }
 

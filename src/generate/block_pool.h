@@ -53,6 +53,8 @@ class BlockPool {
     std::optional<BlockKey> key;
     std::optional<Descriptions::iterator> description;
     std::list<int32_t>::iterator place;  // in unheld_
+
+    bool findable() const { return key || description; }
   };
 
   int64_t count_;

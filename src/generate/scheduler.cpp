@@ -257,6 +257,10 @@ void Scheduler::take_token(LiveSequence& sequence, Update update) {
   }
   ++stats_.generated_tokens;
   if (sequence.ending) return end(sequence, *sequence.ending, std::move(update));
+  post(sequence, std::move(update));
+}
+
+void Scheduler::post(const LiveSequence& sequence, Update update) {
   update.request = sequence.id;
   update.cached_tokens = std::min(sequence.reused_tokens, sequence.prompt_length);
   updates_.push_back(std::move(update));
@@ -274,10 +278,8 @@ void Scheduler::release(LiveSequence& sequence) {
 
 void Scheduler::end(LiveSequence& sequence, Ending ending, Update update) {
   const uint64_t id = sequence.id;
-  update.request = id;
-  update.cached_tokens = std::min(sequence.reused_tokens, sequence.prompt_length);
   update.ending = ending;
-  updates_.push_back(std::move(update));
+  post(sequence, std::move(update));
   release(sequence);
   waiting_.erase(id);
   running_.erase(id);

@@ -69,6 +69,7 @@ class Scheduler {
   bool launch();
   void collect();
   void take_token(LiveSequence& sequence, Update update);
+  void post(const LiveSequence& sequence, Update update);
   void release(LiveSequence& sequence);
   void end(LiveSequence& sequence, Ending ending, Update update = {});
 
