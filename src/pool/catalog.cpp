@@ -67,7 +67,7 @@ Catalog::Catalog(CatalogOptions options) : options_(std::move(options)) {
   publish(first);
   scan();
   for (const auto& [name, folder] : options_.adapters) {
-    if (listing()->by_id(name) != nullptr && std::ranges::count(given_, name, &Given::id) > 0) {
+    if (std::ranges::count(given_, name, &Given::id) > 0) {
       throw InputError("--lora: the name '{}' is taken", name);
     }
     give_adapter(name, folder, options_.model_dirs.empty() ? first.given : "");

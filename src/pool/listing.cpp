@@ -52,7 +52,6 @@ ModelSpec Listing::spec_of(const Found& model) const {
   const int64_t most = max_context > 0 ? max_context : base.context;
   ModelSpec spec{.id = base.id,
                  .folder = base.folder.string(),
-
                  .context = std::min(most, own.count("max_context_window", most)),
                  .pinned = own.flag("is_pinned", base.id == given)};
   if (own.has("ttl_seconds")) spec.ttl_seconds = own.number("ttl_seconds");

@@ -14,7 +14,6 @@ namespace ferrule::pool {
 struct ModelSpec {
   std::string id;
   std::string folder;
-
   int64_t context = 0;       // as the flags and settings have it
   int64_t adapter_rank = 0;  // the highest among its adapters
   bool pinned = false;
@@ -35,7 +34,6 @@ class ModelSlot {
   struct Worker {
     std::shared_ptr<WorkerLink> link;
     Setup setup;
-
     Phase phase = Phase::Planning;
     Planned plan;           // empty until it is told to load
     bool squeezed = false;  // by a neighbour that was busy then

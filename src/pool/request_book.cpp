@@ -5,6 +5,7 @@
 #include <utility>
 
 namespace ferrule::pool {
+namespace {
 
 using Kind = ServeError::Kind;
 
@@ -15,6 +16,8 @@ ServeError overflow_error(int64_t prompt_tokens, int64_t context) {
   error.context = context;
   return error;
 }
+
+}  // namespace
 
 void RequestBook::add(uint64_t id, std::shared_ptr<Mailbox> mailbox, size_t index, Order order) {
   ++totals_.requests;

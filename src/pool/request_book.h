@@ -97,6 +97,4 @@ class RequestBook {
   double compile_seconds_ = 0;
 };
 
-ServeError overflow_error(int64_t prompt_tokens, int64_t context);
-
 }  // namespace ferrule::pool

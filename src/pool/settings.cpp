@@ -1,7 +1,6 @@
 #include "pool/settings.h"
 
 #include <algorithm>
-#include <array>
 #include <nlohmann/json.hpp>
 
 namespace ferrule::pool {

@@ -1,7 +1,6 @@
 #include "ranks/mpiexec.h"
 
 #include <algorithm>
-#include <utility>
 
 #include "core/error.h"
 #include "core/os.h"

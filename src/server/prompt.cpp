@@ -6,7 +6,6 @@
 #include <unordered_map>
 #include <utility>
 
-#include "server/api_error.h"
 #include "server/http_limits.h"
 
 namespace ferrule::server {

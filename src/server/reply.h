@@ -3,7 +3,6 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
-#include <span>
 #include <string>
 #include <vector>
 
@@ -51,7 +50,6 @@ class Reply {
   bool is_over_thinking_budget() const;
   // As if the model had closed it.
   void end_reasoning();
-  void end(Finish reason);
 
   std::vector<int32_t> tokens;
   int64_t reasoning_tokens = 0;
@@ -61,6 +59,7 @@ class Reply {
   std::string stop_string;
 
  private:
+  void end(Finish reason);
   void add_token(int32_t id);
   void add_text(const std::string& text);
   void add_piece(const ReplyPiece& piece);

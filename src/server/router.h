@@ -1,7 +1,6 @@
 #pragma once
 
 #include <semaphore>
-#include <string>
 
 #include "server/http.h"
 #include "server/service.h"
