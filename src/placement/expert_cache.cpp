@@ -5,6 +5,7 @@
 
 #include "core/quantize.h"
 #include "ops/stack_scope.h"
+#include "placement/loader.h"
 
 namespace ferrule {
 namespace {
@@ -26,10 +27,8 @@ size_t ExpertParameters::bytes_each() const {
 
 ExpertMatrices ExpertParameters::take(Arena& arena, int64_t experts) const {
   ExpertMatrices taken;
-  for (size_t i = 0; i < matrices.size(); ++i) {
-    taken[i] = lay_out(matrices[i]->slices.front().format, experts * rows_each(i), matrices[i]->width,
-                       [&](DType dtype, int64_t rows, int64_t cols) { return arena.take(dtype, rows, cols); });
-  }
+  for (size_t i = 0; i < matrices.size(); ++i)
+    taken[i] = take_matrix(arena, matrices[i]->slices.front().format, experts * rows_each(i), matrices[i]->width);
   return taken;
 }
 

@@ -44,11 +44,8 @@ std::vector<WeightMatrix> lay_out_staging(std::span<const Piece> wave, std::vect
   std::vector<WeightMatrix> matrices;
   const auto lay_out_all = [&] {
     matrices.clear();
-    for (const Piece& piece : wave) {
-      matrices.push_back(
-          lay_out(piece.target.format, piece.target.rows(), piece.target.cols,
-                  [&](DType dtype, int64_t rows, int64_t cols) { return arena.take(dtype, rows, cols); }));
-    }
+    for (const Piece& piece : wave)
+      matrices.push_back(take_matrix(arena, piece.target.format, piece.target.rows(), piece.target.cols));
   };
   lay_out_all();
   if (staging.size() < arena.peak()) {
@@ -97,6 +94,11 @@ void Loader::load(std::span<const Transfer> transfers, OnStop on_stop) {
     });
     for (size_t i = 0; i < staged.size(); ++i) upload_matrix(device_, wave[i].target, staged[i]);
   }
+}
+
+WeightMatrix take_matrix(Arena& arena, const WeightFormat& format, int64_t rows, int64_t cols) {
+  return lay_out(format, rows, cols,
+                 [&](DType dtype, int64_t height, int64_t width) { return arena.take(dtype, height, width); });
 }
 
 void upload_matrix(Device& device, const WeightMatrix& target, const WeightMatrix& source) {

@@ -5,6 +5,7 @@
 #include <span>
 #include <vector>
 
+#include "core/arena.h"
 #include "models/parameters.h"
 #include "weights/safetensors.h"
 
@@ -33,6 +34,7 @@ class Loader {
   std::vector<std::byte> staging_;
 };
 
+WeightMatrix take_matrix(Arena& arena, const WeightFormat& format, int64_t rows, int64_t cols);
 // Copies each plane between host memory and the device.
 void upload_matrix(Device& device, const WeightMatrix& target, const WeightMatrix& source);
 

@@ -39,11 +39,6 @@ void for_each_run(const Parameter& parameter, Visit visit) {
   }
 }
 
-WeightMatrix take_matrix(Arena& arena, const WeightFormat& format, int64_t rows, int64_t cols) {
-  return lay_out(format, rows, cols,
-                 [&](DType dtype, int64_t height, int64_t width) { return arena.take(dtype, height, width); });
-}
-
 }  // namespace
 
 size_t frozen_bytes(const Parameter& parameter) {
