@@ -66,34 +66,6 @@ Footprint footprint(Runtime& runtime) {
   return total;
 }
 
-void measure_limits(Runtime& runtime, BenchResult& result) {
-  Device& device = runtime.device();
-  const int64_t side = device.info().host_memory ? 2048 : 8192;
-  // Larger than any cache. Random, since zeros run faster than real values.
-  const int64_t rows = device.info().host_memory ? 32 * side : 4 * side;
-  const auto run = [&](Workspace& workspace) {
-    Context context(workspace, Compile::Off);
-    const Tensor matrix = context.lasting(runtime.dtype(), rows, side);
-    const NamedTensor values{"matrix", {rows, side}, Parameter::Role::Matrix, matrix.reshaped(1, matrix.count())};
-    context.stream().on_host(
-        [&] { load_tensors(device, std::span(&values, 1), initial_values(0, 0.02F), runtime.threads()); });
-    const Tensor square = matrix.row_range(0, side);
-    const kernel::Matmul product{.a = square,
-                                 .b = matrix.row_range(side, side),
-                                 .c = context.lasting(matrix.dtype, side, side),
-                                 .transpose_b = true};
-    result.flops = 2 * static_cast<double>(square.count() * side) / best_time(context, product);
-    // One row times the whole matrix reads memory as decoding does.
-    const kernel::Matmul reading{
-        .a = matrix.row_range(0, 1), .b = matrix, .c = context.lasting(DType::F32, 1, rows), .transpose_b = true};
-    result.bytes_per_s = static_cast<double>(matrix.bytes()) / best_time(context, reading);
-  };
-  Workspace counted(device);
-  run(counted);
-  Workspace reserved = Workspace::reserve(counted);
-  run(reserved);
-}
-
 void bench_generation(const BenchOptions& options, BenchResult& result) {
   Runtime runtime = open_runtime(options);
   runtime.open_adapter();
@@ -104,7 +76,9 @@ void bench_generation(const BenchOptions& options, BenchResult& result) {
       plan_generation(runtime, options.depth + options.prompt_tokens + options.decode_tokens, options.prompt_tokens,
                       options.sequences, options.quantize_cache);
   planned.memory.require_fit();
-  measure_limits(runtime, result);
+  const PeakSpeeds peak = measure_peak_speeds(runtime.device(), runtime.dtype(), runtime.threads());
+  result.flops = peak.flops;
+  result.bytes_per_s = peak.bytes_per_s;
 
   Scheduler scheduler(runtime.reserve(), model, runtime.dtype(), planned.generation);
   runtime.load();

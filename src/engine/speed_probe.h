@@ -4,8 +4,13 @@
 
 namespace ferrule {
 
-// The best of several rounds, in seconds a call.
-double best_time(Context& context, const Kernel& call);
+struct PeakSpeeds {
+  double flops = 0;
+  double bytes_per_s = 0;
+};
+
+// Of a large matrix product, and of reading weights as decoding does. The memory is given back.
+PeakSpeeds measure_peak_speeds(Device& device, DType dtype, int threads);
 // In bytes a second, reading a matrix of about that size as decoding does. The memory is given back.
 double measure_bandwidth(Device& device, DType dtype, size_t bytes);
 // How much of a parameter a decoded token is multiplied by: all of a matrix, the chosen experts, and nothing else.
