@@ -112,11 +112,11 @@ std::vector<PassPlan> training_candidates(Runtime& runtime, const TrainingNeeds&
   return plans;
 }
 
-PlannedPasses finish(Runtime& runtime, const PassPlan& plan, MemoryPlan memory, int64_t longest) {
+PlannedPasses finish(Runtime& runtime, const PassPlan& plan, MemoryPlan memory) {
   memory.choices =
       format_text("micro-batches of up to {} tokens{}", plan.micro_tokens, plan.recompute ? " and recomputation" : "");
   memory.advice += format_text("{}a --max-seq-len below the longest record's {} tokens, or a smaller model",
-                               runtime.dtype() == DType::F32 ? "--dtype bfloat16, " : "", longest);
+                               runtime.dtype() == DType::F32 ? "--dtype bfloat16, " : "", plan.longest);
   return {plan, std::move(memory)};
 }
 
@@ -137,7 +137,7 @@ PlannedPasses plan_training(Runtime& runtime, const TrainingNeeds& needs) {
     // A looped model has other graphs once it halts.
     return sizes_known ? graph_sizes.size() * (runtime.model().routing().loops > 0 ? 2 : 1) : Stream::kMaxGraphs / 2;
   });
-  PlannedPasses planned = finish(runtime, plans[way], memory, plans[way].longest);
+  PlannedPasses planned = finish(runtime, plans[way], memory);
   if (needs.settings.router_losses.any()) planned.memory.advice += ", or a lower --set micro_tokens";
   planned.graph_sizes = graph_sizes;
   return planned;
@@ -150,7 +150,7 @@ PlannedPasses plan_evaluation(Runtime& runtime, const Dataset& data) {
     Passes(context, runtime.model(), runtime.dtype(), plans[index], {}).rehearse(plans[index].micro_tokens, false);
     return 1;
   });
-  return finish(runtime, plans[way], memory, longest);
+  return finish(runtime, plans[way], memory);
 }
 
 }  // namespace ferrule

@@ -26,8 +26,8 @@ ServeJob::ServeJob(ServeOptions options)
       runtime_(for_serving(options_.model)),
       wanted_context_(
           std::min(runtime_.max_context(), options_.longest_context > 0 ? options_.longest_context : INT64_MAX)) {
-  const size_t block_bytes =
-      KvCache::block_bytes(runtime_.model().states(), options_.quantize_cache ? DType::U8 : runtime_.dtype());
+  const DType cache_type = GenerationPlan{.quantize_cache = options_.quantize_cache}.cache_type(runtime_.dtype());
+  const size_t block_bytes = KvCache::block_bytes(runtime_.model().states(), cache_type);
   if (const auto tiers = tier_options())
     runtime_.expect_on_host(kPrefixCachePart, LowerTiers::host_bytes(*tiers, block_bytes));
 
