@@ -43,7 +43,8 @@ def portable_content(binary: Binary, build: Path, environment: Path) -> bytes:
 
 def compressed_part(binary: Binary, build: Path, environment: Path) -> Path:
     status = binary.source.stat()
-    identity = f"{binary} {status.st_size} {status.st_mtime_ns}".encode() + Path(__file__).read_bytes()
+    scripts = Path(__file__).read_bytes() + (ROOT / "scripts/binaries.py").read_bytes()
+    identity = f"{binary} {status.st_size} {status.st_mtime_ns}".encode() + scripts
     part = build / "bundle-parts" / f"{hashlib.sha256(identity).hexdigest()}.xz"
     if not part.exists():
         member = tar_member(binary.name, portable_content(binary, build, environment), executable=True)
