@@ -3,7 +3,6 @@
 import contextlib
 import fcntl
 import json
-import os
 import random
 import resource
 import shutil
@@ -13,10 +12,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import program
 import pytest
 from mock_hub import REPO, MockHub
 
-PROBE = Path(os.environ.get("FERRULE_BUILD", Path(__file__).parents[2] / "build")).absolute() / "bin/weights_probe"
+PROBE = program.BUILD.absolute() / "bin/weights_probe"
 WEIGHTS = "model.safetensors"
 SIZE = 400_000
 DESCRIPTION = {

@@ -1,17 +1,16 @@
 """Safetensors files and adapter configs, exchanged with the libraries that define them."""
 
-import os
 import subprocess
-from pathlib import Path
 
 import peft
+import program
 import pytest
 import safetensors
 import safetensors.torch
 import torch
 import transformers
 
-PROBE = Path(os.environ.get("FERRULE_BUILD", Path(__file__).parents[2] / "build")) / "bin/weights_probe"
+PROBE = program.BUILD / "bin/weights_probe"
 FLOATS = ["float32", "bfloat16", "float16"]
 
 

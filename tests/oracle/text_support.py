@@ -1,13 +1,12 @@
 """What the tokenizer, template and data tests share: the probe program, and small tokenizers of each family."""
 
 import json
-import os
 import subprocess
 from pathlib import Path
 
+import program
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
-PROGRAM = Path(os.environ.get("FERRULE_BUILD", Path(__file__).parents[2] / "build")) / "bin/text_probe"
 TEMPLATES = Path(__file__).parent / "templates"
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -45,7 +44,7 @@ class Refused(Exception):
 
 class Probe:
     def __init__(self, name="text_probe"):
-        self.program = PROGRAM.with_name(name)
+        self.program = program.BUILD / "bin" / name
 
     def __enter__(self):
         self.process = subprocess.Popen([self.program], stdin=subprocess.PIPE, stdout=subprocess.PIPE, encoding="utf-8")
