@@ -1,4 +1,4 @@
-"""What the tests of convert and fuse share."""
+"""Reading, editing and running model folders."""
 
 import json
 

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from served import complete
 from test_models import assert_agrees, generate
 from test_serve_results import serve
-from test_training import WEIGHTS, first_gradients, train
+from test_training import WEIGHTS, assert_gradients_as_close_as_peft, first_gradients, train
 from tiny_models import EXPERT_SHAPES, records
 
 ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj", "q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj"]
@@ -40,14 +40,7 @@ def test_gradients_and_output(tiny, dataset, tmp_path, device, name):
 
 @pytest.mark.parametrize("name", ["minimax_m2", "deepseek_v3"])
 def test_bfloat16_gradients(tiny, dataset, tmp_path, device, name):
-    adapter = reference.make_adapter(tiny(name), tmp_path / "start", **EVERYTHING)
-    ours = first_gradients(tiny(name), dataset, tmp_path / "out", device, lora=adapter, dtype="bfloat16")
-    batch = reference.examples(tiny(name), records(4))
-    exact, theirs = (
-        reference.gradients(reference.load(tiny(name), kind, adapter), batch)
-        for kind in (torch.float32, torch.bfloat16)
-    )
-    assert reference.relative_error(ours, exact) <= 2 * reference.relative_error(theirs, exact)
+    assert_gradients_as_close_as_peft(tiny(name), dataset, tmp_path, device, "bfloat16", **EVERYTHING)
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import reference
 import torch
 from conversions import logits_of, weights_of
 from test_expert_adapters import EVERYTHING
-from test_mlx import mlx_lm, mlx_logits, mlx_utils, mx, quantized_by_mlx, tuner
+from test_mlx import assert_mlx_agrees, mlx_lm, mlx_utils, mx, quantized_by_mlx, tuner
 from test_models import assert_agrees, generate
 from test_training import first_gradients
 from tiny_models import records
@@ -33,12 +33,6 @@ def published(tiny, tmp_path, name):
     program.result("convert", model=folder, output=tmp_path / "converted", format="mlx")
     shutil.copy(tmp_path / "converted" / "config.json", folder)
     return folder
-
-
-def assert_mlx_agrees(answer, folder, adapter=None):
-    ids = answer["prompt_ids"] + answer["token_ids"]
-    expected = mlx_logits(folder, adapter, ids)[len(answer["prompt_ids"]) - 1 : -1].log_softmax(-1)
-    assert answer["logprobs"] == pytest.approx(reference.picked(expected, answer["token_ids"]).tolist(), abs=1e-4)
 
 
 @pytest.mark.parametrize("quantize", ["affine4", "mxfp4"])

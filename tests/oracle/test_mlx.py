@@ -64,12 +64,16 @@ def decoded_by_mlx(folder, name):
     return matrices
 
 
-def assert_infer_agrees(folder, adapter=None):
-    job = {"prompt": "What is 12 plus 30 plus 7? " * 3, "max_tokens": 12, "temperature": 0, "ignore_eos": True}
-    answer = program.result("infer", model=folder, lora=adapter, dtype="float32", device="cpu", **job)
+def assert_mlx_agrees(answer, folder, adapter=None):
     ids = answer["prompt_ids"] + answer["token_ids"]
     expected = mlx_logits(folder, adapter, ids)[len(answer["prompt_ids"]) - 1 : -1].log_softmax(-1)
     assert answer["logprobs"] == pytest.approx(reference.picked(expected, answer["token_ids"]).tolist(), abs=1e-4)
+
+
+def assert_infer_agrees(folder, adapter=None):
+    job = {"prompt": "What is 12 plus 30 plus 7? " * 3, "max_tokens": 12, "temperature": 0, "ignore_eos": True}
+    answer = program.result("infer", model=folder, lora=adapter, dtype="float32", device="cpu", **job)
+    assert_mlx_agrees(answer, folder, adapter)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)

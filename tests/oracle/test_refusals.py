@@ -1,12 +1,12 @@
 """A job runs, or is refused with the reason and the figures."""
 
-import json
 import shutil
 
 import program
 import pytest
 import reference
 import torch
+from conversions import edit_config
 from safetensors.torch import load_file, save_file
 from tiny_models import make_tokenizer, records, write_jsonl
 
@@ -23,10 +23,6 @@ def edit_tensors(path, edit):
     tensors = load_file(path)
     edit(tensors)
     save_file(tensors, path, {"format": "pt"})
-
-
-def edit_config(model, **changes):
-    (model / "config.json").write_text(json.dumps({**json.loads((model / "config.json").read_text()), **changes}))
 
 
 def refused_training(model, dataset, **flags):

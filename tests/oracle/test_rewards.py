@@ -8,6 +8,7 @@ import time
 
 import program
 import pytest
+from cluster import wait_until
 from served import is_running
 from stages import job_for, reward_program
 from tiny_models import records, write_jsonl
@@ -114,7 +115,4 @@ def test_a_signal_ends_the_program_and_what_it_started(job, tmp_path):
             time.sleep(0.01)
         process.send_signal(signal.SIGTERM)
     assert process.returncode == 130
-    deadline = time.monotonic() + 30
-    while is_running(int(noted.read_text())):
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
+    wait_until(lambda: not is_running(int(noted.read_text())), 30)

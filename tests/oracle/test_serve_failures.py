@@ -13,6 +13,7 @@ from pathlib import Path
 
 import program
 import pytest
+from cluster import wait_until
 from served import LONG, Answer, body, complete, endless, is_running, kill_worker, loaded_worker, memory, prompt
 from serving import Server
 
@@ -25,13 +26,6 @@ def last_events(stream):
     *_, last, done = stream
     assert done.data == "[DONE]"
     return last.json
-
-
-def wait_until_gone(pid):
-    deadline = time.monotonic() + 60
-    while is_running(pid):
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
 
 
 def test_a_conversation_outgrows_the_memory_while_another_streams(tiny, tmp_path, device):
@@ -166,7 +160,7 @@ def test_a_worker_has_no_socket_of_the_servers_and_ends_with_it(tiny, tmp_path, 
         assert sockets == ["0"]
         os.kill(worker, worker_sign)
         server.stop(signal.SIGKILL)
-        wait_until_gone(worker)
+        wait_until(lambda: not is_running(worker))
 
 
 def test_what_cannot_be_served_is_refused_at_the_start(tiny, tmp_path):

@@ -61,8 +61,8 @@ def test_gradients_of_all_weights(tiny, dataset, tmp_path, device, name):
         assert reference.relative_error({tensor: ours[tensor]}, {tensor: theirs[tensor]}) < 1e-4, tensor
 
 
-def assert_gradients_as_close_as_peft(folder, dataset, tmp_path, device, dtype):
-    adapter = reference.make_adapter(folder, tmp_path / "start")
+def assert_gradients_as_close_as_peft(folder, dataset, tmp_path, device, dtype, **lora):
+    adapter = reference.make_adapter(folder, tmp_path / "start", **lora)
     ours = first_gradients(folder, dataset, tmp_path / "out", device, lora=adapter, dtype=dtype)
     batch = reference.examples(folder, records(4))
     exact, theirs = (
