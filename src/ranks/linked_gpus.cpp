@@ -16,7 +16,7 @@ constexpr const char* kSwitch = "FERRULE_NO_NCCL";
 
 // NCCL refuses a GPU that two members have, unless they call their hosts by different names.
 std::string name_of(const LinkableGpu* gpu) {
-  if (gpu == nullptr || os::environment(kSwitch)) return "";
+  if (gpu == nullptr || os::environment(kSwitch).value_or("0") != "0") return "";
   return gpu->uuid() + os::environment("NCCL_HOSTID").value_or("");
 }
 

@@ -7,7 +7,6 @@
 #include "core/log.h"
 #include "core/os.h"
 #include "core/progress.h"
-#include "core/stopwatch.h"
 #include "ranks/host_check.h"
 
 namespace ferrule {

@@ -103,7 +103,7 @@ TEST_P(KernelTest, Map) {
 }
 
 TEST_P(KernelTest, SumsAndSoftmaxOfRows) {
-  for (const int64_t cols : {1, 16, 45, 1000}) {
+  for (const int64_t cols : {1, 16, 45, 1000, 5003}) {
     for (const Layout layout : kLayouts) {
       start_case(layout);
       check(kernel::SumColumns{random(19, cols), output(19, 1, DType::F32)});

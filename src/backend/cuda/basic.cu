@@ -62,6 +62,16 @@ __global__ void sum_columns_kernel(kernel::SumColumns call) {
   if (threadIdx.x % kWarp == 0) *at<float>(call.sums, row) = sum;
 }
 
+// A block for each row.
+__global__ void sum_many_columns_kernel(kernel::SumColumns call) {
+  begin_kernel();
+  float sum = 0;
+#pragma unroll 4
+  for (int64_t col = threadIdx.x; col < call.x.cols; col += blockDim.x) sum += element(call.x, blockIdx.x, col);
+  sum = reduce_block(sum);
+  if (threadIdx.x == 0) *at<float>(call.sums, blockIdx.x) = sum;
+}
+
 __global__ void softmax_kernel(kernel::Softmax call) {
   begin_kernel();
   const int64_t row = row_of_warp();
@@ -98,6 +108,8 @@ void enqueue(Context& context, const kernel::Map& call) {
 }
 
 void enqueue(Context& context, const kernel::SumColumns& call) {
+  constexpr int kLongRow = 1024;
+  if (call.x.cols >= kLongRow) return launch(context, sum_many_columns_kernel, {blocks(call.x.rows), kLongRow}, call);
   launch(context, sum_columns_kernel, warp_for_each_row(call.x), call);
 }
 

@@ -241,7 +241,7 @@ std::unique_ptr<Device> open(int index) {
         properties.name, properties.major, properties.minor);
   }
   // Lets a Hopper GPU test the kernels that all others run.
-  if (os::environment("FERRULE_CUDA_PORTABLE")) gpu->hopper = false;
+  if (os::environment("FERRULE_CUDA_PORTABLE").value_or("0") != "0") gpu->hopper = false;
   return std::make_unique<CudaDevice>(index, properties, *gpu);
 }
 
