@@ -133,7 +133,7 @@ class ProcessPool final : public LocalPool {
     return ticket;
   }
 
-  void unload(const std::string& name) override {
+  bool unload(const std::string& name) override {
     std::unique_lock lock(shared_.mutex);
     std::string id = name;
     // A model whose folder is gone can still be unloaded.
@@ -145,8 +145,8 @@ class ProcessPool final : public LocalPool {
     }
     shared_.supervisor.unload(id);
     const auto slot = shared_.supervisor.slots().find(id);
-    if (slot == shared_.supervisor.slots().end()) return;
-    changed_.wait_for(lock, kUnloadPatience, [&] { return !slot->second.worker(); });
+    return slot == shared_.supervisor.slots().end() ||
+           changed_.wait_for(lock, kUnloadPatience, [&] { return !slot->second.worker(); });
   }
 
   Json change_settings(const std::string& name, const Json& changes) override {

@@ -87,7 +87,8 @@ class ModelPool {
   // The model is loaded when the ticket is accepted.
   virtual std::unique_ptr<Ticket> load(const std::string& name) = 0;
   // Its requests are finished first.
-  virtual void unload(const std::string& name) = 0;
+  // False if it is still finishing its requests.
+  virtual bool unload(const std::string& name) = 0;
   // Merges `changes` into the model's settings, where null removes one, stores them, and returns them all.
   virtual Json change_settings(const std::string& name, const Json& changes) = 0;
   // Serves the adapter in `folder` as `name`, on the model `base`, or else on the one that its config names.

@@ -99,7 +99,7 @@ void apply_settings(const Config& settings, ServedModel& model) {
   read_number(settings, "presence_penalty", -2, 2, sampling.presence_penalty);
   read_number(settings, "frequency_penalty", -2, 2, sampling.frequency_penalty);
   sampling.top_k = settings.count("top_k", sampling.top_k);
-  sampling.repetition_penalty = settings.positive("repetition_penalty", sampling.repetition_penalty);
+  read_number(settings, "repetition_penalty", 0.01, 100, sampling.repetition_penalty);
   model.max_tokens = settings.size("max_tokens", model.max_tokens);
   if (settings.has("thinking_budget_tokens")) model.thinking_budget_tokens = settings.count("thinking_budget_tokens");
   if (settings.has("max_tool_result_tokens")) model.max_tool_result_tokens = settings.size("max_tool_result_tokens");

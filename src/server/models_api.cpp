@@ -81,8 +81,7 @@ Step load_model(const Query& query) {
 
 Step unload_model(const Query& query) {
   return [&pool = query.service.pool, id = query.id](Request&) {
-    pool.unload(id);
-    return outcome(id, "unloaded");
+    return outcome(id, pool.unload(id) ? "unloaded" : "unloading");
   };
 }
 

@@ -20,7 +20,10 @@ std::string_view whole_characters(std::string_view text, size_t bytes) {
 int64_t context_of(const ModelPool& pool, const ServedModel& model) {
   const Json status = pool.status();
   for (const Json& entry : status.at("models")) {
-    if (entry.at("id") == model.id) return entry.at("context").get<int64_t>();
+    const auto id = entry.at("id").get<std::string>();
+    const auto is_this_profile = [&](const Json& name) { return id + ':' + name.get<std::string>() == model.id; };
+    if (id == model.id || std::ranges::any_of(entry.at("profiles"), is_this_profile))
+      return entry.at("context").get<int64_t>();
   }
   return model.context;
 }

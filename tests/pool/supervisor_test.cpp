@@ -165,6 +165,16 @@ TEST_F(Supervision, TheLongestUnusedModelMakesRoomUnlessItIsPinned) {
 }
 
 TEST_F(Supervision, WhatCanNeverFitEvictsNothing) {
+  ask(a, 1);
+  run(2);
+  budget = 4 * kGiB;
+  Client refused = ask(b, 1);
+  run(2);
+  EXPECT_EQ(refused.look().error.value().kind, Kind::DoesNotFit);
+  EXPECT_EQ(loaded(), Names{"a"});
+}
+
+TEST_F(Supervision, APinnedModelIsNotEvicted) {
   ModelSpec pinned = a;
   pinned.pinned = true;
   budget = 8 * kGiB;

@@ -99,5 +99,5 @@ export const badge = (text, tone = "") => html("span", { class: `badge ${tone}` 
 export function stateBadge(state) {
   if (state === "loaded") return badge("Loaded", "good");
   if (state === "unloaded") return badge("Not loaded");
-  return badge(state === "waiting" ? "Waiting for memory" : state[0].toUpperCase() + state.slice(1), "busy");
+  return badge(state[0].toUpperCase() + state.slice(1), "busy");
 }
