@@ -13,6 +13,15 @@ namespace {
 using text::Schemas;
 using text::Variant;
 
+// Whether they take different branches of a "oneOf".
+bool are_rivals(const Variant& one, const Variant& other) {
+  return std::ranges::any_of(one.exclusive_choices, [&](const auto& own) {
+    return std::ranges::any_of(other.exclusive_choices, [&](const auto& theirs) {
+      return own.first == theirs.first && own.second != theirs.second;
+    });
+  });
+}
+
 class Checker {
  public:
   explicit Checker(const Json& root) : root_(root) {}
@@ -20,8 +29,11 @@ class Checker {
   bool matches(const Json& value, const Schemas& schemas) const {
     if (schemas.empty()) return true;
     text::Rules budget;
-    return std::ranges::any_of(variants_of(schemas, root_, budget),
-                               [&](const Variant& variant) { return matches(value, variant); });
+    std::vector<Variant> variants = variants_of(schemas, root_, budget);
+    std::erase_if(variants, [&](const Variant& variant) { return !matches(value, variant); });
+    return std::ranges::any_of(variants, [&](const Variant& variant) {
+      return std::ranges::none_of(variants, [&](const Variant& other) { return are_rivals(variant, other); });
+    });
   }
 
  private:
