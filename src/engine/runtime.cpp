@@ -12,6 +12,7 @@
 #include "text/tokenizer.h"
 #include "train/run_folder.h"
 #include "weights/hub_headers.h"
+#include "weights/model_files.h"
 
 namespace ferrule {
 namespace {
@@ -74,8 +75,7 @@ std::optional<TensorFiles> open_weights(const fs::path& folder, const ModelOptio
   if (!options.plan_only) return TensorFiles::open_model(folder);
   if (folder != options.model) return open_hub_headers(options.model, folder);
   // A folder that has only a config can be planned too.
-  const bool stored = fs::exists(folder / "model.safetensors") || fs::exists(folder / "model.safetensors.index.json");
-  return stored ? std::optional(TensorFiles::open_model(folder)) : std::nullopt;
+  return first_weights_file(folder).empty() ? std::nullopt : std::optional(TensorFiles::open_model(folder));
 }
 
 ModelSource open_source(const fs::path& folder, const ModelOptions& options, bool& lacks_head) {

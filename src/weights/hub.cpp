@@ -48,8 +48,10 @@ RepoId parse_repo_id(const std::string& text) {
 bool has_all(const fs::path& snapshot, ModelFiles wanted) {
   const auto has = [&](const std::string& name) { return fs::exists(snapshot / name); };
   if (std::ranges::none_of(kEssentialFiles, has)) return false;
-  if (wanted == ModelFiles::Description || has(kWeightsFile)) return true;
-  return has(kShardIndexFile) ? std::ranges::all_of(shards_of(snapshot), has) : std::ranges::any_of(kAdapterFiles, has);
+  if (wanted == ModelFiles::Description) return true;
+  const std::string first = first_weights_file(snapshot);
+  if (first.empty()) return std::ranges::any_of(kAdapterFiles, has);
+  return has(first) && (first != kShardIndexFile || std::ranges::all_of(shards_of(snapshot), has));
 }
 
 void check_names(const std::vector<std::string>& names) {
@@ -61,7 +63,8 @@ void check_names(const std::vector<std::string>& names) {
 // The files to fetch, in order. Shards come later, since only the index knows them.
 std::vector<std::string> choose_files(const RepoId& repo, const RepoListing& listing, ModelFiles wanted) {
   const auto offered = [&](const char* name) { return std::ranges::find(listing.files, name) != listing.files.end(); };
-  const bool has_model = offered(kWeightsFile) || offered(kShardIndexFile);
+  const std::string weights = first_weights_file_among(listing.files);
+  const bool has_model = !weights.empty();
   const bool has_adapter = offered(kAdapterConfigFile) && std::ranges::any_of(kAdapterFiles, offered);
   if (std::ranges::none_of(kEssentialFiles, offered)) {
     if (!has_model) refuse_missing_weights(repo.name, listing.files);
@@ -76,7 +79,7 @@ std::vector<std::string> choose_files(const RepoId& repo, const RepoListing& lis
                        repo.name);
     }
     if (!has_model && !has_adapter) refuse_missing_weights(repo.name, listing.files);
-    if (has_model) names.emplace_back(offered(kWeightsFile) ? kWeightsFile : kShardIndexFile);
+    if (has_model) names.push_back(weights);
     if (has_adapter) std::ranges::copy_if(kAdapterFiles, std::back_inserter(names), offered);
   }
   check_names(names);
@@ -202,11 +205,13 @@ std::string hub_id_of(const fs::path& folder) {
 
 bool hub_is_allowed() { return !HubSettings::from_environment().offline; }
 
-void download_file(const fs::path& snapshot, const std::string& name, const DownloadProgress& progress) {
+void download_file(const fs::path& snapshot, const std::string& name, const DownloadProgress& progress) try {
   const HubSettings settings = HubSettings::from_environment();
   const RepoId repo = parse_repo_id(hub_id_of(snapshot));
   HubClient hub(settings, repo);
   HubCache(settings, repo).fetch(hub, repo.revision, name, progress);
+} catch (const fs::filesystem_error& failure) {
+  throw unusable_cache(failure);
 }
 
 std::map<std::string, fs::path> cached_models() {

@@ -36,12 +36,13 @@ TensorFiles open_remote(const HubSettings& settings, const RepoId& repo, const f
   const std::vector<std::string> offered = hub.list(/*retry=*/false).files;
   const TemporaryFolder folder{settings.cache / format_text(".ferrule-headers-{}", os::process_id())};
   fs::create_directories(folder.path);
-  if (std::ranges::count(offered, kWeightsFile) == 0) {
-    if (std::ranges::count(offered, kShardIndexFile) == 0) refuse_missing_weights(repo.name, offered);
+  const std::string first = first_weights_file_among(offered);
+  if (first.empty()) refuse_missing_weights(repo.name, offered);
+  if (first == kShardIndexFile) {
     HubCache(settings, repo).fetch(hub, repo.revision, kShardIndexFile, {});
     write_file(folder.path / kShardIndexFile, read_file(snapshot / kShardIndexFile));
   }
-  for (const std::string& name : weight_files(folder.path)) {
+  for (const std::string& name : first == kShardIndexFile ? weight_files(folder.path) : std::set{first}) {
     const RemoteFile file = hub.describe(repo.revision, name);
     fs::create_directories((folder.path / name).parent_path());
     write_file(folder.path / name, fetch_header(hub, file));

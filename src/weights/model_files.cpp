@@ -6,6 +6,24 @@
 #include "core/error.h"
 
 namespace ferrule {
+namespace {
+
+template <class Has>
+std::string first_of_weights_files(const Has& has) {
+  constexpr std::array kNames = {kWeightsFile, kShardIndexFile, "model.fp16.safetensors"};  // the last is Chronos's
+  const auto* const found = std::ranges::find_if(kNames, has);
+  return found == kNames.end() ? "" : *found;
+}
+
+}  // namespace
+
+std::string first_weights_file_among(std::span<const std::string> names) {
+  return first_of_weights_files([&](const char* name) { return std::ranges::count(names, name) > 0; });
+}
+
+std::string first_weights_file(const std::filesystem::path& folder) {
+  return first_of_weights_files([&](const char* name) { return is_present(folder / name); });
+}
 
 bool is_present(const std::filesystem::path& path) {
   std::error_code ignored;

@@ -5,12 +5,15 @@
 #include <string>
 #include <string_view>
 
-// The names of a model's files, in a folder or on the hub. For this layer only.
+// The names of a model's files, in a folder or on the hub.
 namespace ferrule {
 
 constexpr const char* kWeightsFile = "model.safetensors";
-constexpr const char* kChronosWeightsFile = "model.fp16.safetensors";
 constexpr const char* kShardIndexFile = "model.safetensors.index.json";
+
+// The file that a model's weights start from: all of them, or the index of their shards. Empty if there is none.
+std::string first_weights_file_among(std::span<const std::string> names);
+std::string first_weights_file(const std::filesystem::path& folder);
 
 // A dangling link counts, so that opening it reports what is wrong.
 bool is_present(const std::filesystem::path& path);

@@ -81,11 +81,11 @@ TensorFiles TensorFiles::open_file(const fs::path& path) {
 }
 
 TensorFiles TensorFiles::open_model(const fs::path& folder) {
-  if (is_present(folder / kWeightsFile)) return open_file(folder / kWeightsFile);
-  const fs::path index = folder / kShardIndexFile;
-  if (!is_present(index) && is_present(folder / kChronosWeightsFile)) return open_file(folder / kChronosWeightsFile);
-  if (!is_present(index)) refuse_missing_weights(folder.string(), names_in(folder));
+  const std::string first = first_weights_file(folder);
+  if (first.empty()) refuse_missing_weights(folder.string(), names_in(folder));
+  if (first != kShardIndexFile) return open_file(folder / first);
 
+  const fs::path index = folder / first;
   const auto shard_of = read_shard_index(index);
   TensorFiles files;
   std::set<std::string> opened;

@@ -30,8 +30,9 @@ uint64_t sample_of(const os::File& file) {
 }  // namespace
 
 std::set<std::string> weight_files(const fs::path& folder) {
-  if (fs::exists(folder / kWeightsFile) || !fs::exists(folder / kShardIndexFile)) return {kWeightsFile};
-  return shards_of(folder);
+  const std::string first = first_weights_file(folder);
+  if (first == kShardIndexFile) return shards_of(folder);
+  return {first.empty() ? kWeightsFile : first};
 }
 
 std::vector<Shard> list_shards(const fs::path& folder, const std::set<std::string>& names) {

@@ -11,6 +11,7 @@ import pytest
 import reference
 import torch
 from conversions import edit_config, weights_of
+from mock_hub import REPO, MockHub
 from safetensors.torch import load_file, save_file
 from test_models import generate
 from test_training import first_gradients, train
@@ -204,7 +205,7 @@ def test_shipped_configs_have_the_published_sizes(tmp_path, size, published):
     assert made["parameters"] == published
 
 
-def test_an_export_of_chronos_loads(made, tmp_path):
+def test_an_export_of_chronos_loads(made, tmp_path, monkeypatch):
     tensors = {name: tensor.half() for name, tensor in weights_of(made("plain")).items()}
     ours = shutil.copytree(made("plain"), tmp_path / "ours")
     save_file(tensors, ours / "model.safetensors")
@@ -216,6 +217,14 @@ def test_an_export_of_chronos_loads(made, tmp_path):
     edit_config(export, modalities=[], rope_scaling=None, dropout=0.1, vram_budget_gb=4, inference_rope_scaling=False)
     assert generate(export, "cpu")["logprobs"] == generate(ours, "cpu")["logprobs"]
     assert "does not use" not in program.run("infer", model=export, prompt="1", max_tokens=1).stderr
+    hub = MockHub({file.name: file.read_bytes() for file in export.iterdir()})
+    try:
+        monkeypatch.setenv("HF_ENDPOINT", hub.url)
+        monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "cache"))
+        assert program.result("plan", "infer", model=REPO, prompt="1")["fits"]
+        assert generate(REPO, "cpu")["logprobs"] == generate(ours, "cpu")["logprobs"]
+    finally:
+        hub.close()
 
 
 @pytest.mark.parametrize(
