@@ -65,7 +65,7 @@ void mark_added_tokens(const TokenizerFiles& files, Tokens& tokens) {
       mark(text::AddedToken::read(entry), entry.flag("special", false));
     }
   }
-  for (const text::AddedToken& token : files.config.added_tokens) mark(token, false);
+  for (const text::AddedToken& token : files.config.added_tokens) mark(token, token.special);
   for (const text::AddedToken& token : files.config.special_tokens) mark(token, true);
   if (!with_rules.empty()) {
     notice("GGUF cannot say how {} tokens, such as {}, treat the spaces around them", with_rules.size(),
