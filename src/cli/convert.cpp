@@ -28,7 +28,7 @@ void add_flags(Flags& flags, ConvertOptions& options, const std::vector<std::str
   flags.integer("--threads", options.threads, {0, kMaxThreads}, "CPU threads (all cores)");
   flags.toggle("--random-weights", options.random_weights,
                "Make the weights from the seed; only config.json is needed");
-  flags.integer("--seed", options.seed, {0, 0x1p63}, "Seed of the random weights");
+  add_seed_flag(flags, options.seed);
   for (const char* name :
        {"--device", "--device-map", "--max-memory", "--max-context", "--offload", "--offload-folder", "--compile"}) {
     flags.without_effect(name, Flags::Takes::Value, "weights stream through the CPU a few rows at a time");

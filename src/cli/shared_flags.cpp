@@ -33,8 +33,7 @@ void add_model_flags(Invocation& call, ModelOptions& options) {
                [&](const std::string& text) { options.max_memory = MemoryLimits(text); });
   flags.integer("--max-context", options.max_context, {kMinContext}, "Tokens of context (the model's own)");
   flags.integer("--threads", options.threads, {0, kMaxThreads}, "CPU threads (all cores)");
-  flags.option("--seed", "N", "Seed of all random draws",
-               [&](const std::string& value) { options.seed = parse_seed(value); });
+  add_seed_flag(flags, options.seed);
   flags.choice("--compile", {"auto", "on", "off"}, "CUDA graphs; auto goes on without them if capture fails",
                [&](const std::string& mode) {
                  options.compile = mode == "auto" ? Compile::Auto : mode == "on" ? Compile::On : Compile::Off;
@@ -60,6 +59,10 @@ void add_dtype_flag(Flags& flags, std::optional<DType>& dtype) {
   flags.choice(
       "--dtype", {"auto", "float32", "bfloat16", "float16"}, "The checkpoint's type, or another",
       [&](const std::string& name) { dtype = name == "auto" ? std::nullopt : std::optional(parse_float_dtype(name)); });
+}
+
+void add_seed_flag(Flags& flags, uint64_t& seed) {
+  flags.option("--seed", "N", "Seed of all random draws", [&](const std::string& value) { seed = parse_seed(value); });
 }
 
 void add_cache_flag(Flags& flags, bool& quantize) {

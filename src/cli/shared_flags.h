@@ -11,6 +11,7 @@ namespace ferrule::cli {
 
 void add_model_flags(Invocation& call, ModelOptions& options);
 void add_dtype_flag(Flags& flags, std::optional<DType>& dtype);
+void add_seed_flag(Flags& flags, uint64_t& seed);
 void add_cache_flag(Flags& flags, bool& quantize);
 void add_data_flags(Flags& flags, DataLocation& dataset, DataOptions& options);
 

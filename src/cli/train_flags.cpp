@@ -57,7 +57,12 @@ void add_run_flags(Flags& flags, TrainOptions& options) {
   flags.integer("--eval-steps", options.cadence.evaluation, {0}, "Steps between evaluations (100)");
   flags.integer("--save-steps", options.cadence.saving, {0}, "Steps between checkpoints (100)");
   flags.duration("--eval-every", options.cadence.evaluation_seconds, "Also evaluate after this long, such as 1h");
-  flags.duration("--save-every", options.cadence.saving_seconds, "Also save after this long");
+  flags.option("--save-every", "TIME", "Also save after this long", [&](const std::string& value) {
+    // In mlx-lm this flag counts steps.
+    if (value.find_first_of("smhd") == std::string::npos)
+      throw InputError("it must be a time such as 90s or 30m; for steps, use --save-steps");
+    options.cadence.saving_seconds = Flags::parse_duration(value);
+  });
   flags.toggle("--eval-on-start", options.cadence.evaluates_first, "Also evaluate before the first step");
   flags.integer("--rollbacks", options.recovery.rollbacks, {0},
                 "After divergence, go back to the last checkpoint with a lower rate, at most so often (0)");

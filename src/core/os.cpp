@@ -89,8 +89,13 @@ std::vector<fs::path> cgroup_folders(const std::string& controller) {
 
 File::File(fs::path path, Mode mode) : path_(std::move(path)) {
   const int writing = O_WRONLY | O_CREAT | (mode == Mode::Append ? O_APPEND : O_TRUNC);
-  descriptor_ =
-      retried([&] { return open(path_.c_str(), O_CLOEXEC | (mode == Mode::Read ? O_RDONLY : writing), 0666); });
+  descriptor_ = retried([&] {
+    const int descriptor = open(path_.c_str(), O_CLOEXEC | (mode == Mode::Read ? O_RDONLY : writing), 0666);
+    // A named pipe may never get a writer.
+    if (descriptor < 0 && errno == EINTR && mode == Mode::Read && stop_requested())
+      throw Interrupted("stopped while opening {}", path_.string());
+    return descriptor;
+  });
   if (descriptor_ >= 0) return;
   const std::string reason = last_error();
   if (mode == Mode::Read) throw InputError("cannot open {}: {}", path_.string(), reason);

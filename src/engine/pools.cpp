@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "core/log.h"
+
 namespace ferrule {
 namespace {
 
@@ -16,8 +18,19 @@ constexpr const char* kProgram = "program and data";
 
 void Pools::add(std::unique_ptr<Device> device, bool computes) { pools_.emplace_back(std::move(device), computes); }
 
+void Pools::name_idle_limits() {
+  for (const auto& [name, bytes] : limits_.by_pool()) {
+    if (name.empty() || std::ranges::any_of(pools_, [&](const Pool& pool) { return pool.device->info().name == name; }))
+      continue;
+    notice("--max-memory limits {}, which is not used; the job runs on {}", name, device().info().name);
+  }
+}
+
 std::vector<Placement::Home> Pools::count() {
-  if (!pools_.front().workspace) os::trim_heap();
+  if (!pools_.front().workspace) {
+    os::trim_heap();
+    name_idle_limits();
+  }
   for (Pool& pool : pools_) {
     if (!pool.workspace) {
       pool.used = pool.device->used_bytes();

@@ -44,6 +44,7 @@ class Pools {
     std::optional<Context> context;
   };
 
+  void name_idle_limits();
   std::vector<Placement::Home> homes();
 
   MemoryLimits limits_;

@@ -1,6 +1,10 @@
 """The command line: flags, config files, chat, and the small commands."""
 
 import json
+import os
+import signal
+import subprocess
+import time
 
 import program
 import pytest
@@ -84,6 +88,7 @@ def test_a_bad_config_file_is_named(tmp_path, text, named):
         "--quantize affine7",
         "--double-quant",
         "--embedding-lr 0.1",
+        "--save-every 100",
         "--no-such-flag",
     ],
 )
@@ -96,6 +101,25 @@ def test_a_peers_speed_switch_gets_a_notice(tiny, dataset, tmp_path):
     done = program.run("train", model=tiny("llama"), dataset=dataset, output=tmp_path, max_steps=1, no_fused=True)
     assert done.returncode == 0
     assert "--no-fused has no effect" in done.stderr
+
+
+def test_a_limit_on_a_device_that_is_not_used_gets_a_notice(tiny):
+    done = program.run("infer", model=tiny("llama"), device="cpu", prompt="1", max_tokens=1, max_memory="cuda:1=8GiB")
+    assert done.returncode == 0
+    assert "limits cuda:1, which is not used" in done.stderr
+
+
+@pytest.mark.parametrize("has_writer", [False, True])
+def test_a_signal_ends_the_wait_for_a_silent_pipe(tiny, tmp_path, has_writer):
+    os.mkfifo(tmp_path / "pipe")
+    with subprocess.Popen(program.command("infer", model=tiny("llama"), prompt_file=tmp_path / "pipe")) as process:
+        try:
+            with open(tmp_path / "pipe" if has_writer else os.devnull, "w"):
+                time.sleep(2)
+                process.send_signal(signal.SIGTERM)
+                assert process.wait(timeout=60) == 130
+        finally:
+            process.kill()
 
 
 def test_cuda_never_falls_back(tiny):

@@ -206,7 +206,7 @@ def test_divergence_rolls_back_with_a_lower_rate(tiny, tmp_path):
 
 
 def test_a_time_budget_sets_the_schedule_and_the_checkpoints(tiny, tmp_path):
-    job = job_for("pretrain", tiny("llama"), tmp_path) | {"time_budget": "1s", "save_steps": 0, "save_every": 0.2}
+    job = job_for("pretrain", tiny("llama"), tmp_path) | {"time_budget": "1s", "save_steps": 0, "save_every": "0.2s"}
     job |= {"lr_schedule": "linear", "output": tmp_path / "out", "device": "cpu"}
     steps = program.result("pretrain", **job)["steps"]
     rates = program.metrics(job["output"], "learning_rate")
