@@ -76,7 +76,9 @@ void bench_generation(const BenchOptions& options, BenchResult& result) {
       plan_generation(runtime, options.depth + options.prompt_tokens + options.decode_tokens, options.prompt_tokens,
                       options.sequences, options.quantize_cache);
   planned.memory.require_fit();
-  const PeakSpeeds peak = measure_peak_speeds(runtime.device(), runtime.dtype(), runtime.threads());
+  const size_t budget = planned.memory.pools.front().budget;
+  const PeakSpeeds peak = measure_peak_speeds(runtime.device(), runtime.dtype(), runtime.threads(),
+                                              budget - std::min(budget, runtime.device().used_bytes()));
   result.flops = peak.flops;
   result.bytes_per_s = peak.bytes_per_s;
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "core/stopwatch.h"
-#include "placement/loader.h"
+#include "placement/named_tensors.h"
 
 namespace ferrule {
 namespace {
@@ -45,10 +45,12 @@ auto in_own_workspace(Device& device, const Measure& measure) {
 
 }  // namespace
 
-PeakSpeeds measure_peak_speeds(Device& device, DType dtype, int threads) {
-  const int64_t side = device.info().host_memory ? 2048 : 8192;
+PeakSpeeds measure_peak_speeds(Device& device, DType dtype, int threads, size_t room) {
   // Larger than any cache. Random, since zeros run faster than real values.
-  const int64_t rows = device.info().host_memory ? 32 * side : 4 * side;
+  const int64_t squares = device.info().host_memory ? 32 : 4;
+  int64_t side = device.info().host_memory ? 2048 : 8192;
+  while (side > 64 && (squares + 1) * side * side * size_of(dtype) > room / 2) side /= 2;
+  const int64_t rows = squares * side;
   return in_own_workspace(device, [&](Context& context) {
     const Tensor matrix = context.lasting(dtype, rows, side);
     const NamedTensor values{"matrix", {rows, side}, Parameter::Role::Matrix, matrix.reshaped(1, matrix.count())};
