@@ -88,9 +88,9 @@ struct Family {
 
 constexpr std::array kFamilies = {
     Family{"llama", make_llama},
-    Family{"mistral", make_mistral},
-    Family{"qwen2", make_qwen2},
-    Family{"qwen3", make_qwen3},
+    Family{"mistral", make_mistral, R"({"max_position_embeddings": 131072})"},
+    Family{"qwen2", make_qwen2, R"({"max_position_embeddings": 32768})"},
+    Family{"qwen3", make_qwen3, R"({"max_position_embeddings": 32768})"},
     Family{"qwen3_moe", make_qwen3_moe,
            R"({"num_key_value_heads": 4, "max_position_embeddings": 32768, "decoder_sparse_step": 1,
                "mlp_only_layers": [], "num_experts_per_tok": 8, "norm_topk_prob": false})"},
