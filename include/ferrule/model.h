@@ -41,8 +41,9 @@ struct GenerateOptions {
   std::optional<double> min_p{};
   std::optional<double> repetition_penalty{};
   std::optional<std::uint64_t> seed{};
-  std::string
-      template_variables{};  // for a chat: a JSON object, such as {"enable_thinking": false} or {"tools": [...]}
+  // For a chat: a JSON object, such as {"enable_thinking": false} or {"tools": [...]}. Its "messages" take the place of
+  // the call's, for turns that have more than a role and a text.
+  std::string template_variables{};
   std::function<void(const std::string& piece)> on_text{};  // gets whole UTF-8 characters, as they come
   CancelCheck cancelled{};
 };

@@ -11,6 +11,7 @@
 #include "core/process.h"
 #include "pool/discovery.h"
 #include "pool/local_pool.h"
+#include "pool/serve_plan.h"
 #include "pool/worker.h"
 #include "ranks/member.h"
 #include "server/http_server.h"

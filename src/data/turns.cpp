@@ -14,7 +14,6 @@ constexpr size_t kNotFound = std::string_view::npos;
 constexpr std::string_view kMarker = "\xEF\xB7\x90";  // U+FDD0, which Unicode keeps for a program's own use
 constexpr std::string_view kThinkStart = "<think>";
 constexpr std::string_view kThinkEnd = "</think>";
-constexpr std::string_view kSpace = " \t\r\n";
 
 Json first_messages(const Json& request, size_t count, bool add_generation_prompt) {
   Json shortened = request;
@@ -38,8 +37,7 @@ size_t common_length(std::string_view left, std::string_view right) {
 }
 
 std::string_view trimmed(std::string_view text) {
-  text.remove_prefix(std::min(text.find_first_not_of(kSpace), text.size()));
-  return text.substr(0, text.find_last_not_of(kSpace) + 1);
+  return text::without_trailing_blank(text::without_leading_blank(text));
 }
 
 // Where the answer starts in a finished conversation that does not begin with the prompt.

@@ -3,7 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include "core/files.h"
-#include "placement/loader.h"
+#include "placement/named_tensors.h"
 #include "weights/expert_names.h"
 #include "weights/staged_output.h"
 

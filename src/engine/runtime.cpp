@@ -142,7 +142,7 @@ void Runtime::open_adapter(std::optional<double> dropout) {
   adapter.check_fits(projections_of(model()));
   if (std::ranges::max(adapter.modules(), {}, &StoredAdapter::Module::experts).experts > 0)
     throw InputError("{} adapts routed experts, which a split model cannot; merge it with ferrule fuse", options_.lora);
-  request_adapter_ = {path, std::ranges::max(adapter.modules(), {}, &StoredAdapter::Module::rank).rank};
+  request_adapter_ = {path, adapter.highest_rank()};
 }
 
 void Runtime::keep_only(LayerSpan layers) {

@@ -10,7 +10,7 @@
 #include "engine/model_defaults.h"
 #include "engine/run_settings.h"
 #include "engine/trained_parts.h"
-#include "placement/loader.h"
+#include "placement/named_tensors.h"
 #include "ranks/group.h"
 #include "train/report.h"
 

@@ -58,7 +58,7 @@ AdapterSlots::Handle AdapterSlots::open(const std::string& folder) {
         "model with ferrule fuse, and serve that",
         folder, module.name);
   }
-  const int64_t rank = std::ranges::max(stored.modules(), {}, &StoredAdapter::Module::rank).rank;
+  const int64_t rank = stored.highest_rank();
   if (slots_.empty() || rank > rank_) {
     throw InputError("the adapter in {} has rank {}, but the model was loaded with room for rank {}; load it again",
                      folder, rank, slots_.empty() ? 0 : rank_);

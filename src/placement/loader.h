@@ -1,7 +1,5 @@
 #pragma once
 
-#include <filesystem>
-#include <functional>
 #include <span>
 #include <vector>
 
@@ -37,19 +35,5 @@ class Loader {
 WeightMatrix take_matrix(Arena& arena, const WeightFormat& format, int64_t rows, int64_t cols);
 // Copies each plane between host memory and the device.
 void upload_matrix(Device& device, const WeightMatrix& target, const WeightMatrix& source);
-
-// Writes elements [first, first + count) of a tensor to host memory, in its view's type. Several threads call it.
-using ValueSource = std::function<void(const NamedTensor& tensor, int64_t first, int64_t count, void* target)>;
-
-// The tensors must have passed check_stored().
-ValueSource stored_values(const TensorFiles& files);
-// Initial values, from the seed, the tensor's name and the index alone. Matrices get this standard deviation.
-ValueSource initial_values(uint64_t seed, float deviation, float bias = 0);
-
-// Throws InputError for the first tensor that is missing, has another shape or is no float.
-void check_stored(const TensorFiles& files, std::span<const NamedTensor> tensors, std::string_view origin);
-
-void load_tensors(Device& device, std::span<const NamedTensor> tensors, const ValueSource& source, int threads);
-void save_tensors(Device& device, std::span<const NamedTensor> tensors, const std::filesystem::path& path);
 
 }  // namespace ferrule

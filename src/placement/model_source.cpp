@@ -11,7 +11,7 @@
 #include "core/quantize.h"
 #include "models/chronos/loop.h"
 #include "models/lookahead.h"
-#include "placement/loader.h"
+#include "placement/named_tensors.h"
 #include "placement/random_experts.h"
 
 namespace ferrule {

@@ -57,7 +57,7 @@ Found examine(std::string id, const fs::path& folder) {
     if (found.is_adapter) {
       const StoredAdapter adapter = StoredAdapter::open(folder);
       found.base = adapter.config().base_model;
-      found.rank = std::ranges::max(adapter.modules(), {}, &StoredAdapter::Module::rank).rank;
+      found.rank = adapter.highest_rank();
     } else {
       const std::unique_ptr<Model> model = make_model(Config::read(folder / "config.json"));
       found.context = model->max_context();

@@ -9,7 +9,6 @@
 #include "pool/catalog.h"
 #include "pool/status.h"
 #include "pool/wire.h"
-#include "pool/worker_job.h"
 #include "pool/worker_process.h"
 
 namespace ferrule::pool {
@@ -283,20 +282,6 @@ class ProcessPool final : public LocalPool {
 
 std::unique_ptr<LocalPool> LocalPool::open(const PoolOptions& options) {
   return std::make_unique<ProcessPool>(options);
-}
-
-ServePlan plan_serving(const PoolOptions& options) {
-  Setup setup{.model = options.catalog.model, .alone = options.catalog.model_dirs.empty()};
-  {
-    Catalog catalog(options.catalog);
-    const std::shared_ptr<const Listing> listing = catalog.listing();
-    const ModelSpec spec = listing->spec_of(*listing->by_id(catalog.find(listing->given)->id));
-    setup.context = spec.context;
-    setup.adapter_rank = spec.adapter_rank;
-    setup.taken["cpu"] = os::resident_memory() + Supervisor::kServerSlack;
-  }
-  WorkerJob worker(options.serve, setup);
-  return {worker.whole_plan(), worker.job().context()};
 }
 
 }  // namespace ferrule::pool

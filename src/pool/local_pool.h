@@ -31,12 +31,4 @@ class LocalPool : public ModelPool {
   virtual void close() = 0;
 };
 
-struct ServePlan {
-  MemoryPlan memory;  // of the worker and the server together
-  int64_t context = 0;
-};
-
-// For the one model that the options name. It opens the device in this process.
-ServePlan plan_serving(const PoolOptions& options);
-
 }  // namespace ferrule::pool

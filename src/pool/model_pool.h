@@ -86,8 +86,7 @@ class ModelPool {
 
   // The model is loaded when the ticket is accepted.
   virtual std::unique_ptr<Ticket> load(const std::string& name) = 0;
-  // Its requests are finished first.
-  // False if it is still finishing its requests.
+  // Its requests are finished first, and it returns false if that takes long.
   virtual bool unload(const std::string& name) = 0;
   // Merges `changes` into the model's settings, where null removes one, stores them, and returns them all.
   virtual Json change_settings(const std::string& name, const Json& changes) = 0;

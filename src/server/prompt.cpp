@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "server/http_limits.h"
+#include "text/unicode.h"
 
 namespace ferrule::server {
 namespace {
@@ -89,9 +90,7 @@ Json template_variables(const ServedModel& model, const Chat& chat) {
 
 // The start of a text, as it would appear even in a template that trims it.
 std::string_view sample_of(std::string_view text) {
-  constexpr std::string_view kSpace = " \t\r\n";
-  text = text.substr(std::min(text.find_first_not_of(kSpace), text.size()), 48);
-  return text.substr(0, text.find_last_not_of(kSpace) + 1);
+  return text::without_trailing_blank(text::without_leading_blank(text).substr(0, 48));
 }
 
 // Some templates reject a system message after the first turn, and others skip it. The user then says it instead.

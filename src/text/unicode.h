@@ -32,6 +32,10 @@ constexpr std::string_view kBlank = " \t\r\n";
 constexpr std::string_view without_trailing_blank(std::string_view text) {
   return text.substr(0, text.find_last_not_of(kBlank) + 1);
 }
+constexpr std::string_view without_leading_blank(std::string_view text) {
+  const size_t first = text.find_first_not_of(kBlank);
+  return text.substr(first == std::string_view::npos ? text.size() : first);
+}
 
 enum class NormalForm : uint8_t { NFC, NFD, NFKC, NFKD };
 std::string normalized(std::string_view text, NormalForm form);

@@ -58,6 +58,7 @@ class StoredAdapter {
   const AdapterConfig& config() const { return config_; }
   // Sorted by name, and never empty.
   const std::vector<Module>& modules() const { return modules_; }
+  int64_t highest_rank() const { return std::ranges::max(modules_, {}, &Module::rank).rank; }
   // Null if the module is not adapted.
   const Module* find(std::string_view name) const;
 

@@ -9,7 +9,7 @@
 #include "core/error.h"
 #include "core/files.h"
 #include "engine/serve_job.h"
-#include "placement/loader.h"
+#include "placement/named_tensors.h"
 #include "support/expect_error.h"
 #include "support/scratch_folder.h"
 

@@ -8,6 +8,7 @@
 #include "core/error.h"
 #include "core/quantize.h"
 #include "ops/head.h"
+#include "placement/named_tensors.h"
 #include "placement/placement.h"
 #include "support/scratch_folder.h"
 

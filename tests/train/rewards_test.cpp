@@ -74,6 +74,10 @@ TEST(Rewards, SchemasAreCheckedWhateverTheOrderAndSpacing) {
         R"({"name": "Al", "nights": 1, "days": ["2027", "2027", "2027"]})"}) {
     EXPECT_EQ(judge(kind, invalid), 0) << invalid;
   }
+  const std::string either = judge.schema(R"({"type": "object", "oneOf": [{"properties": {"a": {}}, "required": ["a"]},
+                                                                          {"properties": {"b": {}}, "required": ["b"]}]})");
+  EXPECT_EQ(judge(either, R"({"b": 2})"), 1);
+  EXPECT_EQ(judge(either, R"({"a": 1, "b": 2})"), 0);
   const std::string unknown = judge.schema(R"({"items": {"not": {"type": "null"}}})");
   EXPECT_ERROR(judge(unknown, "1"), InputError, "not");
 }
