@@ -114,7 +114,7 @@ def test_a_signal_ends_the_wait_for_a_silent_pipe(tiny, tmp_path, has_writer):
     os.mkfifo(tmp_path / "pipe")
     with subprocess.Popen(program.command("infer", model=tiny("llama"), prompt_file=tmp_path / "pipe")) as process:
         try:
-            with open(tmp_path / "pipe" if has_writer else os.devnull, "w"):
+            with (tmp_path / ("pipe" if has_writer else "other")).open("w"):
                 time.sleep(2)
                 process.send_signal(signal.SIGTERM)
                 assert process.wait(timeout=60) == 130
