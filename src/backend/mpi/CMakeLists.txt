@@ -1,6 +1,7 @@
 # A module that only ranks load, so that one process needs no MPI.
+option(FERRULE_MPI "Build the module for several ranks, if MPI is installed" ON)
 pkg_search_module(MPI mpich ompi-c)
-if(NOT MPI_FOUND)
+if(NOT FERRULE_MPI OR NOT MPI_FOUND)
   message(STATUS "Building without MPI")
   return()
 endif()
