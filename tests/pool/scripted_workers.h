@@ -63,7 +63,7 @@ class ScriptedWorkers {
   static constexpr size_t kPlaces = 4;
   static constexpr int64_t kTokensPerGiB = 100;
 
-  // Each model has 4 GiB of weights, and wants 2 GiB of cache.
+  // Each model has 4 GiB of weights, and wants 2 GiB of cache. That named "huge" needs 100.
   static ModelSpec model(const std::string& id) { return {.id = id, .folder = id, .context = 2 * kTokensPerGiB}; }
 
   Client ask(const ModelSpec& spec, int64_t tokens, std::vector<int32_t> prompt = {0}, std::string grammar = "") {
@@ -111,7 +111,7 @@ class ScriptedWorkers {
  private:
   Planned plan(const pool::Setup& setup) const {
     const size_t room = budget - std::min(budget, setup.taken.at("cpu"));
-    const size_t gibs = std::clamp<size_t>(room / kGiB, 5, 6);
+    const size_t gibs = setup.model == "huge" ? 100 : std::clamp<size_t>(room / kGiB, 5, 6);
     Planned planned{.device = "cpu",
                     .peaks = {{"cpu", gibs * kGiB}},
                     .budgets = {{"cpu", budget}},

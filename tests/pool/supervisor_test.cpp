@@ -167,8 +167,7 @@ TEST_F(Supervision, TheLongestUnusedModelMakesRoomUnlessItIsPinned) {
 TEST_F(Supervision, WhatCanNeverFitEvictsNothing) {
   ask(a, 1);
   run(2);
-  budget = 4 * kGiB;
-  Client refused = ask(b, 1);
+  Client refused = ask(model("huge"), 1);
   run(2);
   EXPECT_EQ(refused.look().error.value().kind, Kind::DoesNotFit);
   EXPECT_EQ(loaded(), Names{"a"});
