@@ -29,7 +29,7 @@ struct NewTokenizer {
   std::string corpus;
   std::string subset;
   std::string output;
-  DataOptions data{.threads = os::usable_cores()};
+  DataOptions data{.threads = 0};
   int64_t size = 32768;
   bool overwrite = false;
 };
@@ -41,17 +41,18 @@ void add_training_flags(Flags& flags, NewTokenizer& options) {
   flags.text("--text-column", "KEY", options.data.text_column, "The field with the text (text)");
   flags.integer("--vocab-size", options.size, {BpeTrainer::kSmallestSize, 1 << 24},
                 "Tokens, the special ones included (32768)");
-  flags.integer("--threads", options.data.threads, {1, kMaxThreads}, "CPU threads (all cores)");
+  flags.integer("--threads", options.data.threads, {0, kMaxThreads}, "CPU threads (all cores)");
   flags.text("-o,--output", "DIR", options.output, "Where its files go");
   flags.toggle("--overwrite", options.overwrite, "Replace the tokenizer that is there");
 }
 
-void train_tokenizer(const Invocation& call, const NewTokenizer& options) {
+void train_tokenizer(const Invocation& call, NewTokenizer options) {
   require(options.corpus, "--dataset");
   require(options.output, "--output");
   if (call.check_only) return;
   if (!options.overwrite && std::filesystem::exists(std::filesystem::path(options.output) / "tokenizer.json"))
     throw InputError("{} already holds a tokenizer; add --overwrite, or choose another --output", options.output);
+  if (options.data.threads == 0) options.data.threads = os::usable_cores();
   BpeTrainer trainer;
   const DataLocation corpus{
       .path = options.corpus, .subset = options.subset, .is_corpus = true, .on_download = download_bar()};

@@ -28,7 +28,7 @@ def test_the_tokenizer_is_the_one_that_tokenizers_trains(tmp_path):
     words = ["".join(draw.choices("aaabcdeéß語 \n'1", k=draw.randint(1, 9))) for _ in range(400)]
     texts = [" ".join(draw.choices(words, k=50)) for _ in range(200)]
     corpus = write_jsonl(tmp_path / "corpus.jsonl", [{"text": text} for text in texts])
-    program.result("tokenizer", "train", dataset=corpus, vocab_size=700, output=tmp_path / "made")
+    program.result("tokenizer", "train", dataset=corpus, vocab_size=700, threads=0, output=tmp_path / "made")
     theirs = Tokenizer(models.BPE())
     theirs.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     special = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
