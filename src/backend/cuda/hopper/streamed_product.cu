@@ -20,6 +20,7 @@ constexpr int kRingBytes = 110 * 1024;  // two blocks share a multiprocessor
 constexpr int kMaxSplits = 8;
 constexpr int kLateSteps = 8;  // that a block has yet to fetch when it releases the next kernel
 constexpr size_t kLargeBytes = size_t{24} << 20;
+constexpr int64_t kLongRow = 2048;
 constexpr int kAlignment = 1024;
 constexpr int kSumsStride = kOutputs + 4;  // keeps the tokens of a warp in different banks
 
@@ -162,7 +163,8 @@ void multiply(Context& context, const kernel::Matmul& call) {
 bool multiply_streamed(Context& context, const kernel::Matmul& call) {
   // As measured on an H100: with fewer rows the plain kernel is quicker, and with more cuBLASLt.
   const bool is_large = call.b.bytes() >= kLargeBytes;
-  const bool is_quickest = is_large ? call.a.rows > 2 && call.a.rows <= 64 : call.a.rows > 8 && call.a.rows <= 32;
+  const bool is_quickest = is_large ? (call.a.rows > 2 || call.a.cols >= kLongRow) && call.a.rows <= 64
+                                    : call.a.rows > 8 && call.a.rows <= 32;
   if (!context.gpu.hopper || !is_quickest || !call.transpose_b || call.accumulate || !is_half(call.a.dtype) ||
       !packed(call.a, call.b, call.c, call.bias)) {
     return false;
