@@ -68,6 +68,16 @@ TEST_P(KernelTest, FusedProductAndAdapter) {
       {2200, 64, {1152, 1152, 192}},
       {1500, 2048, {128}},
       {2200, 2048, {64, 64, 64}},
+      {1540, 2048, {1024, 1024}, 8},
+      // Higher ranks are further terms of the product at any size. These take tiles of several shapes.
+      {131, 200, {128, 64, 72}, 24, Layout::Padded},
+      {300, 576, {576, 192, 192}, 72, Layout::Padded},
+      {300, 200, {320, 320}, 40, Layout::Padded},
+      {1140, 64, {4096}, 24},
+      {1600, 128, {2048, 2048}, 32},
+      {1730, 4096, {64}, 24},
+      {1270, 4096, {64}, 24},
+      {2300, 64, {4352}, 24},
   };
   for (const AdaptedSize& size : sizes) {
     const int64_t outputs = total_outputs(size);
@@ -84,6 +94,10 @@ TEST_P(KernelTest, FusedProductAndAdapter) {
     check_as_list({kernel::Matmul{.a = x, .b = weight, .c = y, .transpose_b = true, .bias = bias},
                    kernel::Lora{adapter, x, low, y}, kernel::Matmul{.a = dy, .b = weight, .c = dx},
                    kernel::LoraBackward{adapter, x, low, dy, dx}});
+    if (size.outputs.size() == 2 && size.outputs[0] == size.outputs[1]) {
+      check_as_list({kernel::Matmul{.a = x, .b = weight, .c = y, .transpose_b = true, .bias = bias},
+                     kernel::Lora{adapter, x, low, y}, kernel::SwiGlu{y, output(size.tokens, outputs / 2)}});
+    }
     if (size.inputs % 32 != 0) continue;
     // This format holds signs exactly. The second product decodes while the first one's gradients are postponed.
     const QuantizedMatrix codes(device(), parse_weight_format("mxfp4", dtype()), outputs, size.inputs,
@@ -95,6 +109,35 @@ TEST_P(KernelTest, FusedProductAndAdapter) {
   }
 }
 
+TEST_P(KernelTest, FusedSwiGluAndBackwardProduct) {
+  if (GetParam().device != "cuda") GTEST_SKIP() << "only the CUDA device fuses these";
+  uint64_t key = 0;
+  const auto signs = [&](int64_t rows, int64_t cols, float density, DType type = dtype()) {
+    const Tensor tensor = output(1, rows * cols, type);
+    write(tensor, sparse_signs(++key, density));
+    return tensor.reshaped(rows, cols);
+  };
+  for (const AdaptedSize& size : {AdaptedSize{1550, 2048, {1088, 1088}}, AdaptedSize{3100, 1024, {512, 512}, 8}}) {
+    SCOPED_TRACE(format_text("{} tokens", size.tokens));
+    start_case(Layout::Dense);
+    const int64_t features = size.outputs[0];
+    // A gate of 0 or 32 has a sigmoid of a half or 1, so all gradients are small whole numbers.
+    const Tensor gate_up = output(size.tokens, 2 * features);
+    write(gate_up, [&, sign = sparse_signs(++key, 0.5F)](int64_t row, int64_t col) {
+      return col < features ? 32 * std::abs(sign(row, col)) : 64 * sign(row, col);
+    });
+    const Tensor dout = output(size.tokens, features);
+    write(dout, [sign = sparse_signs(++key, 0.125F)](int64_t row, int64_t col) { return sign(row, col) / 32; });
+    const kernel::LoraWeights adapter = adapter_of(size, dtype(), signs);
+    const Tensor dy = output(size.tokens, 2 * features);
+    const Tensor dx = output(size.tokens, size.inputs);
+    check_as_list({kernel::SwiGluBackward{gate_up, dout, dy},
+                   kernel::Matmul{.a = dy, .b = signs(dy.cols, size.inputs, 0.25F), .c = dx},
+                   kernel::LoraBackward{adapter, signs(size.tokens, size.inputs, 0.125F),
+                                        signs(size.tokens, adapter.a.rows, 0.125F), dy, dx}});
+  }
+}
+
 TEST_P(KernelTest, FusedBackwardProductsFinishTheirGradientsInTime) {
   if (GetParam().device != "cuda") GTEST_SKIP() << "only the CUDA device fuses these";
   uint64_t key = 0;
@@ -103,8 +146,9 @@ TEST_P(KernelTest, FusedBackwardProductsFinishTheirGradientsInTime) {
     write(tensor, sparse_signs(++key, density));
     return tensor.reshaped(rows, cols);
   };
-  // Gradients are made alongside the long products of the first size, and pile up with the second.
-  for (const AdaptedSize& size : {AdaptedSize{200, 128, {1024, 1024}}, AdaptedSize{520, 256, {64}}}) {
+  // Gradients are made alongside the products of the first two sizes, and pile up with the third.
+  for (const AdaptedSize& size :
+       {AdaptedSize{200, 128, {1024, 1024}}, AdaptedSize{200, 128, {2048, 2048}, 24}, AdaptedSize{520, 256, {64}}}) {
     SCOPED_TRACE(format_text("{} tokens", size.tokens));
     start_case(Layout::Dense);
     std::vector<Kernel> calls;

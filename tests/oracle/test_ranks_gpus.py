@@ -58,11 +58,11 @@ def test_without_a_link(tiny, ranks_on, monkeypatch):
 
 def test_a_server_batches_and_outlasts_a_lost_rank(tiny, ranks_on, tmp_path):
     flags = ["--model", tiny("llama", **LONG | {"num_hidden_layers": 4}), "--dtype", "float32", "--no-cache"]
-    with Server(tmp_path, *flags, "--max-context", 4096, "--hostfile", ranks_on("cuda", "cuda")) as server:
+    with Server(tmp_path, *flags, "--hostfile", ranks_on("cuda", "cuda")) as server:
         assert "links the GPUs of 2 ranks" in server.log()
         answers = complete_all(server, PROMPTS, 20)
         long_answer = Answer()
-        with endless(server, prompt(20), max_tokens=4000) as stream:
+        with endless(server, prompt(20)) as stream:
             long_answer.read(stream, 5)
             os.kill(loaded_worker(server)["ranks"][1]["pid"], signal.SIGSTOP)
             wait_until(lambda: "since rank 1 on localhost " in server.log(), NAMING_SECONDS, server.log)

@@ -78,6 +78,10 @@ def test_half_precision_gradients(tiny, dataset, tmp_path, device, name, dtype):
     assert_gradients_as_close_as_peft(tiny(name), dataset, tmp_path, device, dtype)
 
 
+def test_bfloat16_gradients_of_a_high_rank(tiny, dataset, tmp_path, device):
+    assert_gradients_as_close_as_peft(tiny("qwen3"), dataset, tmp_path, device, "bfloat16", r=32)
+
+
 def test_bfloat16_gradients_of_the_real_model(real_model, dataset, tmp_path, device):
     assert_gradients_as_close_as_peft(real_model, dataset, tmp_path, device, "bfloat16")
 

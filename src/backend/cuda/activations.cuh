@@ -5,12 +5,34 @@
 // The parts of SwiGlu and AddRmsNorm that their own kernels share with the products that absorb them.
 namespace ferrule::cuda {
 
+template <class T>
+__device__ float swiglu(float gate, float up) {
+  return up * (gate * sigmoid_for<T>(gate));
+}
+
 template <class T, int N>
 __device__ Floats<N> swiglu(const kernel::SwiGlu& call, int64_t row, int64_t col) {
   const auto gate = load<T, N>(call.gate_up, row, col);
   auto out = load<T, N>(call.gate_up, row, call.out.cols + col);
-  for (int i = 0; i < N; ++i) out[i] *= gate[i] * sigmoid_for<T>(gate[i]);
+  for (int i = 0; i < N; ++i) out[i] = swiglu<T>(gate[i], out[i]);
   return out;
+}
+
+template <int N>
+struct SwiGluGradients {
+  Floats<N> dgate;
+  Floats<N> dup;
+};
+
+template <class T, int N>
+__device__ SwiGluGradients<N> swiglu_backward(const Floats<N>& gate, const Floats<N>& up, const Floats<N>& dout) {
+  SwiGluGradients<N> result;
+  for (int i = 0; i < N; ++i) {
+    const float sigmoid = sigmoid_for<T>(gate[i]);
+    result.dgate[i] = dout[i] * up[i] * sigmoid * (1 + gate[i] * (1 - sigmoid));
+    result.dup[i] = dout[i] * gate[i] * sigmoid;
+  }
+  return result;
 }
 
 // Norms one row with the whole block, and calls emit(col, sum, y) for each pack.

@@ -52,16 +52,8 @@ __global__ void swiglu_backward_kernel(kernel::SwiGluBackward call) {
   begin_kernel();
   for_each_pack<N>(call.dout, [&](int64_t row, int64_t col) {
     const int64_t up_col = call.dout.cols + col;
-    const auto gate = load<T, N>(call.gate_up, row, col);
-    const auto up = load<T, N>(call.gate_up, row, up_col);
-    const auto dout = load<T, N>(call.dout, row, col);
-    Floats<N> dgate;
-    Floats<N> dup;
-    for (int i = 0; i < N; ++i) {
-      const float sigmoid = sigmoid_for<T>(gate[i]);
-      dgate[i] = dout[i] * up[i] * sigmoid * (1 + gate[i] * (1 - sigmoid));
-      dup[i] = dout[i] * gate[i] * sigmoid;
-    }
+    const auto [dgate, dup] = swiglu_backward<T>(
+        load<T, N>(call.gate_up, row, col), load<T, N>(call.gate_up, row, up_col), load<T, N>(call.dout, row, col));
     store<T>(call.dgate_up, row, col, dgate);
     store<T>(call.dgate_up, row, up_col, dup);
   });

@@ -84,16 +84,20 @@ void enqueue(Context& context, const kernel::SumSquares& call);
 void enqueue(Context& context, const kernel::AdamW& call);
 size_t scratch_bytes(const kernel::SumSquares& call);
 
-// These do the work of two neighbouring calls in fewer passes, or return false and do nothing.
+// These do the work of neighbouring calls in fewer passes, or return false and do nothing.
 bool enqueue_fused(Context& context, const kernel::AddRmsNorm& first, const kernel::Matmul& second);
 bool enqueue_fused(Context& context, const kernel::SwiGlu& first, const kernel::Matmul& second);
 bool enqueue_fused(Context& context, const kernel::Route& first, const kernel::SortChoices& second);
 bool enqueue_fused(Context& context, const kernel::GroupedMatmul& first, const kernel::GroupedMatmul& second);
 bool enqueue_fused(Context& context, const kernel::NormRope& first, const kernel::PagedAttention& second);
 bool enqueue_fused(Context& context, const kernel::Matmul& first, const kernel::Lora& second);
+bool enqueue_fused(Context& context, const kernel::Matmul& first, const kernel::Lora& second,
+                   const kernel::SwiGlu& third);
 bool enqueue_fused(Context& context, const kernel::Matmul& first, const kernel::LoraBackward& second);
+bool enqueue_fused(Context& context, const kernel::SwiGluBackward& first, const kernel::Matmul& second,
+                   const kernel::LoraBackward& third);
 
-// The last of those leaves work in Context::postponed, which this puts on the stream.
+// The last two of those leave work in Context::postponed, which this puts on the stream.
 void enqueue_postponed(Context& context);
 
 }  // namespace ferrule::cuda

@@ -21,44 +21,62 @@ __global__ void __launch_bounds__(kMaxThreads, 3) add_rms_norm_kernel(kernel::Ad
   });
 }
 
+// Two sums over the block, for the wait of one. A kernel may call it once.
+__device__ float2 reduce_block_pair(float first, float second) {
+  __shared__ float2 of_warp[kWarp];
+  const float2 own = {reduce_lanes(first), reduce_lanes(second)};
+  const int lane = threadIdx.x % kWarp;
+  if (lane == 0) of_warp[threadIdx.x / kWarp] = own;
+  __syncthreads();
+  const float2 part = lane < blockDim.x / kWarp ? of_warp[lane] : float2{};
+  return {reduce_lanes(part.x), reduce_lanes(part.y)};
+}
+
 // Leaves each row's 1 / rms in `factors`, for the weight's gradient.
 template <class T, int N>
-__global__ void __launch_bounds__(kMaxThreads)
+__global__ void __launch_bounds__(kMaxThreads, sizeof(T) == 2 ? 2 : 1)
     add_rms_norm_backward_kernel(kernel::AddRmsNormBackward call, float* factors) {
   begin_kernel();
+  // A thread's first, usually its only one, stays in registers.
   struct Part {
-    Floats<N> sum;
-    Floats<N> dnormed;
+    Pack<T, N> sum, dy, weight, dsum;
+
+    __device__ float x(int i) const { return static_cast<float>(sum[i]); }
+    __device__ float dnormed(int i) const { return static_cast<float>(dy[i]) * static_cast<float>(weight[i]); }
   };
-  const int64_t row = blockIdx.x;
-  const auto part_at = [&](int64_t col) {
-    Part part{load<T, N>(call.sum, row, col), load<T, N>(call.dy, row, col)};
-    const auto weight = load<T, N>(call.weight, 0, col);
-    for (int i = 0; i < N; ++i) part.dnormed[i] *= weight[i];
-    return part;
+  const int row = blockIdx.x;
+  const auto part_at = [&](int col) {
+    return Part{read_pack<N>(at<T>(call.sum, row, col)), read_pack<N>(at<T>(call.dy, row, col)),
+                read_pack<N>(at<T>(call.weight, 0, col)),
+                call.dsum.data != nullptr ? read_pack<N>(at<T>(call.dsum, row, col)) : Pack<T, N>{}};
   };
-  const int64_t first = threadIdx.x * N;
-  const int64_t step = blockDim.x * N;
-  Part part = first < call.sum.cols ? part_at(first) : Part{};
+  const int first = threadIdx.x * N;
+  const int step = blockDim.x * N;
+  const int cols = static_cast<int>(call.sum.cols);
   float squares = 0;
   float dot = 0;
-  for (int64_t col = first; col < call.sum.cols; col += step) {
-    const Part next = col == first ? part : part_at(col);
+  const auto add = [&](const Part& part) {
     for (int i = 0; i < N; ++i) {
-      squares += next.sum[i] * next.sum[i];
-      dot += next.sum[i] * next.dnormed[i];
+      squares += part.x(i) * part.x(i);
+      dot += part.x(i) * part.dnormed(i);
     }
-  }
-  const auto count = static_cast<float>(call.sum.cols);
-  const float factor = rsqrtf(reduce_block(squares) / count + call.eps);
-  const float projection = reduce_block(dot) / count * factor * factor;
+  };
+#pragma unroll 1
+  for (int col = first + step; col < cols; col += step) add(part_at(col));
+  const Part own = first < cols ? part_at(first) : Part{};
+  add(own);
+  const float2 totals = reduce_block_pair(squares, dot);
+  const float factor = rsqrtf(totals.x / static_cast<float>(cols) + call.eps);
+  const float projection = totals.y / static_cast<float>(cols) * factor * factor;
   if (threadIdx.x == 0) factors[row] = factor;
-  for (int64_t col = first; col < call.sum.cols; col += step) {
-    if (col != first) part = part_at(col);
-    auto dx = call.dsum.data != nullptr ? load<T, N>(call.dsum, row, col) : Floats<N>{};
-    for (int i = 0; i < N; ++i) dx[i] += factor * (part.dnormed[i] - part.sum[i] * projection);
+  const auto write = [&](int col, const Part& part) {
+    auto dx = widened(part.dsum);
+    for (int i = 0; i < N; ++i) dx[i] += factor * (part.dnormed(i) - part.x(i) * projection);
     store<T>(call.dx, row, col, dx);
-  }
+  };
+  if (first < cols) write(first, own);
+#pragma unroll 1
+  for (int col = first + step; col < cols; col += step) write(col, part_at(col));
 }
 
 struct WeightTerms {

@@ -98,6 +98,21 @@ bool enqueue_pair(Context& context, const Kernel& first, const Kernel& second) {
       first, second);
 }
 
+template <class First, class Second, class Third>
+bool enqueue_triple(Context& context, std::span<const Kernel> calls) {
+  return calls.size() >= 3 && is_one_of<First>(calls[0]) && is_one_of<Second>(calls[1]) && is_one_of<Third>(calls[2]) &&
+         enqueue_fused(context, std::get<First>(calls[0]), std::get<Second>(calls[1]), std::get<Third>(calls[2]));
+}
+
+// Does the first few calls in one go if it can, and returns how many.
+size_t enqueue_together(Context& context, std::span<const Kernel> calls) {
+  if (enqueue_triple<kernel::Matmul, kernel::Lora, kernel::SwiGlu>(context, calls) ||
+      enqueue_triple<kernel::SwiGluBackward, kernel::Matmul, kernel::LoraBackward>(context, calls)) {
+    return 3;
+  }
+  return calls.size() >= 2 && enqueue_pair(context, calls[0], calls[1]) ? 2 : 0;
+}
+
 }  // namespace
 
 size_t scratch_bytes_of(const Kernel& call) {
@@ -123,12 +138,11 @@ void enqueue_all(Context context, std::span<const Kernel> calls) {
     context.outputs.insert(context.outputs.end(), outputs.begin(), outputs.end());
   }
   for (size_t i = 0; i < calls.size(); ++i) {
-    const bool has_next = i + 1 < calls.size();
     // A fused backward product looks after postponed work by itself.
-    const bool may_postpone = has_next && is_one_of<kernel::LoraBackward>(calls[i + 1]);
+    const bool may_postpone = i + 1 < calls.size() && is_one_of<kernel::LoraBackward>(calls[i + 1]);
     if (!may_postpone && !may_overtake_postponed(context, calls[i])) enqueue_postponed(context);
-    if (has_next && enqueue_pair(context, calls[i], calls[i + 1])) {
-      ++i;
+    if (const size_t done = enqueue_together(context, calls.subspan(i)); done > 0) {
+      i += done - 1;
       continue;
     }
     if (may_postpone) enqueue_postponed(context);

@@ -332,10 +332,6 @@ __global__ void __launch_bounds__(kThreads, 1) __cluster_dims__(2)
   sync_cluster();
 }
 
-std::span<const kernel::LoraSlice> slices_of(const AdaptedProduct& product) {
-  return std::span(product.weights.slices).first(product.weights.slice_count);
-}
-
 struct Tiling {
   int width;
   int pair_rows;
@@ -401,7 +397,7 @@ void launch_tiles(Context& context, const AdaptedProduct& product, const Tiling&
 
 }  // namespace
 
-bool is_supported(const Gpu& gpu, const AdaptedProduct& product) {
+bool suits_hopper(const Gpu& gpu, const AdaptedProduct& product) {
   const kernel::Matmul& base = product.base;
   const bool backward = !base.transpose_b;
   if (!gpu.hopper || !base.b || !is_half(base.c.dtype) || base.transpose_a || base.accumulate || base.alpha != 1 ||
@@ -413,12 +409,15 @@ bool is_supported(const Gpu& gpu, const AdaptedProduct& product) {
   if (overlap(product.thin, base.b) || overlap(product.thin, base.bias)) return false;
   int64_t covered = 0;
   for (const kernel::LoraSlice& slice : slices_of(product)) {
-    if (slice.first_output != covered || covered % kDepth != 0 || slice.b.cols > kFragment || !packed(slice.b)) {
-      return false;
-    }
+    if (slice.first_output != covered || covered % kDepth != 0 || !packed(slice.b)) return false;
     covered += slice.b.rows;
   }
   return covered == base.b.rows;
+}
+
+bool is_supported(const Gpu& gpu, const AdaptedProduct& product) {
+  const auto rides = [](const kernel::LoraSlice& slice) { return slice.b.cols <= kFragment; };
+  return suits_hopper(gpu, product) && std::ranges::all_of(slices_of(product), rides);
 }
 
 int idle_multiprocessors(const Gpu& gpu, const AdaptedProduct& product) {

@@ -13,6 +13,12 @@ struct AdaptedProduct {
   Tensor thin;  // out: low, or dlow
 };
 
+inline std::span<const kernel::LoraSlice> slices_of(const AdaptedProduct& product) {
+  return std::span(product.weights.slices).first(product.weights.slice_count);
+}
+
+// What this kernel and that of extended_product.h both ask for.
+bool suits_hopper(const Gpu& gpu, const AdaptedProduct& product);
 bool is_supported(const Gpu& gpu, const AdaptedProduct& product);
 // How many have no tile in the last round.
 int idle_multiprocessors(const Gpu& gpu, const AdaptedProduct& product);

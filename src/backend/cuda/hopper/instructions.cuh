@@ -156,6 +156,13 @@ __device__ inline void put_fragment(uint32_t address, const Left& fragment) {
                : "memory");
 }
 
+// The same for the fragment's transpose, of which lane i names row i % 8 + i / 16 * 8, and half i / 8 % 2.
+__device__ inline void put_transposed(uint32_t address, const Left& fragment) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
+               "r"(fragment.pairs[0]), "r"(fragment.pairs[1]), "r"(fragment.pairs[2]), "r"(fragment.pairs[3])
+               : "memory");
+}
+
 // Where a box with rows of 64 or 128 bytes keeps one of its packs.
 template <int RowBytes>
 __device__ uint32_t swizzled(int row, int pack) {
@@ -213,11 +220,13 @@ __device__ void await_products(Sums (&sums)[Parts]) {
   ", %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, %51, %52, %53, " \
   "%54, %55, %56, %57, %58, %59, %60, %61, %62, %63, %64, %65, %66, %67, %68, %69"
 #define FERRULE_NAMES_9 FERRULE_NAMES_8 ", %70, %71, %72, %73, %74, %75, %76, %77"
-#define FERRULE_NAMES_13                                                                       \
-  FERRULE_NAMES_9                                                                              \
-  ", "                                                                                         \
-  "%78, %79, %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, " \
-  "%96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109"
+#define FERRULE_NAMES_10 FERRULE_NAMES_9 ", %78, %79, %80, %81, %82, %83, %84, %85"
+#define FERRULE_NAMES_11 FERRULE_NAMES_10 ", %86, %87, %88, %89, %90, %91, %92, %93"
+#define FERRULE_NAMES_12 FERRULE_NAMES_11 ", %94, %95, %96, %97, %98, %99, %100, %101"
+#define FERRULE_NAMES_13 FERRULE_NAMES_12 ", %102, %103, %104, %105, %106, %107, %108, %109"
+#define FERRULE_NAMES_14 FERRULE_NAMES_13 ", %110, %111, %112, %113, %114, %115, %116, %117"
+#define FERRULE_NAMES_15 FERRULE_NAMES_14 ", %118, %119, %120, %121, %122, %123, %124, %125"
+#define FERRULE_NAMES_16 FERRULE_NAMES_15 ", %126, %127, %128, %129, %130, %131, %132, %133"
 #define FERRULE_PART(n)                                                                                       \
   "+f"(sums[n][0]), "+f"(sums[n][1]), "+f"(sums[n][2]), "+f"(sums[n][3]), "+f"(sums[n][4]), "+f"(sums[n][5]), \
       "+f"(sums[n][6]), "+f"(sums[n][7])
@@ -226,7 +235,13 @@ __device__ void await_products(Sums (&sums)[Parts]) {
 #define FERRULE_SUMS_4 FERRULE_SUMS_2, FERRULE_PART(2), FERRULE_PART(3)
 #define FERRULE_SUMS_8 FERRULE_SUMS_4, FERRULE_PART(4), FERRULE_PART(5), FERRULE_PART(6), FERRULE_PART(7)
 #define FERRULE_SUMS_9 FERRULE_SUMS_8, FERRULE_PART(8)
-#define FERRULE_SUMS_13 FERRULE_SUMS_9, FERRULE_PART(9), FERRULE_PART(10), FERRULE_PART(11), FERRULE_PART(12)
+#define FERRULE_SUMS_10 FERRULE_SUMS_9, FERRULE_PART(9)
+#define FERRULE_SUMS_11 FERRULE_SUMS_10, FERRULE_PART(10)
+#define FERRULE_SUMS_12 FERRULE_SUMS_11, FERRULE_PART(11)
+#define FERRULE_SUMS_13 FERRULE_SUMS_12, FERRULE_PART(12)
+#define FERRULE_SUMS_14 FERRULE_SUMS_13, FERRULE_PART(13)
+#define FERRULE_SUMS_15 FERRULE_SUMS_14, FERRULE_PART(14)
+#define FERRULE_SUMS_16 FERRULE_SUMS_15, FERRULE_PART(15)
 
 #define FERRULE_WGMMA(parts, cols, type, factors)                                                           \
   if constexpr (Parts == parts)                                                                             \
@@ -269,6 +284,29 @@ __device__ void multiply_add(Sums (&sums)[Parts], Left own, uint64_t right) {
   } else {
     FERRULE_ANY_TYPE("{%2, %3, %4, %5}, %1, 1, 1, 1, 0")
   }
+}
+
+// The same in bfloat16 for 128 columns or more, where it is `left` that may be transposed.
+template <bool Transposed, int Parts>
+__device__ void multiply_add_wide(Sums (&sums)[Parts], uint64_t left, uint64_t right) {
+  static_assert(Parts >= 8 && Parts <= 16);
+  Left own{};
+#define FERRULE_WIDE(factors)                \
+  FERRULE_WGMMA(8, "128", "bf16", factors);  \
+  FERRULE_WGMMA(9, "144", "bf16", factors);  \
+  FERRULE_WGMMA(10, "160", "bf16", factors); \
+  FERRULE_WGMMA(11, "176", "bf16", factors); \
+  FERRULE_WGMMA(12, "192", "bf16", factors); \
+  FERRULE_WGMMA(13, "208", "bf16", factors); \
+  FERRULE_WGMMA(14, "224", "bf16", factors); \
+  FERRULE_WGMMA(15, "240", "bf16", factors); \
+  FERRULE_WGMMA(16, "256", "bf16", factors);
+  if constexpr (Transposed) {
+    FERRULE_WIDE("%0, %1, 1, 1, 1, 1, 0")
+  } else {
+    FERRULE_WIDE("%0, %1, 1, 1, 1, 0, 0")
+  }
+#undef FERRULE_WIDE
 }
 
 // sums = left * right'.
