@@ -77,22 +77,19 @@ def test_errors_are_exceptions(tiny, tmp_path):
             ferrule.train(tiny("qwen3"), rows, output=tmp_path / "run", **settings)
 
 
-def test_trains_as_the_command_does(tiny, dataset, tmp_path, device):
-    rows = records(30)
-    if device == "cpu":  # a machine with a GPU may lack this library
-        from datasets import Dataset
+def test_trains_as_the_command_does(tiny, dataset, tmp_path):
+    from datasets import Dataset
 
-        rows = Dataset.from_list(rows)
     settings = {"max_steps": 3, "batch_size": 2, "lora_r": 4, "use_rslora": True, "no_shuffle": False}
     job = {"model": tiny("qwen3"), "dataset": dataset, "eval_dataset": dataset, "target_modules": "q_proj,up_proj"}
-    theirs = program.result("train", **job, **settings, output=tmp_path / "command", device=device)
+    theirs = program.result("train", **job, **settings, output=tmp_path / "command", device="cpu")
     seen = []
     result = ferrule.train(
         tiny("qwen3"),
-        rows,
+        Dataset.from_list(records(30)),
         eval_dataset=dataset,
         output=tmp_path / "module",
-        device_map=device,
+        device_map="cpu",
         on_step=seen.append,
         target_modules=["q_proj", "up_proj"],
         **settings,

@@ -20,7 +20,7 @@ constexpr int kGroupThreads = 4 * kWarp;
 constexpr int kBandTokens = 2048;  // tiles are taken band by band, so that the input stays in the L2 cache
 constexpr int kSharedBytes = 227 * 1024;
 constexpr int kAlignment = 1024;  // of a swizzled box
-// Below these, for the narrower side of the weight, a product is quicker with the adapter riding along.
+// Below these, on the weight's narrower side, adapted_product.h is quicker.
 constexpr int64_t kFewestFeatures = 1024;
 constexpr int64_t kFewestValues = 3 << 20;
 
