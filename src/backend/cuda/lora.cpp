@@ -25,7 +25,7 @@ constexpr int64_t kUsefulFeatures = 8192;
 std::vector<ThinProduct> of_slices(const kernel::LoraWeights& weights, const Tensor& wide, const Tensor& thin,
                                    Tensor kernel::LoraSlice::* matrix) {
   std::vector<ThinProduct> products;
-  for (const kernel::LoraSlice& slice : std::span(weights.slices).first(weights.slice_count)) {
+  for (const kernel::LoraSlice& slice : slices_of(weights)) {
     products.push_back({.wide = wide.col_range(slice.first_output, slice.b.rows),
                         .thin = thin.col_range(slice.first_rank, slice.b.cols),
                         .matrix = slice.*matrix,
@@ -78,7 +78,7 @@ void decode(Context& context, const WeightMatrix& weight, const AdaptedProduct& 
 
 // `low` stays as it is for the backward pass.
 Tensor scaled_low(Context& context, const kernel::Lora& call) {
-  const auto slices = std::span(call.weights.slices).first(call.weights.slice_count);
+  const auto slices = slices_of(call.weights);
   const auto all_are = [&](float scale) {
     return std::ranges::all_of(slices, [&](const kernel::LoraSlice& slice) { return slice.scale == scale; });
   };

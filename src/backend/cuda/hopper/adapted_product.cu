@@ -344,7 +344,7 @@ Tiling tiling_of(const AdaptedProduct& product, int width) {
   const int rows = ceil_div<int>(product.base.c.rows, kTokens);
   int cols = 0;
   if (product.base.transpose_b) {
-    for (const kernel::LoraSlice& slice : slices_of(product)) cols += ceil_div<int>(slice.b.rows, width);
+    for (const kernel::LoraSlice& slice : slices_of(product.weights)) cols += ceil_div<int>(slice.b.rows, width);
   } else {
     cols = ceil_div<int>(product.base.c.cols, width);
   }
@@ -374,7 +374,7 @@ void launch_tiles(Context& context, const AdaptedProduct& product, const Tiling&
       .pair_rows = tiling.pair_rows,
       .pair_cols = tiling.pair_cols};
   int tiles = 0;
-  for (const kernel::LoraSlice& slice : slices_of(product)) {
+  for (const kernel::LoraSlice& slice : slices_of(product.weights)) {
     const Tensor a = product.weights.a.row_range(slice.first_rank, slice.b.cols);
     const Tensor output = Backward ? base.c : base.c.col_range(slice.first_output, slice.b.rows);
     plan.slices[plan.slice_count++] = {.output = box_map(output, kFragment, kStoreCols),
@@ -408,7 +408,7 @@ bool suits_hopper(const Gpu& gpu, const AdaptedProduct& product) {
   // The second call's output may reuse memory that only the first call reads.
   if (overlap(product.thin, base.b) || overlap(product.thin, base.bias)) return false;
   int64_t covered = 0;
-  for (const kernel::LoraSlice& slice : slices_of(product)) {
+  for (const kernel::LoraSlice& slice : slices_of(product.weights)) {
     if (slice.first_output != covered || covered % kDepth != 0 || !packed(slice.b)) return false;
     covered += slice.b.rows;
   }
@@ -417,7 +417,7 @@ bool suits_hopper(const Gpu& gpu, const AdaptedProduct& product) {
 
 bool is_supported(const Gpu& gpu, const AdaptedProduct& product) {
   const auto rides = [](const kernel::LoraSlice& slice) { return slice.b.cols <= kFragment; };
-  return suits_hopper(gpu, product) && std::ranges::all_of(slices_of(product), rides);
+  return suits_hopper(gpu, product) && std::ranges::all_of(slices_of(product.weights), rides);
 }
 
 int idle_multiprocessors(const Gpu& gpu, const AdaptedProduct& product) {

@@ -13,8 +13,8 @@ struct AdaptedProduct {
   Tensor thin;  // out: low, or dlow
 };
 
-inline std::span<const kernel::LoraSlice> slices_of(const AdaptedProduct& product) {
-  return std::span(product.weights.slices).first(product.weights.slice_count);
+inline std::span<const kernel::LoraSlice> slices_of(const kernel::LoraWeights& weights) {
+  return std::span(weights.slices).first(weights.slice_count);
 }
 
 // What this kernel and that of extended_product.h both ask for.

@@ -308,7 +308,7 @@ int pairs_of(const AdaptedProduct& product, Pass pass, Shape shape) {
   const auto tiles_of = [&](int64_t outputs) { return ceil_div<int>(outputs, shape.outputs(pass)); };
   if (pass == Pass::Backward) return ceil_div(tiles_of(product.base.c.cols), 2);
   int tiles = 0;
-  for (const kernel::LoraSlice& slice : slices_of(product).subspan(pass == Pass::Gated ? 1 : 0))
+  for (const kernel::LoraSlice& slice : slices_of(product.weights).subspan(pass == Pass::Gated ? 1 : 0))
     tiles += tiles_of(slice.b.rows);
   return ceil_div(tiles, 2);
 }
@@ -358,7 +358,7 @@ Plan plan_of(const AdaptedProduct& product, const Tensor& gated, Pass pass, Shap
   if (pass == Pass::Backward) {
     add_slice({.b = product.weights.a}, base.c.cols);
   } else {
-    for (const kernel::LoraSlice& slice : slices_of(product)) add_slice(slice, slice.b.rows);
+    for (const kernel::LoraSlice& slice : slices_of(product.weights)) add_slice(slice, slice.b.rows);
   }
   return plan;
 }

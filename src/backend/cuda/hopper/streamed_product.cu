@@ -20,7 +20,7 @@ constexpr int kRingBytes = 110 * 1024;  // two blocks share a multiprocessor
 constexpr int kMaxSplits = 8;
 constexpr int kLateSteps = 8;  // that a block has yet to fetch when it releases the next kernel
 constexpr size_t kLargeBytes = size_t{24} << 20;
-constexpr int64_t kLongRow = 2048;
+constexpr int64_t kLongRow = 2048;  // from this length on, large weights gain even for one token
 constexpr int kAlignment = 1024;
 constexpr int kSumsStride = kOutputs + 4;  // keeps the tokens of a warp in different banks
 
