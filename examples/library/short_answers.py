@@ -26,7 +26,9 @@ def main(model: str, output: str) -> None:
     )
     with ferrule.load(model, lora=result.output, max_context=1024) as tuned:
         question = [{"role": "user", "content": "What colour is coal?"}]
-        tuned.generate(question, max_new_tokens=24, on_text=lambda piece: print(piece, end="", flush=True))
+        tuned.generate(
+            question, max_new_tokens=24, temperature=0, on_text=lambda piece: print(piece, end="", flush=True)
+        )
     print()
 
 
