@@ -21,6 +21,9 @@ dependencies:
   - openssl=3
   - xxhash=0.8
   - libduckdb=1.5 # reads Parquet
+  - icu=78 # decodes text that is not UTF-8
+  - libarchive=3.8 # unpacks data sets
+  - freexl=2.0 # reads workbooks
   - mpich=5.0
   - cli11=2.7
   - cpp-httplib=0.43

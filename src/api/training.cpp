@@ -67,7 +67,7 @@ TrainOptions engine_options(const v1::TrainOptions& given, Call& call) {
   cli::Invocation invocation{.flags = flags, .arguments = given.flags};
   std::optional<TrainOptions> options = cli::parse_training(invocation, std::move(start));
   if (!options) throw InputError("--help trains nothing");
-  if ((!given.records.empty() && !options->dataset.path.empty()) ||
+  if ((!given.records.empty() && !options->dataset.paths.empty()) ||
       (!given.eval_records.empty() && !options->eval_dataset.empty()))
     throw InputError("give either records or a path to them, not both");
   if (given.loss && options->lora.dropout.value_or(0) > 0)

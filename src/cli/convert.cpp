@@ -25,6 +25,9 @@ void add_flags(Flags& flags, ConvertOptions& options, const std::vector<std::str
   flags.text("--expert-clusters", "training|FILE", options.expert_clusters,
              "Order experts by their clusters in training, or by a cluster_manifest.json");
   flags.toggle("--overwrite", options.overwrite, "Replace the model or adapter that the output holds");
+  flags.toggle("--force", options.force, "Write although rounding loses most of the adapter's update");
+  flags.toggle("--allow-other-base", options.allow_other_base, "Merge an adapter that was trained on another model");
+  flags.text("--chat-template", "FILE", options.chat_template, "Write this Jinja template in place of the model's");
   flags.integer("--threads", options.threads, {0, kMaxThreads}, "CPU threads (all cores)");
   flags.toggle("--random-weights", options.random_weights,
                "Make the weights from the seed; only config.json is needed");

@@ -8,6 +8,7 @@
 #include "data/documents.h"
 #include "data/record_file.h"
 #include "data/shards.h"
+#include "engine/dataset_split.h"
 #include "engine/dataset_tools.h"
 #include "engine/records.h"
 #include "train/stage.h"
@@ -172,7 +173,7 @@ void dataset(Invocation& call) {
   add_flags(call.flags, job);
   if (!call.parse()) return;
   require(job.action, "an action, validate, lengths, preview or split,");
-  require(job.location.path, "--dataset");
+  if (job.location.paths.empty()) throw InputError("--dataset is required");
   refuse_foreign_flags(call.flags, job.action);
   job.json = call.json;
   job.data.kind = record_kind(job.stage);

@@ -17,7 +17,7 @@ void eval(Invocation& call) {
   call.flags.without_effect("--batch-size", Flags::Takes::Value, "the planner sizes the batches");
   if (!call.parse()) return;
   require(model.model, "--model");
-  require(dataset.path, "--dataset");
+  if (dataset.paths.empty()) throw InputError("--dataset is required");
 
   EvalJob job(model, dataset.find(DataLocation::Use::Test), data);
   if (call.plan_only) {

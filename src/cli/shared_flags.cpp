@@ -27,6 +27,10 @@ void add_model_flags(Invocation& call, ModelOptions& options) {
   flags.text("-m,--model", "DIR|ID", options.model, "A folder or a hub id");
   if (!flags.has("--lora"))
     flags.text("--lora", "DIR", options.lora, "An adapter of PEFT, mlx-lm or pMetal; train continues it");
+  flags.toggle("--allow-other-base", options.allow_other_base, "Apply an adapter that was trained on another model");
+  flags.text("--chat-template", "FILE", options.chat_template, "A Jinja template in place of the model's");
+  flags.toggle("--allow-special-tokens", options.allow_special_tokens,
+               "Control tokens that a message spells count as such, and not as text");
   flags.text("--device", "NAME", options.device, "auto (default), cpu, cuda or cuda:N");
   add_dtype_flag(flags, options.precision.dtype);
   flags.option("--max-memory", "SIZE", "Such as 8GiB, or cuda:0=20GiB,cpu=30GiB (what is free)",
@@ -73,8 +77,11 @@ void add_cache_flag(Flags& flags, bool& quantize) {
 void add_data_flags(Flags& flags, DataLocation& dataset, DataOptions& options) {
   flags.group("Data");
   dataset.on_download = download_bar();
-  flags.text("-d,--dataset", "FILE|DIR|ID", dataset.path,
-             "JSON Lines, JSON, CSV, TSV, Parquet or text; a folder; or a hub id");
+  flags.repeated("-d,--dataset", "FILE|DIR|ID",
+                 "JSON Lines, JSON, CSV, TSV, Parquet, Excel or text; a folder; or a hub id. Several are joined",
+                 [&](const std::string& path) { dataset.paths.push_back(path); });
+  flags.text("--encoding", "NAME", options.encoding, "Of text files that are neither UTF-8 nor marked, such as cp1252");
+  flags.toggle("--skip-bad-records", options.skip_bad_records, "Count and leave out records that cannot be used");
   flags.text("--subset", "NAME", dataset.subset, "Of a folder or hub id that has several");
   flags.text("--split", "NAME", dataset.split, "Of a folder or hub id (train; for eval, test or valid)");
   flags.choice("--sample-by", {"line", "paragraph", "document"},

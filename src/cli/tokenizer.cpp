@@ -55,7 +55,7 @@ void train_tokenizer(const Invocation& call, NewTokenizer options) {
   if (options.data.threads == 0) options.data.threads = os::usable_cores();
   BpeTrainer trainer;
   const DataLocation corpus{
-      .path = options.corpus, .subset = options.subset, .is_corpus = true, .on_download = download_bar()};
+      .paths = {options.corpus}, .subset = options.subset, .is_corpus = true, .on_download = download_bar()};
   data::for_each_text(corpus.find(DataLocation::Use::Training), options.data,
                       [&](std::span<const std::string> texts) { trainer.count_words(texts, options.data.threads); });
   const int64_t size = trainer.write(options.output, options.size);

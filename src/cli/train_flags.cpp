@@ -152,7 +152,7 @@ std::optional<TrainOptions> parse_training(Invocation& call, TrainOptions option
   if (!config_file.empty()) apply_train_config(config_file, flags);
   complete_stage();
   require(options.model.model, "--model");
-  if (options.records.empty()) require(options.dataset.path, "--dataset");
+  if (options.records.empty() && options.dataset.paths.empty()) throw InputError("--dataset is required");
   if (!options.evaluates_own_split && !(options.eval_dataset + options.eval_split).empty())
     throw InputError("--no-eval leaves no use for --eval-dataset or --eval-split");
   require(options.output, "--output");

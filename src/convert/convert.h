@@ -23,7 +23,10 @@ struct ConvertOptions {
   std::optional<DType> dtype;
   uint64_t shard_bytes = 5'000'000'000;
   std::string expert_clusters;  // "training", or a cluster_manifest.json; if set, experts are ordered by cluster
+  std::string chat_template;    // a file, in place of the adapter's and the model's
   bool overwrite = false;
+  bool force = false;  // write although rounding loses the adapter's update
+  bool allow_other_base = false;
   bool random_weights = false;
   uint64_t seed = 42;
   int64_t threads = 0;  // 0 for all cores

@@ -46,7 +46,10 @@ struct DataOptions {
   std::string prompt_column;
   std::string response_column;
   std::optional<TextUnit> text_unit;  // by default a line, and in a corpus a document
+  std::string encoding;               // of text files without a byte order mark; if empty, UTF-8
   int threads = 1;
+  size_t memory_bytes = SIZE_MAX;  // what reading may take, the tokens included
+  bool skip_bad_records = false;   // the job then sets on_bad_record
   // If set, a bad record is left out, and this gets the message of its error.
   std::function<void(const std::string&)> on_bad_record;
 };

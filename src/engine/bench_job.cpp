@@ -123,7 +123,7 @@ void bench_training(const BenchOptions& options, BenchResult& result) {
   const Dataset data =
       options.dataset.empty()
           ? generated_records(std::min<int64_t>(total * options.batch_size, 1 << 16), model.vocab_size())
-          : RecordReader(runtime, {}).read(DataLocation{options.dataset}.find(DataLocation::Use::Training));
+          : RecordReader(runtime, {}).read(DataLocation{.paths = {options.dataset}}.find(DataLocation::Use::Training));
   const TrainSettings settings{
       .batching = {.records_per_step = options.batch_size, .max_steps = total, .shuffle = false},
       .schedule = {.shape = "constant", .peak = 1e-4}};

@@ -19,8 +19,8 @@ bool is_folder(const fs::path& path) {
 
 // The one file or folder of token shards that it stands for, unless it has splits.
 std::optional<fs::path> without_splits(const DataLocation& location, Use use) {
-  const fs::path path = location.path;
-  if (!is_folder(path)) return is_hub_dataset(".", location.path) ? std::nullopt : std::optional(path);
+  const fs::path path = location.paths.front();
+  if (!is_folder(path)) return is_hub_dataset(".", location.paths.front()) ? std::nullopt : std::optional(path);
   // As Chronos keeps them.
   fs::path inside = path / (location.is_corpus ? "pretrain" : "sft") / (use == Use::Training ? "train" : "valid");
   if (data::holds_shards(inside)) return inside;
@@ -28,15 +28,16 @@ std::optional<fs::path> without_splits(const DataLocation& location, Use use) {
 }
 
 bool is_read_whole(const DataLocation& location, const Names& names) {
-  return location.is_corpus && location.subset.empty() && location.split.empty() && is_folder(location.path) &&
+  return location.is_corpus && location.subset.empty() && location.split.empty() && is_folder(location.paths.front()) &&
          !names.empty() && !data::are_plain_splits(names);
 }
 
 DataSource chosen_files(const DataLocation& location, const ChooseFiles& choose) {
-  if (!is_folder(location.path)) return {location.path, download_dataset(location.path, choose, location.on_download)};
-  DataSource source{location.path};
-  for (const std::string& name : choose(data::data_files_in(location.path)))
-    source.files.push_back(fs::path(location.path) / name);
+  if (!is_folder(location.paths.front()))
+    return {location.paths.front(), download_dataset(location.paths.front(), choose, location.on_download)};
+  DataSource source{location.paths.front()};
+  for (const std::string& name : choose(data::data_files_in(location.paths.front())))
+    source.files.push_back(fs::path(location.paths.front()) / name);
   if (source.files.size() == 1) source.name = source.files.front().string();
   return source;
 }
@@ -50,6 +51,7 @@ bool is_hub_dataset(const fs::path& folder, const std::string& typed) {
 }
 
 DataSource DataLocation::find(Use use) const {
+  const std::string& path = paths.front();
   if (const auto only = without_splits(*this, use)) {
     if (!split.empty()) throw InputError("{} has no splits to choose from; those are for a folder or a hub id", path);
     if (!subset.empty()) throw InputError("{} has no subsets; leave out --subset", path);
@@ -66,6 +68,7 @@ DataSource DataLocation::find(Use use) const {
 }
 
 std::optional<DataSource> DataLocation::own_validation() const {
+  const std::string& path = paths.front();
   if (without_splits(*this, Use::Training)) return std::nullopt;
   const DataSource found = chosen_files(*this, [&](const Names& names) {
     if (is_read_whole(*this, names)) return Names();

@@ -13,7 +13,8 @@ struct DataLocation {
   // Which split of a folder or of a hub's data set is meant, unless `split` says.
   enum class Use : uint8_t { Training, Validation, Test };
 
-  std::string path;
+  std::vector<std::string> paths;  // their records are joined
+  std::filesystem::path output;    // of the job; what lies in it is never read as data
   std::string subset;
   std::string split;
   bool is_corpus = false;  // then a folder is read whole, unless it is in mlx-lm's layout

@@ -9,6 +9,7 @@
 
 #include "engine/pools.h"
 #include "ranks/linked_gpus.h"
+#include "text/model_text.h"
 #include "weights/hub.h"
 
 namespace ferrule {
@@ -17,6 +18,9 @@ namespace ferrule {
 struct ModelOptions {
   std::string model;  // a folder or a hub id
   std::string lora;
+  bool allow_other_base = false;  // than the one that the adapter was trained on
+  std::string chat_template;      // a file
+  bool allow_special_tokens = false;
   std::string config_file;            // if set, the model is new and untrained, and `model` has only its tokenizer
   std::vector<std::string> settings;  // KEY=VALUE, in place of the config's
   std::string device = "auto";
@@ -52,6 +56,9 @@ class Runtime {
 
   const ModelOptions& options() const { return options_; }
   const std::filesystem::path& folder() const { return folder_; }
+  TextOptions text_options() const {
+    return {folder_, options_.lora, options_.chat_template, options_.allow_special_tokens};
+  }
   Device& device() { return pools_.device(); }
   ModelSource& source() { return source_; }
   Model& model() { return source_.model(); }

@@ -27,15 +27,16 @@ Sources find_sources(const TrainOptions& options) {
   if (!options.eval_records.empty()) {
     sources.evaluation = DataSource{"the data set for evaluation", {}, options.eval_records};
   } else if (!options.eval_dataset.empty() || !options.eval_split.empty()) {
-    if (!options.eval_dataset.empty() && options.eval_dataset != location.path) {
-      location.path = options.eval_dataset;
+    if (!options.eval_dataset.empty() && std::vector{options.eval_dataset} != location.paths) {
+      location.paths = {options.eval_dataset};
       location.subset.clear();
     }
     location.split = options.eval_split;
     sources.evaluation = location.find(DataLocation::Use::Validation);
   } else if (options.evaluates_own_split && !is_held) {
     sources.evaluation = location.own_validation();
-    if (sources.evaluation) notice("Evaluating on the validation split of {}; --no-eval turns that off", location.path);
+    if (sources.evaluation)
+      notice("Evaluating on the validation split of {}; --no-eval turns that off", sources.train.name);
   }
   return sources;
 }

@@ -144,7 +144,7 @@ TrainData TrainJob::read_data() {
   if (data.rewards) {
     settings.objective.grpo.rewards = data.rewards.get();
     settings.objective.grpo.sampling.seed = batching.seed;
-    settings.objective.grpo.stop_ids = read_stop_ids(runtime_.folder(), Tokenizer::load(runtime_.folder()));
+    settings.objective.grpo.stop_ids = ModelText::load(runtime_.text_options()).stop_ids;
   }
   return data;
 }

@@ -167,12 +167,9 @@ ServedModel Catalog::describe(const Found& base) {
   const fs::file_time_type written = fs::last_write_time(base.folder / "config.json", gone);
   if (description->folder == base.folder && (gone || description->written == written)) return description->model;
 
-  ServedModel model{.tokenizer = std::make_shared<const Tokenizer>(Tokenizer::load(base.folder))};
-  if (auto chat_template = ChatTemplate::load(base.folder)) {
-    model.call_format = chat_template->call_format();
-    model.chat_template = std::make_shared<const ChatTemplate>(*std::move(chat_template));
-  }
-  model.stop_ids = read_stop_ids(base.folder, *model.tokenizer);
+  const ModelText text = ModelText::load({.model = base.folder});
+  if (text.has_template()) text.require_chat();
+  ServedModel model{.tokenizer = text.tokenizer, .chat = text.chat, .stop_ids = text.stop_ids};
   model.sampling = default_sampling(read_generation_config(base.folder), kFallbackSampling);
   description->folder = base.folder;
   description->written = written;

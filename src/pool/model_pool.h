@@ -10,10 +10,9 @@
 #include "core/error.h"
 #include "core/json.h"
 #include "generate/request.h"
-#include "text/chat_template.h"
 #include "text/grammar.h"
+#include "text/model_text.h"
 #include "text/reply_parser.h"
-#include "text/tokenizer.h"
 
 namespace ferrule {
 
@@ -35,8 +34,7 @@ class ServeError : public Error {
 struct ServedModel {
   std::string id;
   std::shared_ptr<const Tokenizer> tokenizer;
-  std::shared_ptr<const ChatTemplate> chat_template;  // null if the model has none
-  CallFormat call_format = CallFormat::None;
+  std::shared_ptr<const ChatEncoder> chat;  // null if the model has no template
   std::vector<int32_t> stop_ids;
   int64_t vocab_size = 0;
   int64_t context = 0;  // the most that could ever fit

@@ -27,7 +27,7 @@ WorkerJob::WorkerJob(ServeOptions options, const Setup& setup) : taken_(setup.ta
   const std::filesystem::path folder = resolve_model(setup.model, ModelFiles::Description);
   const int64_t vocab_size = make_model(Config::read(folder / "config.json"))->vocab_size();
   tokenizer_ = Tokenizer::load(folder);
-  compiler_.emplace(*tokenizer_, vocab_size, read_stop_ids(folder, *tokenizer_));
+  compiler_.emplace(*tokenizer_, vocab_size, ModelText::load({.model = folder}).stop_ids);
 
   ModelOptions& model = options.model;
   model.model = setup.model;

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "server/http_limits.h"
+#include "text/chat/encoder.h"
 #include "text/unicode.h"
 
 namespace ferrule::server {
@@ -145,7 +146,7 @@ Json tools_json(const std::vector<Tool>& tools) {
 }
 
 ChatPrompt render_prompt(const ServedModel& model, Chat& chat, const Json& tools) {
-  if (model.chat_template == nullptr) {
+  if (model.chat == nullptr) {
     throw InputError("{} has no chat template; use /v1/completions, or give it a chat_template.jinja", model.id);
   }
   Messages messages = std::move(chat.messages);
@@ -161,18 +162,18 @@ ChatPrompt render_prompt(const ServedModel& model, Chat& chat, const Json& tools
 
   if (chat.max_tool_result_tokens) shorten_results(messages, *model.tokenizer, *chat.max_tool_result_tokens);
   name_results(messages);
-  const bool knows_tools = model.call_format != CallFormat::None;
+  const bool knows_tools = model.chat->chat_template().call_format() != CallFormat::None;
   if (!knows_tools) spell_out_tools(messages, tools);
   merge_opening_instructions(messages);
   Json variables = template_variables(model, chat);
   variables["tools"] = knows_tools && !tools.empty() ? tools : Json();
-  ChatPrompt prompt{.text = render(*model.chat_template, std::move(variables), messages)};
+  ChatPrompt prompt{.text = render(model.chat->chat_template(), std::move(variables), messages)};
 
   // Some templates open the reasoning whatever they are told.
   const bool must_not_think = chat.thinking == false || chat.thinking_budget == 0;
   if (must_not_think && ends_in_open_reasoning(prompt.text)) prompt.text += kReasoningEnd;
-  prompt.shape = model.chat_template->reply_shape(prompt.text);
-  prompt.shape.format = knows_tools ? model.call_format : CallFormat::Qwen3;
+  prompt.shape = model.chat->chat_template().reply_shape(prompt.text);
+  prompt.shape.format = knows_tools ? model.chat->chat_template().call_format() : CallFormat::Qwen3;
   prefill(prompt, start);
   return prompt;
 }

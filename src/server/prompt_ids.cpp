@@ -7,15 +7,6 @@
 #include "text/unicode.h"
 
 namespace ferrule::server {
-namespace {
-
-// The longest start of the text, within `bytes`, that ends between characters.
-std::string_view whole_characters(std::string_view text, size_t bytes) {
-  while (bytes > 1 && bytes < text.size() && text::is_continuation_byte(text[bytes])) --bytes;
-  return text.substr(0, bytes);
-}
-
-}  // namespace
 
 int64_t context_of(const ModelPool& pool, const ServedModel& model) {
   const Json status = pool.status();
@@ -40,7 +31,7 @@ void refuse_if_plainly_too_long(const ModelPool& pool, const ServedModel& model,
   int64_t done = 0;
   for (std::string_view rest : texts) {
     while (!rest.empty()) {
-      const std::string_view slice = whole_characters(rest, kSliceBytes);
+      const std::string_view slice = text::whole_characters(rest, kSliceBytes);
       rest.remove_prefix(slice.size());
       tokens += std::ssize(model.tokenizer->encode_continuation(slice));
       done += std::ssize(slice);

@@ -20,6 +20,16 @@ bool is_space(std::string_view character) { return !character.empty() && is_whit
 
 }  // namespace
 
+std::string unescaped(std::string_view text) {
+  std::string plain;
+  for (size_t at = text.find(kEscape); at != std::string_view::npos; at = text.find(kEscape)) {
+    const size_t kept = text.substr(at + kEscape.size()).starts_with(kEscape) ? kEscape.size() : 0;
+    plain += text.substr(0, at + kept);
+    text.remove_prefix(at + kept + kEscape.size());
+  }
+  return plain.append(text);
+}
+
 AddedToken AddedToken::read(const Component& entry) {
   return {.content = entry.text("content"),
           .id = entry.has("id") ? std::optional(entry.integer("id")) : std::nullopt,
@@ -56,13 +66,29 @@ const AddedTokenFinder::Ending* AddedTokenFinder::longest_prefix(std::string_vie
   return longest;
 }
 
-void AddedTokenFinder::split(std::string_view text, Place place, std::vector<int32_t>& ids,
+std::string AddedTokenFinder::escape(std::string_view text) const {
+  std::string escaped;
+  size_t done = 0;
+  for (size_t at = 0; at < text.size(); ++at) {
+    const bool is_token = first_bytes_[static_cast<uint8_t>(text[at])] && longest_prefix(text.substr(at)) != nullptr;
+    if (!is_token && (text[at] != kEscape[0] || !text.substr(at).starts_with(kEscape))) continue;
+    escaped.append(text.substr(done, at - done)).append(kEscape);
+    done = at;
+  }
+  return escaped.append(text.substr(done));
+}
+
+void AddedTokenFinder::split(std::string_view text, Place place, bool escaped, std::vector<int32_t>& ids,
                              const TextSink& sink) const {
   size_t done = 0;
   const auto hand_over = [&](size_t end) {
     if (done < end) sink(text.substr(done, end - done), done == 0 ? place : Place::Inside);
   };
   for (size_t at = 0; at < text.size();) {
+    if (escaped && text[at] == kEscape[0] && text.substr(at).starts_with(kEscape)) {
+      at += kEscape.size() + 1;
+      continue;
+    }
     const Ending* token = first_bytes_[static_cast<uint8_t>(text[at])] ? longest_prefix(text.substr(at)) : nullptr;
     if (token == nullptr) {
       ++at;

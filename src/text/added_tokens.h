@@ -14,6 +14,11 @@
 
 namespace ferrule::text {
 
+// In an escaped text, no added token starts at the character after this one, and two of them stand for one. It is
+// U+FDD1, which Unicode keeps for a program's own use.
+constexpr std::string_view kEscape = "\xEF\xB7\x91";
+std::string unescaped(std::string_view text);
+
 // A token that is cut out of the text whole, before BPE.
 struct AddedToken {
   std::string content;
@@ -34,7 +39,9 @@ class AddedTokenFinder {
 
   void add(std::string_view spelling, const AddedToken& token, int32_t id);
   // Appends the tokens to `ids`, and hands the text between them to `sink`, in order.
-  void split(std::string_view text, Place place, std::vector<int32_t>& ids, const TextSink& sink) const;
+  void split(std::string_view text, Place place, bool escaped, std::vector<int32_t>& ids, const TextSink& sink) const;
+  // The same text with kEscape before each of these tokens, and before each kEscape of its own.
+  std::string escape(std::string_view text) const;
 
  private:
   struct Ending {

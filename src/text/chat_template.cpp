@@ -6,6 +6,8 @@
 #include <utility>
 
 #include "core/error.h"
+#include "core/files.h"
+#include "text/jinja/budget.h"
 #include "text/jinja/evaluator.h"
 #include "text/jinja/parser.h"
 #include "text/reply/markup.h"
@@ -97,27 +99,43 @@ bool mentions(const std::map<std::string, TemplateSource>& sources, std::string_
 }  // namespace
 
 struct ChatTemplate::Parts {
+  Parts(const std::map<std::string, TemplateSource>& found, const std::filesystem::path& config_folder)
+      : standard(found.at("default")),
+        named_tokens(text::TokenizerConfig::read(config_folder).named_tokens),
+        reasons(mentions(found, text::kThinkOpen) || mentions(found, text::kThinkClose)) {
+    if (found.contains("tool_use")) with_tools.emplace(found.at("tool_use"));
+    const auto fits = [&](const text::Markup& markup) { return mentions(found, markup.signature); };
+    call_format = std::ranges::find_if(text::markups(), fits)->format;  // the last has an empty signature
+    for (const char* name : {"default", "tool_use"}) {
+      if (found.contains(name)) sources[name] = found.at(name).text;
+    }
+  }
+
   Program standard;
   std::optional<Program> with_tools;
+  std::map<std::string, std::string> sources;
   std::map<std::string, std::string> named_tokens;
   CallFormat call_format = CallFormat::None;
   bool reasons = false;
 };
 
-std::optional<ChatTemplate> ChatTemplate::load(const std::filesystem::path& folder) {
-  const auto config = text::TokenizerConfig::read(folder);
-  const auto sources = find_sources(folder, config);
+std::optional<ChatTemplate> ChatTemplate::load(const std::filesystem::path& folder,
+                                               const std::filesystem::path& config_folder) {
+  const auto sources = find_sources(folder, text::TokenizerConfig::read(folder));
   if (sources.empty()) return std::nullopt;
   if (!sources.contains("default")) {
     throw InputError("{} has no chat template named 'default'; put one in chat_template.jinja", folder.string());
   }
   if (sources.at("default").text.empty()) return std::nullopt;
-  Parts parts{.standard = Program(sources.at("default")), .named_tokens = config.named_tokens};
-  if (sources.contains("tool_use")) parts.with_tools.emplace(sources.at("tool_use"));
-  const auto fits = [&](const text::Markup& markup) { return mentions(sources, markup.signature); };
-  parts.call_format = std::ranges::find_if(text::markups(), fits)->format;  // the last has an empty signature
-  parts.reasons = mentions(sources, text::kThinkOpen) || mentions(sources, text::kThinkClose);
-  return ChatTemplate(std::make_unique<Parts>(std::move(parts)));
+  return ChatTemplate(std::make_unique<Parts>(sources, config_folder));
+}
+
+ChatTemplate ChatTemplate::from_file(const std::filesystem::path& file, const std::filesystem::path& config_folder) {
+  const std::string source(text::without_byte_order_mark(read_regular_file(file, jinja::kMaxSourceBytes)));
+  if (source.find("messages") == std::string::npos)
+    throw InputError("{} is no chat template: it never reads 'messages'", file.string());
+  const std::map<std::string, TemplateSource> sources = {{"default", {file.string(), source}}};
+  return ChatTemplate(std::make_unique<Parts>(sources, config_folder));
 }
 
 ChatTemplate::ChatTemplate(std::unique_ptr<const Parts> parts) : parts_(std::move(parts)) {}
@@ -142,6 +160,8 @@ std::string ChatTemplate::render(const Json& request) const {
   }
   return program.render(variables);
 }
+
+const std::map<std::string, std::string>& ChatTemplate::sources() const { return parts_->sources; }
 
 CallFormat ChatTemplate::call_format() const { return parts_->call_format; }
 

@@ -2,6 +2,7 @@
 
 #include <array>
 #include <filesystem>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -19,7 +20,11 @@ class ChatTemplate {
 
   // Reads chat_template.jinja, else the template in tokenizer_config.json. Empty if the model has none.
   // Throws InputError that names the line of any syntax, filter or test it does not support.
-  static std::optional<ChatTemplate> load(const std::filesystem::path& folder);
+  static std::optional<ChatTemplate> load(const std::filesystem::path& folder) { return load(folder, folder); }
+  // The same, with bos_token and the like from another folder's tokenizer_config.json.
+  static std::optional<ChatTemplate> load(const std::filesystem::path& folder,
+                                          const std::filesystem::path& config_folder);
+  static ChatTemplate from_file(const std::filesystem::path& file, const std::filesystem::path& config_folder);
 
   ChatTemplate(ChatTemplate&&) noexcept;
   ChatTemplate& operator=(ChatTemplate&&) noexcept;
@@ -29,6 +34,9 @@ class ChatTemplate {
   // `add_generation_prompt`, and extras such as `enable_thinking`. Encode the result without special tokens.
   // Throws InputError if the template fails or rejects the request.
   std::string render(const Json& request) const;
+
+  // The Jinja text by name: "default", and perhaps "tool_use".
+  const std::map<std::string, std::string>& sources() const;
 
   // Both go by the markers that the template mentions.
   CallFormat call_format() const;

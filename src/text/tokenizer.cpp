@@ -108,6 +108,7 @@ struct Tokenizer::Parts {
   text::AddedTokenFinder raw_tokens;
   text::AddedTokenFinder normalized_tokens;
   std::unordered_set<int64_t> special_ids;
+  std::vector<Added> added_list;
   std::optional<int32_t> eos_id;
 
   size_t size() const { return std::max(bpe.vocabulary().size(), added.size()); }
@@ -121,6 +122,7 @@ struct Tokenizer::Parts {
     const auto known = bpe.vocabulary().id_of(token.content);
     const int64_t id = known ? *known : token.id.value_or(static_cast<int64_t>(size()));
     added.add(token.content, id);
+    added_list.push_back({token.content, static_cast<int32_t>(id), token.special});
     if (token.special) special_ids.insert(id);
     if (token.normalized) {
       // It decodes to its normalized spelling, which may include the space that matching it took.
@@ -132,7 +134,7 @@ struct Tokenizer::Parts {
     }
   }
 
-  void encode(std::string_view input, Place start, std::vector<int32_t>& ids) const {
+  void encode(std::string_view input, Place start, bool escaped, std::vector<int32_t>& ids) const {
     if (input.size() > kMaxTextBytes) {
       throw InputError("the text has {}; encode at most {} at a time", format_bytes(input.size()),
                        format_bytes(kMaxTextBytes));
@@ -145,10 +147,13 @@ struct Tokenizer::Parts {
     const text::PreTokenizer::Sink encode_word = [&](std::string_view word, Place) {
       bpe.encode(word, workspace, ids);
     };
-    raw_tokens.split(input, start, ids, [&](std::string_view raw, Place raw_place) {
-      normalized_tokens.split(
-          normalizer.apply(raw, raw_place), raw_place, ids,
-          [&](std::string_view piece, Place place) { pre_tokenizer.split(piece, place, encode_word); });
+    const auto encode_piece = [&](std::string_view piece, Place place) {
+      if (!escaped || piece.find(text::kEscape) == std::string_view::npos)
+        return pre_tokenizer.split(piece, place, encode_word);
+      pre_tokenizer.split(text::unescaped(piece), place, encode_word);
+    };
+    raw_tokens.split(input, start, escaped, ids, [&](std::string_view raw, Place raw_place) {
+      normalized_tokens.split(normalizer.apply(raw, raw_place), raw_place, escaped, ids, encode_piece);
     });
   }
 
@@ -162,13 +167,13 @@ struct Tokenizer::Parts {
   }
 };
 
-Tokenizer Tokenizer::load(const std::filesystem::path& folder) {
+Tokenizer Tokenizer::load(const std::filesystem::path& folder, const std::filesystem::path& config_folder) {
   const std::filesystem::path path = folder / "tokenizer.json";
   if (text::is_absent(path)) {
     throw InputError("{} is missing; transformers' save_pretrained writes one from a tokenizer in another format",
                      path.string());
   }
-  const auto config = text::TokenizerConfig::read(folder);
+  const auto config = text::TokenizerConfig::read(config_folder);
   std::string contents = read_regular_file(path, kMaxFileBytes);
   try {
     text::Vocabulary vocabulary;
@@ -196,16 +201,27 @@ Tokenizer& Tokenizer::operator=(Tokenizer&&) noexcept = default;
 Tokenizer::~Tokenizer() = default;
 
 std::vector<int32_t> Tokenizer::encode(std::string_view text, bool add_special_tokens) const {
-  std::vector<int32_t> ids;
-  if (add_special_tokens) ids = parts_->frame.before;
-  parts_->encode(text, Place::Start, ids);
-  if (add_special_tokens) ids.insert(ids.end(), parts_->frame.after.begin(), parts_->frame.after.end());
-  return ids;
+  return encode_as(text, {.add_special_tokens = add_special_tokens});
 }
 
 std::vector<int32_t> Tokenizer::encode_continuation(std::string_view text) const {
+  return encode_as(text, {.continuation = true});
+}
+
+std::vector<int32_t> Tokenizer::encode_as(std::string_view text, const Encoding& encoding) const {
+  // A cut changes only the tokens next to it, so a start of the text that gives this many more is long enough.
+  constexpr size_t kSpareIds = 1024;
+  constexpr size_t kUsualTokenBytes = 6;
+  const size_t wanted = std::min(encoding.limit, text.size()) + kSpareIds;
   std::vector<int32_t> ids;
-  parts_->encode(text, Place::Continuation, ids);
+  for (size_t bytes = wanted * kUsualTokenBytes;; bytes *= 4) {
+    const std::string_view start = text::whole_characters(text, bytes);
+    ids = encoding.add_special_tokens ? parts_->frame.before : std::vector<int32_t>();
+    parts_->encode(start, encoding.continuation ? Place::Continuation : Place::Start, encoding.escaped, ids);
+    if (start.size() == text.size() || ids.size() >= wanted + kMaxFrameIds) break;
+  }
+  if (encoding.add_special_tokens) ids.insert(ids.end(), parts_->frame.after.begin(), parts_->frame.after.end());
+  if (ids.size() > encoding.limit) ids.resize(encoding.limit);
   return ids;
 }
 
@@ -223,6 +239,7 @@ std::string Tokenizer::bytes_of(int32_t id) const {
 }
 
 bool Tokenizer::is_special(int32_t id) const { return parts_->special_ids.contains(id); }
+std::span<const Tokenizer::Added> Tokenizer::added_tokens() const { return parts_->added_list; }
 std::optional<int32_t> Tokenizer::id_of(std::string_view token) const { return parts_->id_of(token); }
 size_t Tokenizer::size() const { return parts_->size(); }
 std::optional<int32_t> Tokenizer::eos_id() const { return parts_->eos_id; }

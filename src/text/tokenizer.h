@@ -17,7 +17,21 @@ class Tokenizer {
  public:
   // Reads tokenizer.json, and tokenizer_config.json and special_tokens_map.json where they exist.
   // Throws InputError that names any component it does not support.
-  static Tokenizer load(const std::filesystem::path& folder);
+  static Tokenizer load(const std::filesystem::path& folder) { return load(folder, folder); }
+  // The same, with the two configs from another folder.
+  static Tokenizer load(const std::filesystem::path& folder, const std::filesystem::path& config_folder);
+
+  struct Encoding {
+    bool add_special_tokens = false;
+    bool continuation = false;  // as in encode_continuation()
+    bool escaped = false;       // the text may hold text::kEscape, after which no added token starts
+    size_t limit = SIZE_MAX;    // only the first `limit` ids are wanted, and the rest of the text is not read
+  };
+  struct Added {
+    std::string content;
+    int32_t id = 0;
+    bool special = false;
+  };
 
   Tokenizer(Tokenizer&&) noexcept;
   Tokenizer& operator=(Tokenizer&&) noexcept;
@@ -28,6 +42,7 @@ class Tokenizer {
   std::vector<int32_t> encode(std::string_view text, bool add_special_tokens) const;
   // For text that carries on from ids encoded earlier: adds no special tokens and no leading space.
   std::vector<int32_t> encode_continuation(std::string_view text) const;
+  std::vector<int32_t> encode_as(std::string_view text, const Encoding& encoding) const;
   // Keeps special tokens. Ids that have no token give nothing, since an embedding may have spare rows.
   // Bytes that are not UTF-8 become U+FFFD.
   std::string decode(std::span<const int32_t> ids) const;
@@ -35,6 +50,8 @@ class Tokenizer {
   std::string bytes_of(int32_t id) const;
   // Whether the tokenizer's files mark it as one that steers the model.
   bool is_special(int32_t id) const;
+  // The tokens that are cut out of a text whole, before BPE.
+  std::span<const Added> added_tokens() const;
 
   std::optional<int32_t> id_of(std::string_view token) const;
   // The largest id plus one.

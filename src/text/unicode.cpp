@@ -107,6 +107,11 @@ std::string_view character_before(std::string_view text, size_t at) {
   return text.substr(start, at - start);
 }
 
+std::string_view whole_characters(std::string_view text, size_t bytes) {
+  while (bytes > 1 && bytes < text.size() && is_continuation_byte(text[bytes])) --bytes;
+  return text.substr(0, bytes);
+}
+
 size_t count_characters(std::string_view text) {
   return text.size() - static_cast<size_t>(std::ranges::count_if(text, is_continuation_byte));
 }

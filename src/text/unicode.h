@@ -21,6 +21,8 @@ constexpr bool is_continuation_byte(char byte) { return (static_cast<uint8_t>(by
 // The character that starts at `at`, and the one that ends there. Empty at the text's edge.
 std::string_view character_at(std::string_view text, size_t at);
 std::string_view character_before(std::string_view text, size_t at);
+// The longest start of the text, within `bytes`, that ends between characters.
+std::string_view whole_characters(std::string_view text, size_t bytes);
 size_t count_characters(std::string_view text);
 char32_t code_point(std::string_view character);
 void append_code_point(std::string& text, char32_t code);

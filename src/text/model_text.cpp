@@ -1,0 +1,77 @@
+#include "text/model_text.h"
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+
+#include "core/error.h"
+#include "text/chat/encoder.h"
+#include "text/tokenizer_config.h"
+
+namespace ferrule {
+namespace {
+
+namespace fs = std::filesystem;
+using Ids = std::vector<int32_t>;
+
+fs::path folder_with(const char* file, const TextOptions& options) {
+  return options.adapter.empty() || text::is_absent(options.adapter / file) ? options.model : options.adapter;
+}
+
+Ids configured_stop_ids(const fs::path& file) {
+  if (text::is_absent(file)) return {};
+  const Json config = read_json_file(file);
+  const Json value = config.is_object() ? config.value("eos_token_id", Json()) : Json();
+  Ids ids;
+  for (const Json& id : value) {  // a single number is a range of one
+    if (!id.is_number_integer() || id < 0 || id > INT32_MAX)
+      throw InputError("{}: eos_token_id must be a token id, or a list of them", file.string());
+    ids.push_back(id.get<int32_t>());
+  }
+  return ids;
+}
+
+std::optional<ChatTemplate> load_template(const TextOptions& options, const fs::path& config_folder) {
+  if (!options.chat_template.empty()) return ChatTemplate::from_file(options.chat_template, config_folder);
+  auto own = options.adapter.empty() ? std::nullopt : ChatTemplate::load(options.adapter, config_folder);
+  return own ? std::move(own) : ChatTemplate::load(options.model, config_folder);
+}
+
+}  // namespace
+
+ModelText ModelText::load(const TextOptions& options) {
+  ModelText text{.tokenizer_folder = folder_with("tokenizer.json", options),
+                 .config_folder = folder_with("tokenizer_config.json", options)};
+  text.tokenizer = std::make_shared<const Tokenizer>(Tokenizer::load(text.tokenizer_folder, text.config_folder));
+  const auto add_stops = [&](const Ids& ids) {
+    for (const int32_t id : ids) {
+      if (std::ranges::count(text.stop_ids, id) == 0) text.stop_ids.push_back(id);
+    }
+  };
+  if (const auto eos = text.tokenizer->eos_id()) add_stops({*eos});
+  if (!options.adapter.empty()) add_stops(configured_stop_ids(options.adapter / "generation_config.json"));
+  const Ids configured = configured_stop_ids(options.model / "generation_config.json");
+  add_stops(configured.empty() ? configured_stop_ids(options.model / "config.json") : configured);
+
+  try {
+    auto chat_template = load_template(options, text.config_folder);
+    if (!chat_template) return text;
+    text.template_sources = chat_template->sources();
+    text.chat = std::make_shared<const ChatEncoder>(text.tokenizer, *std::move(chat_template), text.stop_ids,
+                                                    options.allow_special_tokens);
+  } catch (const InputError& error) {
+    if (!options.chat_template.empty()) throw;
+    text.template_fault = error.what();
+    return text;
+  }
+  text.end_mark = text.chat->end_mark();
+  if (text.end_mark) add_stops({*text.end_mark});
+  return text;
+}
+
+const ChatEncoder& ModelText::require_chat() const {
+  if (chat) return *chat;
+  if (!template_fault.empty()) throw InputError("{}", template_fault);
+  throw InputError("the model has no chat template; give it a plain prompt, or name a template with --chat-template");
+}
+
+}  // namespace ferrule
