@@ -116,7 +116,7 @@ const ModelSource* TrainJob::open_models() {
   TrainSettings& settings = options_.settings;
   if (settings.embedding_learning_rate && !options_.full)
     throw InputError("--embedding-lr needs --fine-tune-type full, since LoRA does not train the embedding");
-  choose_trained_parts(runtime_, options_.full, options_.lora);
+  choose_trained_parts(runtime_, options_, resumed_ ? resumed_->folder : fs::path());
   settings.router_losses =
       RouterLossSettings::read(with_family_defaults(runtime_.source().config()), runtime_.model().routing());
   if (!options_.full && runtime_.source().has_new_lookahead_head() &&

@@ -76,7 +76,9 @@ void check_continued_adapter(const Model& model, const AdapterConfig& adapter, c
 
 }  // namespace
 
-void choose_trained_parts(Runtime& runtime, bool full, const LoraOptions& lora) {
+void choose_trained_parts(Runtime& runtime, const TrainOptions& options, const std::filesystem::path& /*resumed*/) {
+  const bool full = options.full;
+  const LoraOptions& lora = options.lora;
   if (!runtime.model().experts().empty()) check_expert_training(runtime.source().config());
   if (full) {
     if (!runtime.options().lora.empty() || lora.rank || lora.alpha || lora.dropout || lora.rslora.value_or(false) ||
