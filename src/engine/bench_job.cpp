@@ -115,8 +115,8 @@ void bench_generation(const BenchOptions& options, BenchResult& result) {
 void bench_training(const BenchOptions& options, BenchResult& result) {
   Runtime runtime = open_runtime(options);
   Model& model = runtime.model();
-  choose_trained_parts(runtime, false,
-                       options.model.lora.empty() ? LoraOptions{.rank = 16, .alpha = 16} : LoraOptions{});
+  choose_trained_parts(runtime,
+                       {.lora = options.model.lora.empty() ? LoraOptions{.rank = 16, .alpha = 16} : LoraOptions{}}, {});
   const bool on_cpu = runtime.device().info().host_memory;
   const int64_t warmup = on_cpu ? 1 : 5;
   const int64_t total = warmup + (options.steps > 0 ? options.steps : on_cpu ? 3 : 300);
