@@ -10,7 +10,7 @@ dependencies:
   - ccache=4
   - pkg-config
   - python=3.13
-  - pip # fetches the source of XGrammar
+  - pip # fetches the sources of XGrammar and nanoarrow
   - clang-tools=22.1
   - libhwy=1.4
   - pcre2=10.47
@@ -22,8 +22,10 @@ dependencies:
   - xxhash=0.8
   - libduckdb=1.5 # reads Parquet
   - icu=78 # decodes text that is not UTF-8
-  - libarchive=3.8 # unpacks data sets
-  - freexl=2.0 # reads workbooks
+  - libarchive=3.8=lgpl* # unpacks data sets and workbooks; its other build links LZO, which is under the GPL
+  - expat=2 # parses workbooks
+  - lz4-c # these two for compressed Arrow files
+  - zstd
   - mpich=5.0
   - cli11=2.7
   - cpp-httplib=0.43
