@@ -5,6 +5,7 @@
 
 #include "server/openai.h"
 #include "server/routes.h"
+#include "text/chat_template.h"
 
 namespace ferrule::server {
 namespace {
