@@ -39,9 +39,12 @@ std::optional<ChatTemplate> load_template(const TextOptions& options, const fs::
 }  // namespace
 
 ModelText ModelText::load(const TextOptions& options) {
-  ModelText text{.tokenizer_folder = folder_with("tokenizer.json", options),
+  ModelText text{.tokenizer = options.tokenizer,
+                 .allow_special_tokens = options.allow_special_tokens,
+                 .tokenizer_folder = folder_with("tokenizer.json", options),
                  .config_folder = folder_with("tokenizer_config.json", options)};
-  text.tokenizer = std::make_shared<const Tokenizer>(Tokenizer::load(text.tokenizer_folder, text.config_folder));
+  if (!text.tokenizer)
+    text.tokenizer = std::make_shared<const Tokenizer>(Tokenizer::load(text.tokenizer_folder, text.config_folder));
   const auto add_stops = [&](const Ids& ids) {
     for (const int32_t id : ids) {
       if (std::ranges::count(text.stop_ids, id) == 0) text.stop_ids.push_back(id);

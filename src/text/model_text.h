@@ -16,9 +16,10 @@ class ChatEncoder;
 
 struct TextOptions {
   std::filesystem::path model;
-  std::filesystem::path adapter;        // its tokenizer, template and stop tokens come before the model's
-  std::filesystem::path chat_template;  // a file, which comes before both
-  bool allow_special_tokens = false;    // control tokens that a message spells count as such
+  std::filesystem::path adapter;               // its tokenizer, template and stop tokens come before the model's
+  std::filesystem::path chat_template;         // a file, which comes before both
+  bool allow_special_tokens = false;           // control tokens that a message spells count as such
+  std::shared_ptr<const Tokenizer> tokenizer;  // if set, it was loaded from the same files, and is shared
 };
 
 // How a model, perhaps with an adapter, reads and writes text. Every job takes it from here, so that what is trained is
@@ -34,6 +35,7 @@ struct ModelText {
   std::shared_ptr<const Tokenizer> tokenizer;
   std::shared_ptr<const ChatEncoder> chat;  // null without a usable template
   std::string template_fault;
+  bool allow_special_tokens = false;
   // The tokenizer's eos_token first, then the configs' eos_token_id and the end mark.
   std::vector<int32_t> stop_ids;
   std::optional<int32_t> end_mark;  // the token with which the template closes an answer
