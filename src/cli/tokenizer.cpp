@@ -8,6 +8,7 @@
 #include "core/log.h"
 #include "data/documents.h"
 #include "text/bpe_trainer.h"
+#include "text/chat_template.h"
 
 namespace ferrule::cli {
 namespace {

@@ -19,10 +19,10 @@ namespace ferrule {
 namespace {
 
 // A side that is cut down to nothing takes the other with it.
-data::EncodedExample encode_preference(const data::ExampleEncoder& encoder, const std::array<data::Example, 2>& sides,
+data::EncodedExample encode_preference(const data::ExampleEncoder& encoder, std::vector<data::Example> sides,
                                        Record& record) {
-  data::EncodedExample both = encoder.encode(sides[0]);
-  data::EncodedExample rejected = encoder.encode(sides[1]);
+  data::EncodedExample both = encoder.encode(std::move(sides[0]));
+  data::EncodedExample rejected = encoder.encode(std::move(sides[1]));
   both.cut = both.cut || rejected.cut;
   record.chosen = both.sequences.size();
   if (both.sequences.empty() || rejected.sequences.empty()) return {{}, both.cut};
@@ -32,8 +32,8 @@ data::EncodedExample encode_preference(const data::ExampleEncoder& encoder, cons
 }
 
 // It is what would come before an answer in training, and so what generation would be given.
-data::EncodedExample encode_prompt(const data::ExampleEncoder& encoder, const data::Example& answered) {
-  data::EncodedExample encoded = encoder.encode(answered);
+data::EncodedExample encode_prompt(const data::ExampleEncoder& encoder, data::Example answered) {
+  data::EncodedExample encoded = encoder.encode(std::move(answered));
   if (encoded.sequences.empty()) return encoded;
   Sequence& prompt = encoded.sequences.front();
   prompt.trained.erase(std::ranges::find(prompt.trained, 1), prompt.trained.end());
@@ -41,15 +41,20 @@ data::EncodedExample encode_prompt(const data::ExampleEncoder& encoder, const da
   return {{std::move(prompt)}};
 }
 
+// With the heap's own bytes for each block, and the room that the list of records takes while it grows.
+size_t bytes_of(const Record& record) {
+  constexpr size_t kBlockBytes = 24;
+  size_t bytes = 2 * sizeof(Record) + record.json.size() + kBlockBytes;
+  for (const Sequence& sequence : record.sequences)
+    bytes += sizeof(Sequence) + 2 * kBlockBytes + sequence.ids.size() * (sizeof(int32_t) + sizeof(uint8_t));
+  return bytes;
+}
+
 // Encodes records on all threads, some megabytes at a time, so that only their tokens add up in memory.
 class DatasetBuilder {
  public:
-  DatasetBuilder(const DataSource& source, const Tokenizer& tokenizer, const ChatTemplate* chat_template,
-                 const DataOptions& options)
-      : source_(source),
-        options_(options),
-        encoder_(tokenizer, chat_template, options),
-        chat_(chat_template != nullptr) {}
+  DatasetBuilder(const DataSource& source, const ModelText& text, const DataOptions& options)
+      : source_(source), options_(options), encoder_(text, options), chat_(text.has_template()) {}
 
   void add(data::RawRecord record) {
     waiting_bytes_ += waiting_.emplace_back(std::move(record)).json.size();
@@ -69,16 +74,7 @@ class DatasetBuilder {
         outcomes[index].error = error.what();
       }
     });
-    for (Outcome& outcome : outcomes) {
-      dataset.cut += outcome.cut ? 1 : 0;
-      if (!outcome.error.empty()) {
-        options_.on_bad_record(outcome.error);
-      } else if (outcome.record.sequences.empty()) {
-        ++dataset.dropped;
-      } else {
-        dataset.records.push_back(std::move(outcome.record));
-      }
-    }
+    for (Outcome& outcome : outcomes) keep(std::move(outcome));
   }
 
   Dataset dataset;
@@ -88,23 +84,49 @@ class DatasetBuilder {
     Record record;
     bool cut = false;
     std::string error;
+    data::Reading reading;  // without its examples
   };
 
   Outcome encode(const data::RawRecord& raw) const {
-    Record record{.line = raw.line, .file = raw.file};
-    data::EncodedExample encoded;
+    Outcome outcome{.record = {.line = raw.line, .file = raw.file}};
     data::read_record(source_, raw, [&](const Json& fields) {
+      outcome.reading = data::read_layout(fields, raw.json, options_, chat_);
+      std::vector<data::Example> examples = std::exchange(outcome.reading.examples, {});
+      if (examples.empty()) return;
+      data::EncodedExample encoded;
       if (options_.kind == RecordKind::Preference) {
-        encoded = encode_preference(encoder_, data::read_preference(fields, options_, chat_), record);
+        encoded = encode_preference(encoder_, std::move(examples), outcome.record);
       } else if (options_.kind == RecordKind::Prompt) {
-        encoded = encode_prompt(encoder_, data::read_prompt(fields, options_, chat_));
-        record.json = json_text(fields);
+        encoded = encode_prompt(encoder_, std::move(examples.front()));
+        outcome.record.json = json_text(fields);
       } else {
-        encoded = encoder_.encode(data::read_example(fields, options_, chat_));
+        encoded = encoder_.encode(std::move(examples.front()));
       }
+      if (encoded.hides_reasoning) outcome.reading.left_out.emplace_back("reasoning_content");
+      outcome.record.sequences = std::move(encoded.sequences);
+      outcome.cut = encoded.cut;
     });
-    record.sequences = std::move(encoded.sequences);
-    return {std::move(record), encoded.cut};
+    return outcome;
+  }
+
+  void keep(Outcome outcome) {
+    if (!outcome.error.empty()) return options_.on_bad_record(outcome.error);
+    dataset.survey.add(outcome.reading.layout, outcome.reading.left_out, outcome.reading.labelled_bad);
+    dataset.cut += outcome.cut ? 1 : 0;
+    if (outcome.record.sequences.empty()) {
+      ++dataset.dropped;
+      return;
+    }
+    held_bytes_ += bytes_of(outcome.record);
+    if (held_bytes_ > options_.memory_bytes) {
+      throw MemoryError(
+          format_text("{}: the tokens up to here take {}, and {} are left for data; raise --max-memory, or use fewer "
+                      "or shorter records",
+                      data::place_of(source_, outcome.record.file, outcome.record.line), format_bytes(held_bytes_),
+                      format_bytes(options_.memory_bytes)),
+          held_bytes_, options_.memory_bytes);
+    }
+    dataset.records.push_back(std::move(outcome.record));
   }
 
   const DataSource& source_;
@@ -113,10 +135,13 @@ class DatasetBuilder {
   bool chat_;
   std::vector<data::RawRecord> waiting_;
   size_t waiting_bytes_ = 0;
+  size_t held_bytes_ = 0;
 };
 
 InputError nothing_left(const std::string& name, const Dataset& dataset, const DataOptions& options) {
   if (dataset.dropped == 0) return InputError("{} has no records", name);
+  if (dataset.survey.labelled_bad() == dataset.dropped)
+    return InputError("{}: the label of each of its {} records marks a bad answer", name, dataset.dropped);
   if (dataset.cut == 0) return InputError("{}: none of its {} records has a text or an answer", name, dataset.dropped);
   return InputError("{}: none of its {} records has anything to train on within {} tokens; raise --max-seq-len", name,
                     dataset.dropped, options.max_seq_len);
@@ -140,15 +165,14 @@ uint64_t fingerprint_of(const std::vector<Record>& records) {
   return hash;
 }
 
-Dataset load_dataset(const DataSource& source, const Tokenizer& tokenizer, const ChatTemplate* chat_template,
-                     const DataOptions& options) {
+Dataset load_dataset(const DataSource& source, const ModelText& text, const DataOptions& options) {
   data::check_columns(options);
   if (data::holds_shards(source)) {
     if (options.kind != RecordKind::Answer)
       throw InputError("{} holds token shards, which have no prompts", source.name);
     return data::load_answer_shards(source.files.front(), options);
   }
-  DatasetBuilder builder(source, tokenizer, chat_template, options);
+  DatasetBuilder builder(source, text, options);
   try {
     data::for_each_record(source, options, [&](data::RawRecord record) { builder.add(std::move(record)); });
   } catch (const InputError&) {

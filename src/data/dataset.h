@@ -9,8 +9,8 @@
 #include <vector>
 
 #include "data/source.h"
-#include "text/chat_template.h"
-#include "text/tokenizer.h"
+#include "data/survey.h"
+#include "text/model_text.h"
 
 namespace ferrule {
 
@@ -37,9 +37,8 @@ enum class TextUnit : uint8_t { Line, Paragraph, Document };
 
 struct DataOptions {
   RecordKind kind = RecordKind::Answer;
-  size_t max_seq_len = 0;         // longer sequences are cut; 0 cuts nothing
-  size_t vocab_size = 0;          // the model's; ids from here on are refused. 0 checks nothing
-  std::vector<int32_t> stop_ids;  // the model's end-of-sequence ids; the tokenizer's own is always added
+  size_t max_seq_len = 0;  // longer sequences are cut; 0 cuts nothing
+  size_t vocab_size = 0;   // the model's; ids from here on are refused. 0 checks nothing
   std::string text_column;
   std::vector<std::string> text_columns;
   std::string column_separator = "\n\n";
@@ -60,15 +59,16 @@ struct Dataset {
   size_t dropped = 0;                    // records left with nothing to train on
   uint64_t fingerprint = 0;              // of all ids and masks, to tell whether a resumed run has the same data
   std::shared_ptr<const Corpus> corpus;  // if set, its windows stand for the records
+  size_t skipped = 0;                    // bad records, under skip_bad_records
+  data::Survey survey;
 
   size_t size() const;
 };
 
 uint64_t fingerprint_of(const std::vector<Record>& records);
 
-// `chat_template` may be null. Throws InputError that names the file and line of a bad record, or if no record is
-// left; throws Interrupted once a stop is requested.
-Dataset load_dataset(const DataSource& source, const Tokenizer& tokenizer, const ChatTemplate* chat_template,
-                     const DataOptions& options);
+// Throws InputError that names the file and line of a bad record, or if no record is left; MemoryError if the tokens
+// outgrow options.memory_bytes; and Interrupted once a stop is requested.
+Dataset load_dataset(const DataSource& source, const ModelText& text, const DataOptions& options);
 
 }  // namespace ferrule

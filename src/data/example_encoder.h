@@ -6,6 +6,7 @@
 
 #include "data/dataset.h"
 #include "data/layouts.h"
+#include "text/chat/control_tokens.h"
 
 namespace ferrule::data {
 
@@ -15,32 +16,40 @@ void check_ids(std::span<const int32_t> ids, const Tokenizer& tokenizer, size_t 
 struct EncodedExample {
   std::vector<Sequence> sequences;  // none if nothing is left to train on
   bool cut = false;
+  bool hides_reasoning = false;  // the template does not print that of a trained answer
 };
 
 // Turns examples into tokens and marks the trained ones. Several threads may use one at once.
 class ExampleEncoder {
  public:
-  ExampleEncoder(const Tokenizer& tokenizer, const ChatTemplate* chat_template, const DataOptions& options);
+  // `text` must outlive it.
+  ExampleEncoder(const ModelText& text, const DataOptions& options);
 
-  EncodedExample encode(const Example& example) const;
+  EncodedExample encode(Example example) const;
 
  private:
   using Ids = std::vector<int32_t>;
+  class ChatSequences;
 
-  Sequence encode_plain(const std::vector<Exchange>& exchanges) const;
-  EncodedExample encode_chat(const Example& example) const;
-  Ids encode_answer(const Exchange& exchange, const Ids& prompt_ids) const;
-  bool end_at_stop(Ids& answer) const;
-  int32_t stop_after(const Example& example, size_t turn) const;
+  // Each of these gives at most `room` tokens and one more, which shows that the text is too long.
+  Ids encode_text(std::string_view text, size_t room, bool continuation = false) const;
+  // `text` is the prompt, whose tokens are `prompt_ids`, and from `prompt_size` on the answer.
+  Ids encode_answer(std::string_view text, size_t prompt_size, const Ids& prompt_ids, size_t room,
+                    bool& in_context) const;
+
+  void drop_excess(std::string& text) const;
+  Sequence encode_plain(Example& example) const;
+  EncodedExample encode_chat(Conversation conversation) const;
+  size_t length_through_stop(const Ids& answer) const;
   bool is_stop(int32_t id) const;
   int32_t default_stop() const;
   void fit(EncodedExample& encoded) const;
 
+  const ModelText& text_;
   const Tokenizer& tokenizer_;
-  const ChatTemplate* chat_template_;
+  text::ControlTokens control_tokens_;  // for a model without a template
   size_t max_length_;
   size_t vocab_size_;
-  Ids stop_ids_;  // the tokenizer's own first
 };
 
 }  // namespace ferrule::data

@@ -1,319 +1,171 @@
 #include "data/layouts.h"
 
 #include <algorithm>
-#include <cctype>
 #include <nlohmann/json.hpp>
-#include <string_view>
 #include <utility>
 
 #include "core/error.h"
-#include "data/text_reader.h"
+#include "data/pairs.h"
+#include "data/record_parts.h"
 #include "text/unicode.h"
 
 namespace ferrule::data {
 namespace {
 
-// Tables exported to JSON hold null where a row lacks a field.
-bool has(const Json& object, std::string_view key) { return object.contains(key) && !object[key].is_null(); }
+using text::LooseFields;
 
-std::string field_names(const Json& object) {
-  std::string names;
-  for (const auto& field : object.items()) {
-    if (names.size() > 200) return names + ", ...";
-    names += format_text("{}'{}'{}", names.empty() ? "" : ", ", field.key(), field.value().is_null() ? " (null)" : "");
+bool is_answer(const ChatMessage& message) { return message.role == "assistant"; }
+
+// Whether the text in the field `whole` holds that of `part`.
+bool repeats(const LooseFields& fields, std::string_view whole, std::string_view part) {
+  const Json* outer = fields.peek(whole);
+  const Json* inner = fields.peek(part);
+  if (outer == nullptr || inner == nullptr || !outer->is_string()) return false;
+  const std::string text = fields.spelled(part, *inner);
+  return outer->get_ref<const std::string&>().find(text::without_trailing_blank(text::without_leading_blank(text))) !=
+         std::string::npos;
+}
+
+std::string named_text(LooseFields& fields, const DataOptions& options) {
+  if (options.text_columns.empty()) return fields.text(options.text_column);
+  std::string text;
+  for (const std::string& column : options.text_columns) {
+    const std::string part = fields.json().contains(column) ? fields.optional_text(column) : fields.text(column);
+    if (!text.empty() && !part.empty()) text += options.column_separator;
+    text += part;
   }
-  return names.empty() ? "none" : names;
+  return text;
 }
 
-const Json& field(const Json& object, std::string_view key) {
-  if (!has(object, key)) throw InputError("'{}' is missing; the fields are {}", key, field_names(object));
-  return object[key];
-}
-
-const std::string& text_field(const Json& object, std::string_view key) {
-  const Json& value = field(object, key);
-  if (!value.is_string()) throw InputError("'{}' must be a string, not {}", key, value.type_name());
-  return value.get_ref<const std::string&>();
-}
-
-std::string optional_text(const Json& object, std::string_view key) {
-  return has(object, key) ? text_field(object, key) : "";
-}
-
-Json message(std::string_view role, std::string_view content) { return {{"role", role}, {"content", content}}; }
-
-std::string standard_role(std::string_view spelling) {
-  std::string role;
-  for (const char letter : spelling) {
-    if (letter != ' ') role += static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
-  }
-  if (role == "human") return "user";
-  if (role == "gpt") return "assistant";
-  for (const char* known : {"system", "user", "assistant", "tool", "developer", "function", "ipython", "observation"}) {
-    if (role == known) return role;
-  }
-  // Some templates skip a role they do not know, and a misspelt assistant would never be trained.
-  throw InputError("the role '{}' is not known; use system, user, assistant or tool", spelling);
-}
-
-std::string content_of(const Json& turn, std::string_view key) {
-  if (!has(turn, key) && has(turn, "tool_calls")) return "";
-  if (!field(turn, key).is_array()) return text_field(turn, key);
-  std::string content;
-  for (const Json& part : turn[key]) {
-    if (!part.is_object() || !has(part, "text")) throw InputError("content other than text is not supported");
-    content += text_field(part, "text");
-  }
-  return content;
-}
-
-// Takes both {role, content} and ShareGPT's {from, value}.
-void append_messages(const Json& record, std::string_view key, Json& messages) {
-  if (!record[key].is_array())
-    throw InputError("'{}' must be a list of messages, not {}", key, record[key].type_name());
-  size_t number = 0;
-  for (const Json& turn : record[key]) {
-    ++number;
-    try {
-      if (!turn.is_object()) throw InputError("must be an object, not {}", turn.type_name());
-      const bool share_gpt = has(turn, "from");
-      Json standard = share_gpt ? Json::object() : turn;
-      standard["role"] = standard_role(text_field(turn, share_gpt ? "from" : "role"));
-      standard["content"] = content_of(turn, share_gpt ? "value" : "content");
-      if (has(turn, "weight") && turn["weight"] != 0 && turn["weight"] != 1)
-        throw InputError("'weight' must be 0 or 1");
-      if (has(turn, "weight")) standard["weight"] = turn["weight"];
-      messages.push_back(std::move(standard));
-    } catch (const InputError& error) {
-      throw InputError("message {} of '{}': {}", number, key, error.what());
-    }
-  }
-}
-
-std::string alpaca_prompt(std::string_view instruction, std::string_view input) {
-  const std::string input_block = input.empty() ? "" : format_text("### Input:\n{}\n\n", input);
-  return format_text("### Instruction:\n{}\n\n{}### Response:\n", instruction, input_block);
-}
-
-class LayoutReader {
- public:
-  LayoutReader(const Json& record, const DataOptions& options, bool has_chat_template)
-      : record_(record), options_(options), has_chat_template_(has_chat_template) {
-    if (!record.is_object()) throw InputError("a record must be an object, not {}", record.type_name());
-  }
-
-  Example read() const {
-    if (!options_.prompt_column.empty() || !options_.response_column.empty()) return named_pair();
-    if (!options_.text_column.empty() || !options_.text_columns.empty()) return plain({{"", named_text()}});
-    if (has(record_, "text")) return plain({{"", text_field(record_, "text")}});
-    if (has(record_, "instruction")) return instruction(text_field(record_, "output"));
-    if (has(record_, "conversations")) return conversation("conversations");
-    if (has(record_, "messages")) return conversation("messages");
-    if (has(record_, "problem")) return reasoning();
-    if (has(record_, "prompt")) return prompt_and_completion("prompt", "completion");
+// KTO's data sets hold good and bad answers side by side.
+bool is_labelled_bad(LooseFields& fields) {
+  const std::string_view key = fields.first_of({"label", "kto_tag"});
+  const std::vector<std::string> unread = fields.unread();
+  const auto is_label = [&](const std::string& name) { return text::folded_name(name) == key; };
+  if (std::ranges::none_of(unread, is_label)) return false;  // there is none, or it is what is trained
+  const std::string label = text::folded_name(fields.spelled(key, *fields.peek(key)));
+  if (label == "0" || label == "0.0" || label == "-1" || label == "no" || label == "negative") {
     throw InputError(
-        "no known layout: the fields are {}. Use text, instruction and output, messages, conversations, problem and "
-        "solution, or prompt and completion; or name the fields with --text-column, or --prompt-column and "
-        "--response-column",
-        field_names(record_));
+        "'{}' is {}, which may mark a bad answer or name a class. Write true or false if it judges the answer, and "
+        "else rename the field",
+        key, label);
   }
+  const bool is_bad = label == "false" || label == "bad" || label == "rejected" || label == "undesirable";
+  if (is_bad || label == "true") fields.take(key);
+  return is_bad;
+}
 
-  std::array<Example, 2> preference() const {
-    const Json& chosen = field(record_, "chosen");
-    const Json& rejected = field(record_, "rejected");
-    const std::string prompt = prompt_key();
-    if (chosen.is_array() && rejected.is_array() && !chosen.empty() && !rejected.empty()) {
-      // Whole conversations hold their prompt, whatever a further field repeats of it.
-      const auto shared = std::min({static_cast<size_t>(std::ranges::mismatch(chosen, rejected).in1 - chosen.begin()),
-                                    chosen.size() - 1, rejected.size() - 1});
-      if (!has(record_, prompt) || (shared > 0 && !record_[prompt].is_array()))
-        return {conversation("chosen", shared), conversation("rejected", shared)};
-    }
-    if (has(record_, prompt))
-      return {prompt_and_completion(prompt, "chosen"), prompt_and_completion(prompt, "rejected")};
-    const std::string& one = text_field(record_, "chosen");
-    const std::string& other = text_field(record_, "rejected");
-    auto shared = static_cast<size_t>(std::ranges::mismatch(one, other).in1 - one.begin());
-    while (shared > 0 && shared < one.size() && text::is_continuation_byte(one[shared])) --shared;
-    if (shared > 0 && one[shared - 1] == ' ') --shared;
-    return {plain({{one.substr(0, shared), one.substr(shared)}}),
-            plain({{one.substr(0, shared), other.substr(shared)}})};
+Reading answered(RecordParts& record, Prompt prompt, std::string_view answer_key) {
+  Reading reading{.layout = format_text("{}/{}", prompt.key, answer_key)};
+  reading.examples.push_back(record.example(std::move(prompt), record.answer(answer_key)));
+  return reading;
+}
+
+Reading whole_text(std::string text, std::string layout) {
+  std::vector<Exchange> exchanges(1);
+  exchanges.front().answer = std::move(text);
+  Reading reading{.layout = std::move(layout)};
+  reading.examples.push_back(RecordParts::plain(std::move(exchanges)));
+  return reading;
+}
+
+// The text columns stand in for whichever side has no column of its own.
+Reading read_named_columns(RecordParts& record) {
+  const DataOptions& options = record.options();
+  if (options.response_column.empty()) {
+    Prompt prompt = record.named_prompt(options.prompt_column);
+    const ChatMessage answer{.role = "assistant", .content = named_text(record.fields(), options), .trained = true};
+    return {{record.example(std::move(prompt), {answer})}, options.prompt_column + "/text"};
   }
+  if (!options.prompt_column.empty())
+    return answered(record, record.named_prompt(options.prompt_column), options.response_column);
+  Prompt prompt = RecordParts::lone_question(named_text(record.fields(), options));
+  prompt.key = "text";
+  return answered(record, std::move(prompt), options.response_column);
+}
 
-  Example prompt() const {
-    constexpr const char* kAnswer = ".";
-    const std::string key = prompt_key();
-    if (key == "instruction") return instruction(kAnswer);
-    if (key == "problem") return single_turn(text_field(record_, key), kAnswer, text_field(record_, key) + "\n\n");
-    const std::string list = has(record_, key) ? key : has(record_, "messages") ? "messages" : "conversations";
-    if (!has(record_, list)) {
-      throw InputError(
-          "no prompt: the fields are {}. Use prompt, question, instruction, problem, messages or "
-          "conversations, or name the field with --prompt-column",
-          field_names(record_));
-    }
-    if (!record_[list].is_array()) {
-      const std::string& text = text_field(record_, list);
-      return is_blank(text) ? Example{} : single_turn(text, kAnswer, text);
-    }
-    Json messages = Json::array();
-    append_messages(record_, list, messages);
-    const auto is_answer = [](const Json& turn) { return turn["role"] == "assistant"; };
-    if (!messages.empty() && is_answer(messages.back()))
-      messages.erase(std::find_if(messages.begin(), messages.end(), is_answer), messages.end());
-    const size_t turns = messages.size();
-    messages.push_back(message("assistant", kAnswer));
-    return chat(std::move(messages), turns);
-  }
-
-  std::string document() const {
-    return options_.text_column.empty() && options_.text_columns.empty() ? text_field(record_, "text") : named_text();
-  }
-
- private:
-  std::string prompt_key() const {
-    if (!options_.prompt_column.empty()) {
-      field(record_, options_.prompt_column);
-      return options_.prompt_column;
-    }
-    for (const char* key : {"prompt", "question", "instruction", "problem"}) {
-      if (has(record_, key)) return key;
-    }
-    return "prompt";
-  }
-
-  static Example plain(std::vector<Exchange> exchanges) {
-    std::erase_if(exchanges, [](const Exchange& each) { return is_blank(each.prompt) && is_blank(each.answer); });
-    return {.exchanges = std::move(exchanges)};
-  }
-
-  std::string named_text() const {
-    if (options_.text_columns.empty()) return text_field(record_, options_.text_column);
-    std::string text;
-    for (const std::string& column : options_.text_columns) {
-      const std::string part = record_.contains(column) ? optional_text(record_, column) : text_field(record_, column);
-      if (!text.empty() && !part.empty()) text += options_.column_separator;
-      text += part;
-    }
-    return text;
-  }
-
-  // The text columns stand in for whichever side has no column of its own.
-  Example named_pair() const {
-    if (options_.prompt_column.empty()) {
-      const std::string prompt = named_text();
-      return single_turn(prompt, text_field(record_, options_.response_column), prompt);
-    }
-    if (options_.response_column.empty()) {
-      const std::string& prompt = text_field(record_, options_.prompt_column);
-      return single_turn(prompt, named_text(), prompt);
-    }
-    return prompt_and_completion(options_.prompt_column, options_.response_column);
-  }
-
-  Example instruction(const std::string& answer) const {
-    const std::string& instruction = text_field(record_, "instruction");
-    const std::string input = optional_text(record_, "input");
-    const std::string question = instruction + (instruction.empty() || input.empty() ? "" : "\n\n") + input;
-    return single_turn(question, answer, alpaca_prompt(instruction, input));
-  }
-
-  Example reasoning() const {
-    const std::string& problem = text_field(record_, "problem");
-    const std::string thinking = optional_text(record_, "thinking");
-    const std::string thought = thinking.empty() ? "" : format_text("<think>\n{}\n</think>\n\n", thinking);
-    return single_turn(problem, thought + text_field(record_, "solution"), problem + "\n\n");
-  }
-
-  Example prompt_and_completion(const std::string& prompt_key, const std::string& completion_key) const {
-    if (!field(record_, prompt_key).is_array() && !field(record_, completion_key).is_array()) {
-      const std::string& prompt = text_field(record_, prompt_key);
-      return single_turn(prompt, text_field(record_, completion_key), prompt);
-    }
-    Json messages = Json::array();
-    const auto append = [&](const std::string& key, std::string_view role) {
-      if (field(record_, key).is_array()) {
-        append_messages(record_, key, messages);
-      } else {
-        messages.push_back(message(role, text_field(record_, key)));
-      }
+// Beside a conversation, a question and its answer mostly repeat one of its rounds. If not, they are its last.
+Reading read_conversation(RecordParts& record, std::string_view key) {
+  const std::string_view question = record.question_key();
+  const std::string_view answer = record.answer_key(question);
+  Prompt prompt = record.conversation(key);
+  Messages& messages = prompt.messages;
+  if (!answer.empty() && !question.empty()) {
+    if (messages.empty() || record.holds_messages(question)) return answered(record, record.question(question), answer);
+    const std::string asked = record.fields().spelled(question, *record.fields().peek(question));
+    const auto repeats_it = [&](const ChatMessage& turn) {
+      return turn.role != "assistant" && (turn.content.find(asked) != std::string::npos ||
+                                          (!turn.content.empty() && asked.find(turn.content) != std::string::npos));
     };
-    append(prompt_key, "user");
-    const size_t prompt_turns = messages.size();
-    append(completion_key, "assistant");
-    return chat(std::move(messages), prompt_turns);
+    if (std::ranges::none_of(messages, repeats_it))
+      std::ranges::move(record.question(question).messages, std::back_inserter(messages));
   }
+  if (!answer.empty() && !messages.empty() && !is_answer(messages.back()))
+    return answered(record, std::move(prompt), answer);
+  Reading reading{.layout = std::string(key)};
+  reading.examples.push_back(record.example(std::move(prompt), {}));
+  return reading;
+}
 
-  Example conversation(std::string_view key, size_t untrained_turns = 0) const {
-    Json messages = Json::array();
-    append_messages(record_, key, messages);
-    return chat(std::move(messages), untrained_turns);
+Reading read_answer(RecordParts& record) {
+  const DataOptions& options = record.options();
+  LooseFields& fields = record.fields();
+  if (!options.prompt_column.empty() || !options.response_column.empty()) return read_named_columns(record);
+  if (!options.text_column.empty() || !options.text_columns.empty())
+    return whole_text(named_text(fields, options), "text");
+  if (const auto key = record.conversation_key(); !key.empty()) return read_conversation(record, key);
+
+  const std::string_view question = record.question_key();
+  const std::string_view answer = record.answer_key(question);
+  if (!answer.empty() && !question.empty()) return answered(record, record.question(question), answer);
+  if (fields.has("text")) {
+    const Json& text = *fields.peek("text");
+    // A text that ends in the answer is the whole record, laid out for some model.
+    const bool is_whole = answer.empty() || !text.is_string() ||
+                          text::without_trailing_blank(text.get_ref<const std::string&>())
+                              .ends_with(text::without_trailing_blank(fields.spelled(answer, *fields.peek(answer))));
+    if (!is_whole) return answered(record, record.question("text"), answer);
+    if (question != "instruction" || repeats(fields, "text", question)) return whole_text(fields.text("text"), "text");
   }
-
-  Example single_turn(const std::string& question, const std::string& answer, const std::string& plain_prompt) const {
-    if (is_blank(question) && is_blank(answer)) return {};
-    if (has_chat_template_) return chat(Json::array({message("user", question), message("assistant", answer)}), 0);
-    const std::string system = optional_text(record_, "system");
-    return plain({{system + (system.empty() ? "" : "\n\n") + plain_prompt, answer}});
+  if (fields.has("chosen")) {
+    throw InputError(
+        "the record is a pair of answers, which dpo and orpo train on; or name one with --prompt-column "
+        "and --response-column");
   }
+  if (!question.empty())
+    throw InputError("'{}' is missing; the fields are {}", usual_answer_key(question), fields.names());
+  throw InputError(
+      "no known layout: the fields are {}. Use messages, conversations, instruction and output, prompt and completion, "
+      "question and answer, problem and solution, or text; or name the fields with --text-column, or --prompt-column "
+      "and --response-column",
+      fields.names());
+}
 
-  Example chat(Json messages, size_t untrained_turns) const {
-    const std::string system = optional_text(record_, "system");
-    if (!system.empty() && !messages.empty() && messages[0]["role"] != "system") {
-      messages.insert(messages.begin(), message("system", system));
-      ++untrained_turns;
-    }
-    Example example;
-    // An opening turn of the assistant's follows no prompt.
-    for (size_t turn = std::max<size_t>(untrained_turns, 1); turn < messages.size(); ++turn) {
-      if (messages[turn]["role"] == "assistant" && messages[turn].value("weight", 1) != 0) {
-        example.trained_turns.push_back(turn);
-      }
-    }
-    if (!has_chat_template_) return chat_as_plain_text(messages, example.trained_turns);
-
-    Json request = has(record_, "chat_template_kwargs") ? record_["chat_template_kwargs"] : Json::object();
-    if (!request.is_object()) throw InputError("'chat_template_kwargs' must be an object");
-    request["messages"] = std::move(messages);
-    if (Json tools = read_tools(); !tools.empty()) request["tools"] = std::move(tools);
-    example.request = std::make_shared<const Json>(std::move(request));
-    return example;
+Reading read_prompt(RecordParts& record) {
+  LooseFields& fields = record.fields();
+  const std::string& column = record.options().prompt_column;
+  const std::string_view question = record.question_key();
+  const std::string_view conversation = record.conversation_key();
+  if (column.empty() && question.empty() && conversation.empty()) {
+    throw InputError(
+        "no prompt: the fields are {}. Use prompt, question, instruction, problem, messages or conversations, or name "
+        "the field with --prompt-column",
+        fields.names());
   }
-
-  // Tables often hold the list as JSON in a string.
-  Json read_tools() const {
-    Json tools = has(record_, "tools") ? record_["tools"] : Json::array();
-    if (tools.is_string()) {
-      const std::string& text = text_field(record_, "tools");
-      tools = is_blank(text) ? Json::array() : parse_json(text, "'tools'");
-    }
-    if (!tools.is_array()) throw InputError("'tools' must be a list, not {}", tools.type_name());
-    return tools;
-  }
-
-  Example chat_as_plain_text(const Json& messages, const std::vector<size_t>& trained_turns) const {
-    Example example;
-    std::string prompt;
-    for (size_t turn = 0; turn < messages.size(); ++turn) {
-      const std::string& role = text_field(messages[turn], "role");
-      const std::string& content = text_field(messages[turn], "content");
-      if ((role != "system" && role != "user" && role != "assistant") || has(messages[turn], "tool_calls") ||
-          !read_tools().empty()) {
-        throw InputError("tools and further roles need a chat template; put one in the model's chat_template.jinja");
-      }
-      if (std::ranges::binary_search(trained_turns, turn)) {
-        example.exchanges.push_back({std::exchange(prompt, {}), content});
-      } else {
-        prompt += role == "user" ? alpaca_prompt(content, "") : content + "\n\n";
-      }
-    }
-    return example;
-  }
-
-  const Json& record_;
-  const DataOptions& options_;
-  bool has_chat_template_;
-};
+  Prompt prompt = !column.empty() && column != question ? record.named_prompt(column)
+                  : !question.empty()                   ? record.question(question)
+                                                        : record.conversation(conversation);
+  Messages& messages = prompt.messages;
+  // A finished conversation gives its first prompt.
+  if (!messages.empty() && is_answer(messages.back()))
+    messages.erase(std::ranges::find_if(messages, is_answer), messages.end());
+  untrain(messages);
+  Reading reading{.layout = prompt.key};
+  if (prompt.plain && text::without_leading_blank(messages.front().content).empty()) return {{Example{}}, prompt.key};
+  const Messages end_of_prompt = {{.role = "assistant", .content = ".", .trained = true}};
+  reading.examples.push_back(record.example(std::move(prompt), end_of_prompt));
+  return reading;
+}
 
 }  // namespace
 
@@ -331,20 +183,37 @@ void check_columns(const DataOptions& options) {
   }
 }
 
-Example read_example(const Json& record, const DataOptions& options, bool has_chat_template) {
-  return LayoutReader(record, options, has_chat_template).read();
+Reading read_layout(const Json& record, std::string_view json, const DataOptions& options, bool has_chat_template) {
+  RecordParts parts(record, json, options, has_chat_template);
+  // Rewards see all of a prompt's record, so none of its fields is left out.
+  if (options.kind == RecordKind::Prompt) return read_prompt(parts);
+  Reading reading = options.kind == RecordKind::Preference ? read_pair(parts) : read_answer(parts);
+  // The label of a plain text is its class.
+  reading.labelled_bad =
+      options.kind == RecordKind::Answer && reading.layout != "text" && is_labelled_bad(parts.fields());
+  if (reading.labelled_bad) reading.examples.clear();
+  reading.left_out = parts.fields().unread();
+  return reading;
 }
 
-std::array<Example, 2> read_preference(const Json& record, const DataOptions& options, bool has_chat_template) {
-  return LayoutReader(record, options, has_chat_template).preference();
-}
-
-Example read_prompt(const Json& record, const DataOptions& options, bool has_chat_template) {
-  return LayoutReader(record, options, has_chat_template).prompt();
+std::optional<std::string> read_reference(const Json& record, const std::string& column) {
+  const DataOptions options{.kind = RecordKind::Prompt};
+  RecordParts parts(record, {}, options, true);
+  LooseFields& fields = parts.fields();
+  std::string_view key = column;
+  if (key.empty()) key = fields.first_of({"answer", "solution", "output", "completion", "response", "ground_truth"});
+  if (key.empty()) key = parts.conversation_key();
+  if (!fields.has(key)) return std::nullopt;
+  if (!parts.holds_messages(key)) return fields.text(key);
+  const Messages messages = parts.conversation(key).messages;
+  const auto first = std::ranges::find_if(messages, is_answer);
+  return first != messages.end() ? std::optional(first->content) : std::nullopt;
 }
 
 std::string read_document(const Json& record, const DataOptions& options) {
-  return LayoutReader(record, options, false).document();
+  RecordParts parts(record, {}, options, false);
+  const bool is_named = !options.text_column.empty() || !options.text_columns.empty();
+  return is_named ? named_text(parts.fields(), options) : parts.fields().text("text");
 }
 
 }  // namespace ferrule::data

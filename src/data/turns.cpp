@@ -1,34 +1,19 @@
 #include "data/turns.h"
 
 #include <algorithm>
-#include <nlohmann/json.hpp>
-#include <string_view>
 
 #include "core/error.h"
+#include "text/reply/markup.h"
 #include "text/unicode.h"
 
 namespace ferrule::data {
 namespace {
 
+using text::kThinkClose;
+using text::kThinkOpen;
+
 constexpr size_t kNotFound = std::string_view::npos;
 constexpr std::string_view kMarker = "\xEF\xB7\x90";  // U+FDD0, which Unicode keeps for a program's own use
-constexpr std::string_view kThinkStart = "<think>";
-constexpr std::string_view kThinkEnd = "</think>";
-
-Json first_messages(const Json& request, size_t count, bool add_generation_prompt) {
-  Json shortened = request;
-  Json& messages = shortened["messages"];
-  messages.erase(messages.begin() + static_cast<ptrdiff_t>(count), messages.end());
-  shortened["add_generation_prompt"] = add_generation_prompt;
-  return shortened;
-}
-
-// The conversation through `turn`, which says only the marker.
-std::string render_marked(const ChatTemplate& chat_template, const Json& request, size_t turn) {
-  Json marked = first_messages(request, turn + 1, false);
-  marked["messages"][turn] = {{"role", "assistant"}, {"content", kMarker}};
-  return chat_template.render(marked);
-}
 
 size_t common_length(std::string_view left, std::string_view right) {
   auto length = static_cast<size_t>(std::ranges::mismatch(left, right).in1 - left.begin());
@@ -41,9 +26,10 @@ std::string_view trimmed(std::string_view text) {
 }
 
 // Where the answer starts in a finished conversation that does not begin with the prompt.
-size_t find_answer(const ChatTemplate& chat_template, const Json& request, size_t turn, std::string_view prompt,
+size_t find_answer(const ChatEncoder& chat, Conversation conversation, const Repairs& repairs, std::string_view prompt,
                    std::string_view finished) {
-  const size_t history = common_length(chat_template.render(first_messages(request, turn, false)), prompt);
+  conversation.messages.pop_back();
+  const size_t history = common_length(chat.render_with(conversation, repairs, false), prompt);
   const size_t shared = common_length(prompt, finished);
   if (shared >= history) {
     // They part within the turn's opening, as "<think>" and "</think>" do. Keep the tag whole.
@@ -51,78 +37,139 @@ size_t find_answer(const ChatTemplate& chat_template, const Json& request, size_
     return bracket != kNotFound && bracket >= history && prompt[bracket] == '<' ? bracket : shared;
   }
   // The template wrote the earlier turns differently, so find this one by changing it.
-  const size_t start = common_length(finished, render_marked(chat_template, request, turn));
+  conversation.messages.push_back({.role = "assistant", .content = std::string(kMarker)});
+  const size_t start = common_length(finished, chat.render_with(conversation, repairs, false));
   const bool lacks_space = start > 0 && finished[start - 1] == ' ' && !prompt.ends_with(' ');
   return lacks_space ? start - 1 : start;
 }
 
-std::string_view content_of(const Json& message) { return message["content"].get_ref<const std::string&>(); }
-
-std::string_view reasoning_of(const Json& message) {
-  for (const char* name : ChatTemplate::kReasoningFields) {
-    if (message.contains(name) && message[name].is_string())
-      return trimmed(message[name].get_ref<const std::string&>());
-  }
-  const size_t end = content_of(message).find(kThinkEnd);
-  const std::string_view thought = end == kNotFound ? "" : trimmed(content_of(message).substr(0, end));
-  return trimmed(thought.substr(thought.starts_with(kThinkStart) ? kThinkStart.size() : 0));
+std::string_view reasoning_of(const ChatMessage& message) {
+  if (!message.reasoning.empty()) return trimmed(message.reasoning);
+  const size_t end = message.content.find(kThinkClose);
+  const std::string_view thought = end == kNotFound ? "" : trimmed(std::string_view(message.content).substr(0, end));
+  return trimmed(thought.substr(thought.starts_with(kThinkOpen) ? kThinkOpen.size() : 0));
 }
 
 // Makes an answer carry on from a prompt that opens or closes the reasoning, where the finished turn does not.
-void match_reasoning(Exchange& exchange, const Json& message) {
-  std::string& answer = exchange.answer;
+void match_reasoning(std::string_view prompt, const ChatMessage& message, std::string& answer) {
   const std::string_view thought = reasoning_of(message);
-  if (trimmed(exchange.prompt).ends_with(kThinkStart)) {
-    if (answer.starts_with(kThinkStart)) answer.erase(0, kThinkStart.size());
-    if (answer.find(kThinkEnd) != kNotFound) return;
+  if (trimmed(prompt).ends_with(kThinkOpen)) {
+    if (answer.starts_with(kThinkOpen)) answer.erase(0, kThinkOpen.size());
+    if (answer.find(kThinkClose) != kNotFound) return;
     answer.erase(0, answer.find_first_not_of('\n'));
-    answer = format_text("{}{}{}\n\n{}", thought, thought.empty() ? "" : "\n", kThinkEnd, answer);
-  } else if (trimmed(exchange.prompt).ends_with(kThinkEnd) && answer.find(kThinkEnd) != kNotFound) {
+    answer = format_text("{}{}{}\n\n{}", thought, thought.empty() ? "" : "\n", kThinkClose, answer);
+  } else if (trimmed(prompt).ends_with(kThinkClose) && answer.find(kThinkClose) != kNotFound) {
     if (!thought.empty()) {
       throw InputError(
           "the answer has reasoning, but the chat template's prompt rules that out; remove it, or turn thinking on "
           "in the record's chat_template_kwargs");
     }
-    answer.erase(0, answer.find(kThinkEnd) + kThinkEnd.size());
+    answer.erase(0, answer.find(kThinkClose) + kThinkClose.size());
   }
 }
 
-// A template that skips the message would leave only the stop token to train on, unnoticed.
-void check_content_is_shown(const ChatTemplate& chat_template, const Json& request, size_t turn,
-                            std::string_view answer) {
+// The conversation's last message, as the template writes it after `prompt`.
+std::string render_answer(const ChatEncoder& chat, const Conversation& conversation, const Repairs& repairs,
+                          std::string_view prompt) {
+  const ChatMessage& message = conversation.messages.back();
+  std::string answer = chat.render_with(conversation, repairs, false);
+  if (answer.starts_with(prompt)) {
+    answer.erase(0, prompt.size());
+  } else {
+    answer.erase(0, find_answer(chat, conversation, repairs, prompt, answer));
+    match_reasoning(prompt, message, answer);
+  }
+  // A template that skips the message would leave only the stop token to train on. Seeing the text spares the check.
   constexpr size_t kSampleBytes = 16;
-  const Json& message = request["messages"][turn];
-  const std::string_view content = trimmed(content_of(message));
+  const std::string_view content = trimmed(message.content);
   const std::string_view ending = content.substr(content.size() - std::min(content.size(), kSampleBytes));
-  if (answer.find(ending) != kNotFound || message.contains("tool_calls")) return;
-  if (render_marked(chat_template, request, turn).find(kMarker) != kNotFound) return;
-  throw InputError("the chat template leaves out the content of message {}; use one that prints answers", turn + 1);
+  if (!message.calls.empty() || answer.find(ending) == kNotFound) chat.check_answer(conversation, repairs);
+
+  // Without a token for it, the template's closing would end every answer visibly.
+  const text::TurnMarks& marks = chat.turn_marks();
+  if (!marks.end_mark && !trimmed(marks.closing).empty() && answer.ends_with(marks.closing))
+    answer.resize(answer.size() - marks.closing.size());
+  return answer;
 }
 
 }  // namespace
 
-Exchange render_turn(const ChatTemplate& chat_template, const Json& request, size_t turn) {
-  Exchange exchange{.prompt = chat_template.render(first_messages(request, turn, true))};
-  const std::string finished = chat_template.render(first_messages(request, turn + 1, false));
-  if (finished.starts_with(exchange.prompt)) {
-    exchange.answer = finished.substr(exchange.prompt.size());
-  } else {
-    exchange.answer = finished.substr(find_answer(chat_template, request, turn, exchange.prompt, finished));
-    match_reasoning(exchange, request["messages"][turn]);
-  }
-  check_content_is_shown(chat_template, request, turn, exchange.answer);
-  return exchange;
+TurnRenderer::TurnRenderer(const ChatEncoder& chat, const Conversation& prepared)
+    : chat_(chat), conversation_(prepared) {
+  const std::vector<ChatMessage>& messages = prepared.messages;
+  const auto question = std::ranges::find(messages, "user", &ChatMessage::role);
+  opening_ = std::ranges::find(question, messages.end(), "assistant", &ChatMessage::role) - messages.begin();
 }
 
-std::string render_sequel(const ChatTemplate& chat_template, const Json& request, size_t turn) {
-  Json probe = first_messages(request, std::min(turn + 2, request["messages"].size()), false);
-  Json& messages = probe["messages"];
-  messages[turn]["content"] = kMarker;
-  if (messages.size() == turn + 1) {
-    const bool calls_tool = messages[turn].contains("tool_calls") && !messages[turn]["tool_calls"].empty();
-    messages.push_back({{"role", calls_tool ? "tool" : "user"}, {"content", "."}});
+Conversation TurnRenderer::excerpt(size_t begin, size_t end) const {
+  const auto first = conversation_.messages.begin();
+  Conversation part{
+      {first, first + static_cast<ptrdiff_t>(std::min(begin, opening_))}, conversation_.tools, conversation_.variables};
+  part.messages.insert(part.messages.end(), first + static_cast<ptrdiff_t>(begin), first + static_cast<ptrdiff_t>(end));
+  return part;
+}
+
+void TurnRenderer::advance(size_t turn) {
+  constexpr size_t kShortConversation = 8;  // messages before the last turn, up to which a whole rendering is as quick
+  if (turn_ < opening_ + kShortConversation || !render_recent(turn)) render_whole(turn);
+  turn_ = turn;
+}
+
+void TurnRenderer::render_whole(size_t turn) {
+  Conversation part = excerpt(0, turn);
+  ChatPrompt prompt = chat_.render(part, true);
+  part.messages.push_back(conversation_.messages[turn]);
+  const std::string answer = render_answer(chat_, part, prompt.repairs, prompt.text);
+  repairs_ = prompt.repairs;
+  unchanged_ = common_length(text_, prompt.text);
+  prompt_size_ = prompt.text.size();
+  text_ = std::move(prompt.text) + answer;
+  follows_reference_ = false;
+}
+
+// Each reference lies twice as far as the last, so that all of them take linear time, and little past a length limit.
+void TurnRenderer::renew_reference(size_t turn) {
+  reference_turn_ = std::min(2 * turn, conversation_.messages.size() - 1);
+  while (!conversation_.messages[reference_turn_].trained) --reference_turn_;
+  reference_ = {};
+  follows_reference_ = false;
+  reference_ = chat_.render(excerpt(0, reference_turn_), true);
+}
+
+bool TurnRenderer::render_recent(size_t turn) try {
+  if (reference_turn_ < turn) renew_reference(turn);
+  if (reference_.repairs != repairs_) return false;
+  if (!follows_reference_ && !reference_.text.starts_with(text().substr(0, prompt_size_))) return false;
+
+  const std::string opening = chat_.render_with(excerpt(turn_, turn_), repairs_, true);
+  Conversation recent = excerpt(turn_, turn);
+  const std::string prompt = chat_.render_with(recent, repairs_, true);
+  if (!prompt.starts_with(opening)) return false;
+  const std::string_view added = std::string_view(prompt).substr(opening.size());
+  const std::string_view expected = std::string_view(reference_.text).substr(prompt_size_);
+  if (turn == reference_turn_ ? expected != added : !expected.starts_with(added)) return false;
+
+  recent.messages.push_back(conversation_.messages[turn]);
+  const std::string answer = render_answer(chat_, recent, repairs_, prompt);
+  unchanged_ = prompt_size_ + common_length(text().substr(prompt_size_), added);
+  text_.resize(prompt_size_);
+  prompt_size_ += added.size();
+  text_.append(added).append(answer);
+  return follows_reference_ = true;
+} catch (const InputError&) {
+  return false;  // the whole rendering reports it, if it is this turn's
+}
+
+std::string TurnRenderer::sequel() const {
+  const bool is_last = turn_ + 1 == conversation_.messages.size();
+  Conversation probe = excerpt(turn_, turn_ + (is_last ? 1 : 2));
+  ChatMessage& answer = probe.messages[probe.messages.size() - (is_last ? 1 : 2)];
+  answer.content = kMarker;
+  if (is_last) {
+    const std::string call_id = answer.calls.empty() ? "" : answer.calls.front().id;
+    probe.messages.push_back({.role = call_id.empty() ? "user" : "tool", .content = ".", .call_id = call_id});
   }
-  const std::string text = chat_template.render(probe);
+  const std::string text = chat_.render_with(probe, repairs_, false);
   const size_t marker = text.rfind(kMarker);
   return marker == kNotFound ? "" : text.substr(marker + kMarker.size());
 }

@@ -9,32 +9,25 @@
 #include "data/record_file.h"
 
 namespace ferrule {
-namespace {
-
-void check_layout(const Json& record, const DataOptions& options, bool is_corpus) {
-  if (is_corpus) {
-    data::read_document(record, options);
-  } else if (options.kind == RecordKind::Preference) {
-    data::read_preference(record, options, true);
-  } else {
-    (options.kind == RecordKind::Prompt ? data::read_prompt : data::read_example)(record, options, true);
-  }
-}
-
-}  // namespace
 
 size_t check_layouts(const DataSource& source, const DataOptions& options, bool is_corpus) {
   data::check_columns(options);
   size_t sound = 0;
+  data::Survey survey;
   data::for_each_record(source, options, [&](const data::RawRecord& raw) {
     try {
-      data::read_record(source, raw, [&](const Json& record) { check_layout(record, options, is_corpus); });
+      data::read_record(source, raw, [&](const Json& record) {
+        if (is_corpus) return void(data::read_document(record, options));
+        const data::Reading reading = data::read_layout(record, raw.json, options, true);
+        survey.add(reading.layout, reading.left_out, reading.labelled_bad);
+      });
       ++sound;
     } catch (const InputError& error) {
       options.on_bad_record(error.what());
     }
   });
-  return sound;
+  survey.report(source.name);
+  return sound - survey.labelled_bad();
 }
 
 LengthFigures LengthFigures::of(std::vector<int64_t> lengths) {

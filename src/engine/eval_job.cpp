@@ -34,6 +34,7 @@ EvalResult EvalJob::run() {
           .records = data_.records.size(),
           .cut = data_.cut,
           .dropped = data_.dropped,
+          .skipped = data_.skipped,
           .tokens_per_s = static_cast<double>(token_count(sequences)) / watch.seconds()};
 }
 

@@ -12,6 +12,7 @@ struct EvalResult {
   size_t records = 0;
   size_t cut = 0;
   size_t dropped = 0;
+  size_t skipped = 0;
   double tokens_per_s = 0;
 };
 

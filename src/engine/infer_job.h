@@ -9,8 +9,7 @@
 #include "engine/model_defaults.h"
 #include "generate/generation.h"
 #include "generate/scheduler.h"
-#include "text/chat_template.h"
-#include "text/tokenizer.h"
+#include "text/chat/conversation.h"
 
 namespace ferrule {
 
@@ -54,24 +53,24 @@ class InferJob {
   void forget_history() { history_.clear(); }
 
  private:
-  struct Turn {
-    std::string role;
-    std::string content;
+  struct Prompt {
+    std::vector<int32_t> ids;
+    bool starts_in_reasoning = false;
   };
 
-  std::string prompt_text(const std::string& message) const;
-  std::vector<int32_t> encode(const std::string& text) const { return tokenizer_.encode(text, !chat_template_); }
+  // Throws InputError if it leaves no room for an answer.
+  Prompt encode(const std::string& message);
   void plan_context();
 
   InferOptions options_;
   Runtime runtime_;
-  Tokenizer tokenizer_;
-  std::optional<ChatTemplate> chat_template_;  // only in a chat
-  std::string tools_;                          // JSON
+  ModelText text_;
+  bool is_chat_;
+  std::shared_ptr<const Json> tools_;
   GenerationRequest request_;
   PlannedGeneration planned_;
   std::unique_ptr<Scheduler> scheduler_;
-  std::vector<Turn> history_;
+  std::vector<ChatMessage> history_;
 };
 
 }  // namespace ferrule

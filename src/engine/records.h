@@ -22,12 +22,12 @@ class RecordReader {
   RecordReader(Runtime& runtime, DataOptions options);
 
   Dataset read(const DataSource& source) const;
-  const Tokenizer& tokenizer() const { return tokenizer_; }
+  const Tokenizer& tokenizer() const { return *text_.tokenizer; }
   size_t max_seq_len() const { return options_.max_seq_len; }
 
  private:
-  Tokenizer tokenizer_;
-  std::optional<ChatTemplate> chat_template_;
+  ModelText text_;
+  std::optional<size_t> memory_limit_;  // of the whole process
   DataOptions options_;
 };
 

@@ -1,6 +1,7 @@
 #include "server/chat.h"
 
 #include <algorithm>
+#include <array>
 #include <nlohmann/json.hpp>
 #include <utility>
 
@@ -16,7 +17,7 @@ namespace {
 // What any template shows whole. To look at it first spares a huge chat all the copies that rendering makes.
 std::vector<std::string_view> shown_texts(const Chat& chat) {
   std::vector<std::string_view> texts;
-  for (const Message& message : chat.messages) {
+  for (const ChatMessage& message : chat.messages) {
     const bool may_be_cut = message.role == "assistant" || (message.role == "tool" && chat.max_tool_result_tokens);
     if (!may_be_cut) texts.push_back(message.content);
   }
@@ -65,15 +66,6 @@ std::string read_content(const Fields& holder, const char* name, std::initialize
   return content;
 }
 
-Json parse_arguments(const std::string& text) {
-  try {
-    const Json arguments = parse_body(text);
-    return Fields(arguments).json();
-  } catch (const Error&) {
-    return {{"arguments", text}};
-  }
-}
-
 Tool read_tool(const Fields& definition, const char* schema) {
   if (definition.text("name").empty()) definition.refuse("name", "must not be empty");
   return {.name = definition.text("name"),
@@ -105,28 +97,23 @@ void set_effort(Chat& chat, const std::string& effort) {
   }
 }
 
-void append_line(std::string& text, std::string_view line) {
-  if (!text.empty() && !line.empty()) text += '\n';
-  text += line;
-}
-
 Job make_chat_job(const ModelPool& pool, std::shared_ptr<const ServedModel> model, Chat chat, AnswerOptions options) {
   if (chat.call_required && chat.tools.empty())
     throw InputError("'tool_choice' requires a call, but there are no tools");
   refuse_if_plainly_too_long(pool, *model, shown_texts(chat));
   const auto tools = std::make_shared<const Json>(tools_json(chat.tools));
-  const ChatPrompt prompt = render_prompt(*model, chat, *tools);
+  const ChatPrompt prompt = render_prompt(*model, chat, tools);
   const GrammarSource grammar = chat_grammar(chat, *tools, options.constraint, prompt.shape);
-  if (prompt.is_prefilled && !prompt.shape.starts_in_reasoning && !grammar.empty()) {
+  if (chat.is_prefilled && !prompt.shape.starts_in_reasoning && !grammar.empty()) {
     throw InputError("an assistant prefill cannot be used with a schema, a grammar, or forced or strict tools");
   }
-  std::vector<Prompt> prompts;
-  prompts.push_back(encode_prompt(pool, *model, prompt.text, false));
+  refuse_if_plainly_too_long(pool, *model, std::array<std::string_view, 1>{prompt.text});
+  const std::vector<Prompt> prompts = {model->chat->encode(prompt.text)};
   Job job = make_job(std::move(model), std::move(options), prompts, grammar);
   if (prompt.shape.may_reason || !tools->empty()) job.shape = prompt.shape;
   job.tools = tools;
   job.parallel_calls = chat.parallel_calls;
-  job.continues_text = prompt.is_prefilled;
+  job.continues_text = chat.is_prefilled;
   if (prompt.shape.may_reason) job.thinking_budget = chat.thinking_budget;
   return job;
 }

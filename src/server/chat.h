@@ -12,23 +12,9 @@
 #include "server/fields.h"
 #include "server/job.h"
 #include "server/options.h"
+#include "text/chat/conversation.h"
 
 namespace ferrule::server {
-
-struct Call {
-  std::string id;
-  std::string name;
-  std::string arguments;  // JSON
-};
-
-struct Message {
-  std::string role;  // system, user, assistant or tool
-  std::string content;
-  std::string reasoning;
-  std::vector<Call> calls;
-  std::string call_id;  // that a tool's result answers
-  std::string name;
-};
 
 struct Tool {
   std::string name;
@@ -39,8 +25,9 @@ struct Tool {
 
 // A conversation, whichever API it came through. It points into the request's JSON.
 struct Chat {
-  std::vector<Message> messages;
+  std::vector<ChatMessage> messages;
   bool continues_last = false;  // message, which is the start of the answer
+  bool is_prefilled = false;    // that start was not empty; set by render_prompt()
   bool add_generation_prompt = true;
 
   std::vector<Tool> tools;
@@ -60,9 +47,6 @@ struct Chat {
 Chat start_chat(const Fields& body, const ServedModel& model);
 // The field is a string, or a list of parts that are all text.
 std::string read_content(const Fields& holder, const char* name, std::initializer_list<std::string_view> text_types);
-// Always an object. A model may write broken arguments, and to refuse them in the history would end the conversation
-// for good, so such text becomes the one argument "arguments".
-Json parse_arguments(const std::string& text);
 // `schema` is this API's name for the parameters.
 Tool read_tool(const Fields& definition, const char* schema);
 // "none" hides the tools, which is the only sure way to have none called; "required" forces a call.
@@ -70,8 +54,6 @@ void set_tool_mode(Chat& chat, std::string_view mode);
 // Forces exactly one call, of this tool.
 void require_tool(Chat& chat, const std::string& name);
 void set_effort(Chat& chat, const std::string& effort);
-// Adds text to a message's content or reasoning, on a line of its own.
-void append_line(std::string& text, std::string_view line);
 
 Job make_chat_job(const ModelPool& pool, std::shared_ptr<const ServedModel> model, Chat chat, AnswerOptions options);
 

@@ -5,29 +5,44 @@
 
 #include "server/openai.h"
 #include "server/routes.h"
+#include "text/chat/messages.h"
 #include "text/chat_template.h"
+#include "text/json_values.h"
 
 namespace ferrule::server {
 namespace {
 
-Message read_message(const Fields& fields) {
-  fields.required("role");
-  fields.refuse_unsupported({"audio", "function_call"});
-  const std::string role = fields.one_of("role", {"user", "assistant", "system", "developer", "tool"});
-  Message message{.role = role == "developer" ? "system" : role,
-                  .content = read_content(fields, "content", {"text", "refusal"}),
-                  .call_id = fields.text_or("tool_call_id"),
-                  .name = fields.text_or("name")};
+ToolCall read_call(const Fields& function, std::string id) {
+  const bool is_parsed = function.has("arguments") && !function.is_text("arguments");
+  return {std::move(id), function.text("name"),
+          is_parsed ? json_text(function.required("arguments")) : function.text_or("arguments")};
+}
+
+std::string read_role(const Fields& fields) {
+  const std::string role = fields.text("role");
+  try {
+    return text::standard_role(role);
+  } catch (const InputError&) {
+    return fields.one_of("role", {"user", "assistant", "system", "developer", "tool"});  // which refuses it by its path
+  }
+}
+
+ChatMessage read_message(const Fields& fields) {
+  fields.refuse_unsupported({"audio"});
+  ChatMessage message{
+      .role = read_role(fields), .call_id = fields.text_or("tool_call_id"), .name = fields.text_or("name")};
+  const Json* content = fields.find("content");
+  const bool is_json_result = message.role == "tool" && content != nullptr && text::is_json_result(*content);
+  message.content = is_json_result ? text::spaced_json(*content) : read_content(fields, "content", {"text", "refusal"});
+  if (fields.is_text("refusal")) append_line(message.content, fields.text("refusal"));
   for (const char* name : ChatTemplate::kReasoningFields) {
     if (message.reasoning.empty() && fields.is_text(name)) message.reasoning = fields.text(name);
   }
   for (const Fields& call : fields.objects("tool_calls")) {
     call.one_of("type", {"function"});
-    const Fields function = call.object("function");
-    const bool is_parsed = function.has("arguments") && !function.is_text("arguments");
-    message.calls.push_back({call.text_or("id"), function.text("name"),
-                             is_parsed ? json_text(function.required("arguments")) : function.text_or("arguments")});
+    message.calls.push_back(read_call(call.object("function"), call.text_or("id")));
   }
+  if (fields.has("function_call")) message.calls.push_back(read_call(fields.object("function_call"), ""));
   return message;
 }
 

@@ -19,9 +19,9 @@ std::string read_system(const Fields& body) {
 }
 
 // Results become messages of their own, ahead of the text that came with them.
-void read_message(const Fields& fields, std::vector<Message>& messages) {
+void read_message(const Fields& fields, std::vector<ChatMessage>& messages) {
   fields.required("role");
-  Message message{.role = fields.one_of("role", {"user", "assistant", "system"})};
+  ChatMessage message{.role = fields.one_of("role", {"user", "assistant", "system"})};
   if (fields.is_text("content")) {
     message.content = fields.text("content");
     return messages.push_back(std::move(message));

@@ -7,24 +7,19 @@
 #include "core/json.h"
 #include "pool/model_pool.h"
 #include "server/chat.h"
+#include "text/chat/encoder.h"
 
 namespace ferrule::server {
 
 // What ends the reasoning when we do so for the model.
 constexpr std::string_view kReasoningEnd = "\n</think>\n\n";
 
-struct ChatPrompt {
-  std::string text;
-  ReplyShape shape;
-  bool is_prefilled = false;
-};
-
 // In the layout of OpenAI's chat completions, which templates expect.
 Json tools_json(const std::vector<Tool>& tools);
 
 // It takes the chat's messages, and leaves the rest.
-ChatPrompt render_prompt(const ServedModel& model, Chat& chat, const Json& tools);
-// However long it is.
+ChatPrompt render_prompt(const ServedModel& model, Chat& chat, std::shared_ptr<const Json> tools);
+// Tokenizes the whole prompt, even past the context length.
 Prompt chat_tokens(const ServedModel& model, Chat chat);
 
 }  // namespace ferrule::server

@@ -71,12 +71,12 @@ std::string read_text(const Fields& holder, const char* name) {
 }
 
 // Reasoning, text and calls come as separate items, but templates want them in one message.
-Message& assistant_turn(std::vector<Message>& messages) {
+ChatMessage& assistant_turn(std::vector<ChatMessage>& messages) {
   if (messages.empty() || messages.back().role != "assistant") messages.push_back({.role = "assistant"});
   return messages.back();
 }
 
-void read_item(const Fields& item, std::vector<Message>& messages) {
+void read_item(const Fields& item, std::vector<ChatMessage>& messages) {
   const std::string type = item.one_of("type", {"message", "reasoning", "function_call", "function_call_output",
                                                 "custom_tool_call", "custom_tool_call_output", "web_search_call"});
   if (type == "message") {
@@ -107,7 +107,7 @@ ResponsesInput read_responses_input(const Fields& body, const ServedModel& model
   body.refuse_unsupported({"context_management"});
   body.one_of("truncation", {"disabled"});
   ResponsesInput input{.chat = start_chat(body, model)};
-  std::vector<Message>& messages = input.chat.messages;
+  std::vector<ChatMessage>& messages = input.chat.messages;
   if (std::string instructions = body.text_or("instructions"); !instructions.empty()) {
     messages.push_back({.role = "system", .content = std::move(instructions)});
   }

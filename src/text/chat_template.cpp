@@ -143,11 +143,11 @@ ChatTemplate::ChatTemplate(ChatTemplate&&) noexcept = default;
 ChatTemplate& ChatTemplate::operator=(ChatTemplate&&) noexcept = default;
 ChatTemplate::~ChatTemplate() = default;
 
-std::string ChatTemplate::render(const Json& request) const {
+std::string ChatTemplate::render(Json request) const {
   if (!request.is_object()) throw InputError("a chat request must be an object with 'messages'");
   Json variables = {{"tools", nullptr}, {"documents", nullptr}, {"add_generation_prompt", false}};
   for (const auto& [name, token] : parts_->named_tokens) variables[name] = token;
-  variables.update(request);
+  for (auto field = request.begin(); field != request.end(); ++field) variables[field.key()] = std::move(*field);
   prepare_messages(variables["messages"]);
 
   const bool has_tools = !variables["tools"].is_null();

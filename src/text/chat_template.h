@@ -33,7 +33,7 @@ class ChatTemplate {
   // The request is an object of the template's variables: `messages`, optionally `tools` and
   // `add_generation_prompt`, and extras such as `enable_thinking`. Encode the result without special tokens.
   // Throws InputError if the template fails or rejects the request.
-  std::string render(const Json& request) const;
+  std::string render(Json request) const;
 
   // The Jinja text by name: "default", and perhaps "tool_use".
   const std::map<std::string, std::string>& sources() const;

@@ -83,6 +83,15 @@ bool try_parse_json(std::string_view text, Json& value) {
   }
 }
 
+std::string spaced_json(const Json& value) {
+  if (!value.is_structured()) return json_text(value);
+  std::string text;
+  for (const auto& [key, item] : value.items()) {
+    text += (text.empty() ? "" : ", ") + (value.is_object() ? json_text(key) + ": " : "") + spaced_json(item);
+  }
+  return value.is_object() ? '{' + text + '}' : '[' + text + ']';
+}
+
 std::string json_escaped(std::string_view text) {
   const std::string quoted = json_text(text);
   return quoted.substr(1, quoted.size() - 2);

@@ -25,6 +25,8 @@ const Json* resolve_reference(const Json& root, const Json& reference);
 
 // Returns false if the text is not JSON.
 bool try_parse_json(std::string_view text, Json& value);
+// With the spaces of Python's json.dumps, which is what templates print and models have seen.
+std::string spaced_json(const Json& value);
 // The text as it stands between the quotes of a JSON string.
 std::string json_escaped(std::string_view text);
 

@@ -5,68 +5,22 @@
 
 #include <csignal>
 
-#include "../text/tiny_tokenizer.h"
-#include "core/error.h"
-#include "core/files.h"
-#include "support/expect_error.h"
-#include "support/scratch_folder.h"
+#include "data/dataset_fixture.h"
 
 namespace ferrule {
 namespace {
 
+using testing::DatasetTest;
 using ::testing::ElementsAre;
 
-constexpr std::string_view kTemplate =
-    "<s>{% for m in messages %}{{ m.role[0] }}:{{ m.content }}<end>\n{% endfor %}{{ 'a:' if add_generation_prompt }}";
 constexpr std::string_view kTwoTurns =
     R"({"messages": [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"},)"
     R"(              {"role": "user", "content": "R"}, {"role": "assistant", "content": "B"}]})";
 
-class DatasetTest : public ::testing::Test {
- protected:
-  static Tokenizer make_tokenizer(const testing::ScratchFolder& folder) {
-    write_json_file(folder / "tokenizer.json", testing::tiny_tokenizer_file());
-    write_file(folder / "tokenizer_config.json", R"({"eos_token": "</s>"})");
-    return Tokenizer::load(folder.path());
-  }
-
-  void use_template(std::string_view source = kTemplate) {
-    write_file(folder / "chat_template.jinja", source);
-    chat_template = ChatTemplate::load(folder.path());
-  }
-
-  Dataset load(std::string_view contents) const {
-    os::File(folder / "data.jsonl", os::File::Mode::Replace).write(contents);
-    return load_dataset(DataSource::of_file(folder / "data.jsonl"), tokenizer,
-                        chat_template ? &*chat_template : nullptr, options);
-  }
-
-  // The first record, with brackets around the trained tokens and a bar between sequences.
-  std::string shown(std::string_view contents) const {
-    const Dataset dataset = load(contents);
-    std::string text;
-    for (const Sequence& sequence : dataset.records[0].sequences) {
-      if (!text.empty()) text += '|';
-      for (size_t at = 0; at < sequence.ids.size(); ++at) {
-        const bool trained = sequence.trained.at(at) != 0;
-        if (trained != (at > 0 && sequence.trained[at - 1] != 0)) text += trained ? '[' : ']';
-        text += tokenizer.decode({&sequence.ids[at], 1});
-      }
-      text += ']';
-    }
-    return text;
-  }
-
-  testing::ScratchFolder folder;
-  Tokenizer tokenizer = make_tokenizer(folder);
-  std::optional<ChatTemplate> chat_template;
-  DataOptions options{.stop_ids = {testing::kEndOfTurn}, .threads = 3};
-};
-
 TEST_F(DatasetTest, LayoutsWithATemplate) {
   use_template();
   for (const auto& [record, expected] : {
-           std::pair<std::string_view, const char*>(R"({"text": "T", "instruction": "Q"})", "<s>[T</s>]"),
+           std::pair<std::string_view, const char*>(R"({"text": "T", "id": 7, "label": 0})", "<s>[T</s>]"),
            {R"({"text": null, "instruction": "Q", "input": null, "output": "A"})", "<s>u:Q<end>\na:[A<end>]"},
            {R"({"system": "S", "instruction": "Q", "input": "I", "output": ""})",
             "<s>s:S<end>\nu:Q\n\nI<end>\na:[<end>]"},
@@ -123,7 +77,7 @@ TEST_F(DatasetTest, TrainsThroughTheFirstOfTheClosingStopTokens) {
 
 TEST_F(DatasetTest, AddsAStopTokenThatTheTemplateLacks) {
   use_template("{% for m in messages %}{{ m.content }};{% endfor %}");
-  EXPECT_EQ(shown(kTwoTurns), "Q;[A;</s>]|Q;A;R;[B;</s>]");
+  EXPECT_EQ(shown(kTwoTurns), "Q;[A</s>]|Q;A;R;[B</s>]");
 }
 
 TEST_F(DatasetTest, KeepsReasoningThatTheTemplateDropsAfterOpeningIt) {
@@ -173,12 +127,10 @@ TEST_F(DatasetTest, ABadRecordIsNamedByItsLine) {
   options.vocab_size = testing::kEndOfTurn;
   for (const auto& [record, message] : {
            std::pair(R"({"text": "a)", "not valid JSON: parse error at column 12"),
-           {"{", "a record spans several lines"},
-           {"{\"text\": \"caf\xE9\"}", "not UTF-8"},
            {R"("text")", "a record must be an object"},
-           {R"({"question": "Q"})", "no known layout: the fields are 'question'"},
+           {R"({"title": "Q"})", "no known layout: the fields are 'title'"},
            {R"({"instruction": "Q", "output": null})", "'output' is missing"},
-           {R"({"instruction": "Q", "output": 7})", "'output' must be a string, not number"},
+           {R"({"instruction": "Q", "output": [7]})", "'output' must be a string, not a list"},
            {R"({"messages": "hi"})", "'messages' must be a list"},
            {R"({"messages": [{"role": "user"}]})", "message 1 of 'messages': 'content' is missing"},
            {R"({"messages": [{"role": "asistant", "content": ""}]})", "message 1 of 'messages': the role 'asistant'"},
@@ -194,15 +146,10 @@ TEST_F(DatasetTest, ABadRecordIsNamedByItsLine) {
 }
 
 TEST_F(DatasetTest, RefusesOtherFilesByName) {
-  EXPECT_ERROR(load("\xFF\xFE{"), InputError, "UTF-16");
   EXPECT_ERROR(load("[{\"text\": \"a\"},\n{\"text\": \"b\"}"), InputError,
                "line 2: not valid JSON: the array is never");
   EXPECT_ERROR(load("[]\n[]"), InputError, "line 2: text follows the JSON array");
-  const auto load_file = [&](const char* name) {
-    load_dataset(DataSource::of_file(folder / name), tokenizer, nullptr, options);
-  };
-  EXPECT_ERROR(load_file("a.xlsx"), InputError, ".xlsx files are not");
-  EXPECT_ERROR(load_file("none.jsonl"), InputError, "none.jsonl");
+  EXPECT_ERROR(load_dataset(DataSource::of_file(folder / "none.jsonl"), text, options), InputError, "none.jsonl");
 }
 
 TEST_F(DatasetTest, TheFingerprintFollowsOnlyTokensAndMasks) {

@@ -7,6 +7,7 @@ import pytest
 from text_support import FAMILIES, TEXTS, Probe, save, small_model
 from transformers import AutoTokenizer
 
+TOOL = {"type": "function", "function": {"name": "f", "description": "d", "parameters": {"type": "object"}}}
 CALL = {"function": {"name": "f", "arguments": {"a": 1}}}
 TWO_TURNS = [
     {"role": "system", "content": "Be kind."},
@@ -84,8 +85,13 @@ def test_every_turn_follows_its_prompt(load, tmp_path, family, template, message
     folder = save(tmp_path / "model", FAMILIES[family](), template)
     oracle = AutoTokenizer.from_pretrained(folder)
     stop_ids = oracle.convert_tokens_to_ids(["<|im_end|>", "<|user|>", "<|observation|>"])
-    tools = [{"type": "function", "function": {"name": "f"}}]
-    sequences = load(folder, {"messages": messages, "tools": tools}, stop_ids=stop_ids)
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": stop_ids}))
+    # These templates' own markup for calls is none that a reply can be parsed in, unless they name one that is.
+    tools = [TOOL] if messages is TOOL_USE else None
+    if tools:
+        with (folder / "chat_template.jinja").open("a") as file:
+            file.write("{#- <tool_call> #}")
+    sequences = load(folder, {"messages": messages, "tools": tools})
     assert_turns(oracle, sequences, messages, answers, tools=tools)
     assert len(sequences) == sequence_count
 

@@ -50,7 +50,7 @@ TEST_F(Answers, CarryEveryCallFormatThroughEveryApi) {
        "</tool_call>"}};
   for (const auto& [format, call] : formats) {
     const bool is_alone = format == CallFormat::Llama3;
-    pool_.model.call_format = format;
+    pool_.use_call_format(format);
     pool_.say(is_alone ? call : "<think>\nWhy?\n</think>\n\nSo.\n" + call + "\n" + call);
     for (const char* route : kChatRoutes) {
       for (const bool stream : {false, true}) {

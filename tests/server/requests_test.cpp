@@ -56,7 +56,7 @@ TEST_F(Prompts, AreTheSameThroughEveryApi) {
 }
 
 TEST_F(Prompts, SpellOutToolsForATemplateWithoutThem) {
-  pool_.model.call_format = CallFormat::None;
+  pool_.use_call_format(CallFormat::None);
   pool_.say(R"(<tool_call>{"name": "f", "arguments": {}}</tool_call>)");
   EXPECT_EQ(ask(kChat, kChatHistory).calls.size(), 1);
   EXPECT_THAT(pool_.last_prompt(), HasSubstr("[system]A\n\nB\n\nYou can use these tools:\n{\"name\":\"f\""));

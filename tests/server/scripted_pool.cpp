@@ -4,6 +4,8 @@
 
 #include "core/files.h"
 #include "support/scratch_folder.h"
+#include "text/chat/encoder.h"
+#include "text/reply/markup.h"
 #include "text/tiny_tokenizer.h"
 
 namespace ferrule::testing {
@@ -94,17 +96,22 @@ ScriptedPool::ScriptedPool() {
   write_json_file(folder / "tokenizer.json", tiny_tokenizer_file());
   model.id = "org/m";
   model.tokenizer = std::make_shared<Tokenizer>(Tokenizer::load(folder.path()));
-  model.call_format = CallFormat::Qwen3;
   model.stop_ids = {kEndOfTurn};
   model.vocab_size = kEndOfTurn + 1;
   model.context = kContext;
-  set_template(kTemplate);
+  use_call_format(CallFormat::Qwen3);
+}
+
+// A template names its format by the markers that it mentions.
+void ScriptedPool::use_call_format(CallFormat format) {
+  set_template(format_text("{{# {} #}}{}", text::markup_of(format).signature, kTemplate));
 }
 
 void ScriptedPool::set_template(const std::string& source) {
   const ScratchFolder folder;
   write_file(folder / "chat_template.jinja", source);
-  model.chat_template = std::make_shared<ChatTemplate>(*ChatTemplate::load(folder.path()));
+  model.chat =
+      std::make_shared<ChatEncoder>(model.tokenizer, *ChatTemplate::load(folder.path()), model.stop_ids, false);
 }
 
 void ScriptedPool::change(const std::function<void(Script&)>& edit) {

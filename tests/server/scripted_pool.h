@@ -29,6 +29,7 @@ class ScriptedPool final : public ModelPool {
 
   ScriptedPool();
 
+  void use_call_format(CallFormat format);
   void set_template(const std::string& source);
   void change(const std::function<void(Script&)>& edit);
   void say(const std::string& answer);

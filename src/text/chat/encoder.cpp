@@ -1,15 +1,139 @@
 #include "text/chat/encoder.h"
 
+#include <algorithm>
+#include <nlohmann/json.hpp>
 #include <utility>
 
-#include "text/chat/end_mark.h"
+#include "core/error.h"
+#include "text/chat/repairs.h"
+#include "text/chat/tool_list.h"
 
 namespace ferrule {
+namespace {
+
+// From the least change to the most, without those that would change nothing.
+std::vector<Repairs> candidate_repairs(const Conversation& conversation) {
+  const std::vector<ChatMessage>& messages = conversation.messages;
+  const auto uses_tools = [](const ChatMessage& message) { return message.role == "tool" || !message.calls.empty(); };
+  const bool has_tools = conversation.tools || std::ranges::any_of(messages, uses_tools);
+  const bool has_opening = messages.front().role == "system";
+  const bool has_late = std::ranges::count(messages, "system", &ChatMessage::role) > (has_opening ? 1 : 0);
+  std::vector<Repairs> candidates;
+  for (const bool plain : {false, true}) {
+    if (plain && !has_tools) break;
+    for (const bool alternate : {false, true}) {
+      candidates.push_back({.plain_tools = plain, .alternate = alternate});
+      if (has_late) candidates.push_back({.plain_tools = plain, .late_instructions = true, .alternate = alternate});
+      if (has_opening || plain) candidates.push_back({plain, has_late, true, alternate});
+    }
+  }
+  return candidates;
+}
+
+// Calls `use` with the repaired conversation, which is a copy only if there is something to repair.
+template <class Use>
+std::string with_repairs(const Conversation& prepared, const Repairs& repairs, const Use& use) {
+  if (repairs == Repairs{}) return use(prepared);
+  Conversation repaired = prepared;
+  if (repairs.plain_tools) text::spell_out_tools(repaired);
+  if (repairs.late_instructions) text::give_late_instructions_to_user(repaired.messages);
+  if (repairs.opening_instructions) text::give_opening_instructions_to_user(repaired.messages);
+  if (repairs.alternate) text::alternate_roles(repaired.messages);
+  return use(repaired);
+}
+
+[[noreturn]] void refuse_missing(const std::string& missing) {
+  throw InputError("the chat template leaves out {}; name one that prints it with --chat-template", missing);
+}
+
+void escape(ChatMessage& message, const text::ControlTokens& tokens) {
+  const bool is_answer = message.role == "assistant";
+  message.content = tokens.escape(message.content, is_answer);
+  for (std::string* text : {&message.reasoning, &message.name, &message.call_id}) *text = tokens.escape(*text, false);
+  if (!message.extras.empty()) message.extras = json_text(tokens.escape_json(parse_json(message.extras, "a message")));
+  for (ToolCall& call : message.calls) {
+    call = {tokens.escape(call.id, false), tokens.escape(call.name, false),
+            json_text(tokens.escape_json(parse_arguments(call.arguments)))};
+  }
+}
+
+}  // namespace
 
 ChatEncoder::ChatEncoder(std::shared_ptr<const Tokenizer> tokenizer, ChatTemplate chat_template,
-                         std::span<const int32_t> stop_ids, bool /*allow_special_tokens*/)
+                         std::span<const int32_t> stop_ids, bool allow_special_tokens)
     : tokenizer_(std::move(tokenizer)),
-      template_(std::move(chat_template)),
-      end_mark_(text::find_end_mark(template_, *tokenizer_, stop_ids)) {}
+      renderer_(std::move(chat_template)),
+      marks_(text::TurnMarks::find(renderer_, *tokenizer_, stop_ids)) {
+  if (allow_special_tokens) return;
+  // DeepSeek's <｜User｜> opens a turn, and is not marked as special. A plain word that a tokenizer adds is no such
+  // mark.
+  std::vector<int32_t> further(stop_ids.begin(), stop_ids.end());
+  for (const int32_t id : marks_.ids) {
+    if (tokenizer_->bytes_of(id).find_first_of("<[") != std::string::npos) further.push_back(id);
+  }
+  control_tokens_ = text::ControlTokens(*tokenizer_, further);
+}
+
+ChatPrompt ChatEncoder::prompt(Conversation conversation, bool add_generation_prompt) const {
+  return render(prepare(std::move(conversation)), add_generation_prompt);
+}
+
+Conversation ChatEncoder::prepare(Conversation conversation) const {
+  std::vector<ChatMessage>& messages = conversation.messages;
+  for (size_t index = 0; index < messages.size(); ++index) {
+    messages[index].number = index + 1;
+    escape(messages[index], control_tokens_);
+  }
+  Json tools = conversation.tools ? control_tokens_.escape_json(text::standard_tools(*conversation.tools)) : Json();
+  conversation.tools = tools.empty() ? nullptr : std::make_shared<const Json>(std::move(tools));
+
+  const text::TemplateTraits& traits = renderer_.traits();
+  text::link_results(messages);
+  text::join_opening_instructions(messages);
+  if (!traits.native_tools) text::spell_out_tools(conversation);
+  if (!traits.several_calls) text::separate_calls(messages);
+  if (!traits.text_beside_calls) text::separate_text_from_calls(messages);
+  if (traits.alternates) text::alternate_roles(messages);
+  return conversation;
+}
+
+ChatPrompt ChatEncoder::render(const Conversation& prepared, bool add_generation_prompt) const {
+  if (prepared.messages.empty()) throw InputError("the conversation has no messages");
+  std::string first_failure;
+  for (const Repairs& repairs : candidate_repairs(prepared)) {
+    try {
+      ChatPrompt prompt{.repairs = repairs};
+      prompt.text = with_repairs(prepared, repairs, [&](const Conversation& conversation) {
+        const std::string missing = renderer_.find_missing(conversation, add_generation_prompt);
+        if (!missing.empty()) refuse_missing(missing);
+        return renderer_.render(conversation, add_generation_prompt);
+      });
+      prompt.shape = chat_template().reply_shape(prompt.text);
+      if (repairs.plain_tools || !renderer_.traits().native_tools) prompt.shape.format = CallFormat::Qwen3;
+      return prompt;
+    } catch (const InputError& error) {
+      if (first_failure.empty()) first_failure = error.what();
+    }
+  }
+  throw InputError("{}", first_failure);
+}
+
+std::string ChatEncoder::render_with(const Conversation& prepared, const Repairs& repairs,
+                                     bool add_generation_prompt) const {
+  return with_repairs(prepared, repairs, [&](const Conversation& conversation) {
+    return renderer_.render(conversation, add_generation_prompt);
+  });
+}
+
+void ChatEncoder::check_answer(const Conversation& prepared, const Repairs& repairs) const {
+  const std::string missing = with_repairs(prepared, repairs, [&](const Conversation& conversation) {
+    return renderer_.find_missing(conversation, false, true);
+  });
+  if (!missing.empty()) refuse_missing(missing);
+}
+
+std::vector<int32_t> ChatEncoder::encode(std::string_view text, size_t limit) const {
+  return tokenizer_->encode_as(text, {.escaped = true, .limit = limit});
+}
 
 }  // namespace ferrule

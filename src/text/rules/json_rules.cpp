@@ -18,16 +18,6 @@ Characters plain_characters() { return ~(Characters(0, 0x1F) | Characters::of("\
 
 Expression quoted(const Expression& content) { return sequence({literal("\""), content, literal("\"")}); }
 
-// With the spaces that chat templates print.
-std::string spaced_json(const Json& value) {
-  if (!value.is_structured()) return json_text(value);
-  std::string text;
-  for (const auto& [key, item] : value.items()) {
-    text += (text.empty() ? "" : ", ") + (value.is_object() ? json_text(key) + ": " : "") + spaced_json(item);
-  }
-  return value.is_object() ? '{' + text + '}' : '[' + text + ']';
-}
-
 // `count` entries, of which there is at least one.
 Expression list(const Expression& entry, const Expression& separator, Count count) {
   if (count.most == 0 || count.least > count.most) return "";

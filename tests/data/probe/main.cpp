@@ -7,6 +7,7 @@
 
 #include "core/error.h"
 #include "data/dataset.h"
+#include "text/chat_template.h"
 
 namespace ferrule {
 namespace {
@@ -41,13 +42,9 @@ class Probe {
       return {{"text", tokenizer.decode(ids)}, {"streamed", streamed + stream.finish()}};
     }
     if (request.contains("dataset")) {
-      const auto chat_template = ChatTemplate::load(model);
-      const DataOptions options{.max_seq_len = request.value("max_seq_len", size_t{0}),
-                                .stop_ids = request.value("stop_ids", std::vector<int32_t>()),
-                                .threads = 2};
+      const DataOptions options{.max_seq_len = request.value("max_seq_len", size_t{0}), .threads = 2};
       const auto path = request["dataset"].get<std::string>();
-      return describe(
-          load_dataset(DataSource::of_file(path), tokenizer, chat_template ? &*chat_template : nullptr, options));
+      return describe(load_dataset(DataSource::of_file(path), ModelText::load({.model = model}), options));
     }
     return {{"size", tokenizer.size()}, {"eos_id", tokenizer.eos_id().value_or(-1)}};
   }
