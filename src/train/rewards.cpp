@@ -1,7 +1,6 @@
 #include "train/rewards.h"
 
 #include <algorithm>
-#include <charconv>
 #include <cmath>
 #include <nlohmann/json.hpp>
 #include <optional>
@@ -9,54 +8,28 @@
 
 #include "core/error.h"
 #include "core/process.h"
+#include "data/layouts.h"
 #include "data/record_file.h"
 #include "data/text_reader.h"
 #include "text/constraints.h"
 #include "text/regex.h"
+#include "text/reply/markup.h"
 #include "text/schema_check.h"
+#include "train/answer_value.h"
 
 namespace ferrule {
 namespace {
 
 constexpr size_t kMostReplyBytes = 4096;  // for each sample
 
-// Commas may group thousands.
-std::optional<double> last_number(std::string_view text) {
-  static const text::Regex pattern = text::Regex::of_user(
-      R"((?:(?<![\w)])-)?(?:(?:[0-9]{1,3}(?:,[0-9]{3})+(?![0-9])|[0-9]+)(?:\.[0-9]+)?|(?<![\w.])\.[0-9]+))");
-  std::string digits;
-  for (auto match = pattern.find(text); match; match = pattern.find(text, match->end))
-    digits = text.substr(match->begin, match->end - match->begin);
-  std::erase(digits, ',');
-  double number = 0;
-  if (std::from_chars(digits.data(), digits.data() + digits.size(), number).ec != std::errc()) return std::nullopt;
-  return number;
-}
-
 std::optional<double> expected_number(const Record& record, const std::string& column) {
-  const Json fields = parse_json(record.json, "a record");
-  const std::vector<std::string> usual = {"answer",   "solution", "output",       "completion",
-                                          "response", "messages", "conversations"};
-  for (const std::string& key : column.empty() ? usual : std::vector{column}) {
-    Json value = fields.value(key, Json());
-    if (value.is_array() && !value.empty() && value.back().is_object()) {
-      // The end of the first turn that follows the prompt.
-      const auto answer = std::ranges::find_if(value, [](const Json& turn) {
-        const Json role = turn.is_object() ? turn.value("role", turn.value("from", Json())) : Json();
-        return role == "assistant" || role == "gpt";
-      });
-      value = answer != value.end() ? answer->value("content", answer->value("value", Json())) : Json();
-    }
-    if (value.is_number()) return value.get<double>();
-    if (value.is_string()) return last_number(value.get_ref<const std::string&>());
-  }
-  return std::nullopt;
+  const auto reference = data::read_reference(parse_json(record.json, "a record"), column);
+  return reference ? reference_value(*reference) : std::nullopt;
 }
 
-std::string_view after_reasoning(std::string_view text) {
-  constexpr std::string_view kEnd = "</think>";
-  const size_t end = text.rfind(kEnd);
-  return end == std::string_view::npos ? text : text.substr(end + kEnd.size());
+std::string_view after_reasoning(std::string_view answer) {
+  const size_t end = answer.rfind(text::kThinkClose);
+  return end == std::string_view::npos ? answer : answer.substr(end + text::kThinkClose.size());
 }
 
 bool is_valid_json(std::string_view text, const Json& schema) {
@@ -114,7 +87,9 @@ Rewards::Rewards(RewardOptions options, Tokenizer tokenizer)
 Rewards::Reward Rewards::make(const std::string& kind) const {
   if (kind == "number") {
     return checking([this](const Sample& sample, const std::string& text) {
-      return last_number(text) == expected_number(*sample.record, options_.answer_column);
+      const auto given = final_value(after_reasoning(text));
+      const auto expected = expected_number(*sample.record, options_.answer_column);
+      return given && expected && same_value(*given, *expected);
     });
   }
   const size_t colon = kind.find(':');
@@ -137,11 +112,16 @@ Rewards::Reward Rewards::make(const std::string& kind) const {
 void Rewards::check(const Dataset& data, const DataSource& source) const {
   if (std::ranges::count(options_.kinds, "number") == 0) return;
   for (const Record& record : data.records) {
-    if (expected_number(record, options_.answer_column)) continue;
-    throw InputError(
-        "{}: --reward number finds no number in the record's {}", data::place_of(source, record.file, record.line),
-        options_.answer_column.empty() ? "answer, solution or output; --response-column names another field"
-                                       : "'" + options_.answer_column + "'");
+    const std::string place = data::place_of(source, record.file, record.line);
+    try {
+      if (expected_number(record, options_.answer_column)) continue;
+    } catch (const InputError& error) {
+      throw InputError("{}: {}", place, error.what());
+    }
+    throw InputError("{}: --reward number finds no number in the record's {}", place,
+                     options_.answer_column.empty()
+                         ? "answer, solution or output; --response-column names another field"
+                         : "'" + options_.answer_column + "'");
   }
 }
 
