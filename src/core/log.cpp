@@ -4,6 +4,8 @@
 #include <mutex>
 #include <utility>
 
+#include "core/printable.h"
+
 namespace ferrule {
 namespace {
 
@@ -23,7 +25,7 @@ LogSink set_log_sink(LogSink sink) {
 
 void log_line(const std::string& line) {
   const std::scoped_lock lock(sink_mutex);
-  current_sink()(line);
+  current_sink()(printable_message(line));
 }
 
 }  // namespace ferrule

@@ -31,6 +31,7 @@
 #include "core/error.h"
 #include "core/parallel.h"
 #include "core/progress.h"
+#include "core/stop_deferral.h"
 #include "core/stop_scope.h"
 
 namespace ferrule::os {
@@ -96,6 +97,9 @@ File::File(fs::path path, Mode mode) : path_(std::move(path)) {
       throw Interrupted("stopped while opening {}", path_.string());
     return descriptor;
   });
+  // A program that uses the library may have closed its standard streams, and notices must not end up in this file.
+  if (descriptor_ >= 0 && descriptor_ <= STDERR_FILENO)
+    close(std::exchange(descriptor_, fcntl(descriptor_, F_DUPFD_CLOEXEC, STDERR_FILENO + 1)));
   if (descriptor_ >= 0) return;
   const std::string reason = last_error();
   if (mode == Mode::Read) throw InputError("cannot open {}: {}", path_.string(), reason);
@@ -346,7 +350,7 @@ void catch_stop_signals() {
   }
 }
 
-bool stop_requested() { return stop_flag || StopScope::requested(); }
+bool stop_requested() { return !StopDeferral::active() && (stop_flag || StopScope::requested()); }
 void clear_stop_request() { stop_flag = false; }
 
 void ignore_write_signals() {
