@@ -7,10 +7,11 @@ from . import _native
 from ._placement import DeviceMap, MaxMemory, device_name, dtype_name, memory_limits
 from .errors import InputError
 
-Dataset = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
+Source = str | os.PathLike[str]
+Dataset = Source | Iterable[Source] | Iterable[Mapping[str, Any]]
 RewardFunction = Callable[..., Sequence[float | None]]
 
-REPEATED_FLAGS = ("set", "reward")
+REPEATED_FLAGS = ("set", "reward", "dataset", "eval_dataset")
 
 
 def flags_of(settings: Mapping[str, object]) -> Iterator[str]:
@@ -28,21 +29,26 @@ def flags_of(settings: Mapping[str, object]) -> Iterator[str]:
             yield f"{flag}={str(value).lower() if isinstance(value, bool) else value}"
 
 
-def split_source(dataset: Dataset | None) -> tuple[str | None, list[str]]:
-    """Its path, or else its records."""
+def split_source(dataset: Dataset | None) -> tuple[list[str], list[str]]:
+    """Its paths, or else its records."""
     if dataset is None or isinstance(dataset, str | os.PathLike):
-        return None if dataset is None else os.fspath(dataset), []
+        return [] if dataset is None else [os.fspath(dataset)], []
     if isinstance(dataset, Mapping):
         raise InputError(f"a data set is a list of records, not a mapping of {', '.join(map(str, dataset))}")
-    records = []
+    paths, records = [], []
     for number, record in enumerate(dataset, 1):
+        if isinstance(record, str | os.PathLike):
+            paths.append(os.fspath(record))
+            continue
         try:
             records.append(json.dumps(record, allow_nan=False))
         except (TypeError, ValueError) as error:
             raise InputError(f"record {number} of the data set is not plain JSON: {error}") from None
-    if not records:
+    if paths and records:
+        raise InputError("a data set is a list of records or a list of paths, not both")
+    if not paths and not records:
         raise InputError("the data set has no records")
-    return None, records
+    return paths, records
 
 
 def total_rewards(functions: Sequence[RewardFunction], samples: list[_native.Completion]) -> list[float]:
@@ -80,18 +86,18 @@ def train(
     max_memory: MaxMemory = None,
     **settings: object,
 ) -> _native.TrainResult:
-    """Runs a stage of training on a list of records, a path or a hub id.
+    """Runs a stage of training on a list of records, or on one or more paths or hub ids.
 
     `settings` are the command's flags, as in max_steps=20, lora_r=8 or resume=True. Ctrl-C, or an exception from
     `on_step` or a reward function, first saves a checkpoint.
     """
-    path, records = split_source(dataset)
-    eval_path, eval_records = split_source(eval_dataset)
+    paths, records = split_source(dataset)
+    eval_paths, eval_records = split_source(eval_dataset)
     device = device_name(device_map)
     named = {
         "model": model,
-        "dataset": path,
-        "eval_dataset": eval_path,
+        "dataset": paths,
+        "eval_dataset": eval_paths,
         "output": output,
         "dtype": dtype_name(dtype),
         "device": device,

@@ -8,20 +8,27 @@
 #include <thread>
 
 #include "api/call.h"
-#include "cli/bounds.h"
 #include "engine/generation_planner.h"
 #include "engine/model_defaults.h"
+#include "engine/tables/common.h"
 #include "generate/generation.h"
+#include "settings/sampling.h"
 #include "text/chat_template.h"
 
 namespace ferrule::api {
 namespace {
 
+void check_range(const char* name, double value, settings::Range range) {
+  try {
+    range.check(value);
+  } catch (const InputError& error) {
+    throw InputError("{} is {}, but {}", name, value, error.what());
+  }
+}
+
 ModelOptions engine_options(const std::string& model, const v1::LoadOptions& given) {
-  if (given.threads < 0 || given.threads > cli::kMaxThreads)
-    throw InputError("threads must be from 0 to {}", cli::kMaxThreads);
-  if (given.max_context != 0 && (given.max_context < cli::kMinContext || given.max_context > cli::kMaxCount))
-    throw InputError("max_context must be 0, or from {} to {}", cli::kMinContext, cli::kMaxCount);
+  check_range("threads", given.threads, kThreadsRange);
+  if (given.max_context != 0) check_range("max_context", static_cast<double>(given.max_context), kContextRange);
   ModelOptions options{.model = model,
                        .lora = given.lora,
                        .device = given.device,
@@ -58,16 +65,20 @@ struct Loaded {
   }
 
   GenerationRequest request(const std::string& prompt, bool is_chat, const v1::GenerateOptions& options) const {
-    if (options.max_tokens < cli::kMinAnswerTokens)
-      throw InputError("max_tokens must be at least {}", cli::kMinAnswerTokens);
+    const int64_t max_tokens = std::min(options.max_tokens, settings::kMaxCount);
+    check_range("max_tokens", static_cast<double>(max_tokens), kAnswerTokensRange);
     const SamplingOptions sampling{.temperature = options.temperature,
                                    .top_p = options.top_p,
                                    .min_p = options.min_p,
                                    .repetition_penalty = options.repetition_penalty,
                                    .top_k = options.top_k};
+    // Any top_k will do: one outside the vocabulary keeps all tokens.
+    settings::for_each_sampling_setting(sampling, [](const auto& setting, const auto& field) {
+      if (field && &setting != &settings::kTopK) check_range(setting.key, static_cast<double>(*field), setting.range);
+    });
     return {.prompt = tokenizer.encode(prompt, !is_chat),
             .sampling = resolve_sampling(sampling, generation_config, options.seed.value_or(std::random_device()())),
-            .max_tokens = std::min(options.max_tokens, cli::kMaxCount),
+            .max_tokens = max_tokens,
             .stop_ids = stop_ids};
   }
 

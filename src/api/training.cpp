@@ -4,9 +4,9 @@
 #include <utility>
 
 #include "api/call.h"
-#include "cli/stage_flags.h"
-#include "cli/train_flags.h"
+#include "engine/tables/training.h"
 #include "engine/train_job.h"
+#include "settings/command_line.h"
 
 namespace ferrule::api {
 namespace {
@@ -53,26 +53,20 @@ CustomLoss loss_function(const v1::TrainOptions& given, Call& call) {
 }
 
 TrainOptions engine_options(const v1::TrainOptions& given, Call& call) {
-  const std::optional<Stage> stage = cli::stage_named(given.stage);
+  const std::optional<Stage> stage = stage_named(given.stage);
   if (!stage) throw InputError("the stage '{}' is none of train, pretrain, dpo, orpo, distill and grpo", given.stage);
   if (given.rewards && stage != Stage::Grpo) throw InputError("rewards are for the stage grpo, not {}", given.stage);
   if (given.loss && stage != Stage::Supervised) throw InputError("a loss is for the stage train, not {}", given.stage);
-  TrainOptions start = cli::stage_defaults(*stage);
-  start.records = given.records;
-  start.eval_records = given.eval_records;
-  if (given.rewards) start.rewards.function = reward_function(given, call);
-  if (given.loss) start.settings.objective.custom_loss = loss_function(given, call);
-
-  cli::Flags flags(given.stage, "");
-  cli::Invocation invocation{.flags = flags, .arguments = given.flags};
-  std::optional<TrainOptions> options = cli::parse_training(invocation, std::move(start));
-  if (!options) throw InputError("--help trains nothing");
-  if ((!given.records.empty() && !options->dataset.paths.empty()) ||
-      (!given.eval_records.empty() && !options->eval_dataset.empty()))
-    throw InputError("give either records or a path to them, not both");
-  if (given.loss && options->lora.dropout.value_or(0) > 0)
-    throw InputError("a custom loss sees the model without dropout; leave out --lora-dropout");
-  return *std::move(options);
+  TrainingTable training(*stage);
+  TrainOptions& options = training.options;
+  options.records = given.records;
+  options.eval_records = given.eval_records;
+  if (given.rewards) options.rewards.function = reward_function(given, call);
+  if (given.loss) options.settings.objective.custom_loss = loss_function(given, call);
+  if (parse_flags(training.table, given.flags, given.stage)) throw InputError("--help trains nothing");
+  training.complete();
+  require_one_process(training.ranks);
+  return std::move(options);
 }
 
 }  // namespace
@@ -83,12 +77,11 @@ namespace ferrule::v1 {
 TrainResult train(const TrainOptions& options) {
   api::Call call(options.cancelled);
   return call.run([&] {
-    ferrule::TrainOptions own = api::engine_options(options, call);
-    const std::string output = own.output;
-    const ferrule::TrainResult result = TrainJob(std::move(own)).run([&](const TrainProgress& now) {
+    TrainJob job(api::engine_options(options, call));
+    const ferrule::TrainResult result = job.run([&](const TrainProgress& now) {
       if (options.on_step) call.shield([&] { options.on_step({now.step, now.share, now.loss, now.tokens_per_s}); });
     });
-    return TrainResult{output, result.state.step, result.record.last_loss, result.record.eval_loss,
+    return TrainResult{result.output, result.state.step, result.record.last_loss, result.record.eval_loss,
                        result.tokens_per_s()};
   });
 }

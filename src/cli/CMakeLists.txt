@@ -1,7 +1,4 @@
-find_package(CLI11 REQUIRED)
-find_package(yaml-cpp REQUIRED)
-
-ferrule_layer(cli USES server convert LIBRARIES CLI11::CLI11 yaml-cpp::yaml-cpp)
+ferrule_layer(cli USES server convert)
 add_executable(ferrule program/main.cpp)
 target_link_libraries(ferrule PRIVATE ferrule_cli)
 foreach(target ferrule_cli ferrule)

@@ -1,27 +1,32 @@
 #include <nlohmann/json.hpp>
 
+#include "cli/commands.h"
 #include "cli/console.h"
-#include "cli/shared_flags.h"
 #include "core/error.h"
 #include "engine/bench_job.h"
+#include "engine/tables/common.h"
 
 namespace ferrule::cli {
 
 void bench(Invocation& call) {
   BenchOptions options;
-  Flags& flags = call.flags;
-  add_model_flags(call, options.model);
-  flags.group("Workload (without --model: Qwen3-0.6B's dimensions with random weights)");
-  flags.text("-d,--dataset", "FILE", options.dataset, "Records to train on, in file order (generated ones)");
-  flags.integer("--batch-size", options.batch_size, {1}, "Records in a step (8)");
-  flags.integer("--steps", options.steps, {1}, "Timed steps (3 on a CPU, 300 on a GPU)");
-  flags.integer("--depth", options.depth, {0, 0x1p24}, "Tokens that are in the cache before the prompt (0)");
-  flags.integer("--prompt-tokens", options.prompt_tokens, {1, 0x1p24}, "The length of the prompt (128)");
-  flags.integer("--decode-tokens", options.decode_tokens, {2, 0x1p24}, "The length of the answer (128)");
-  flags.integer("--sequences", options.sequences, {1, 4096}, "Prompts that are answered at once (1)");
-  add_cache_flag(flags, options.quantize_cache);
-  flags.toggle("--skip-training", options.training, "Measure generation alone", false);
-  if (!call.parse()) return;
+  settings::Table table;
+  add_model_settings(table, options.model);
+  call.prepare(options.model);
+  table.group("Workload (without --model: Qwen3-0.6B's dimensions with random weights)");
+  table.text("-d,--dataset", "FILE", options.dataset, "Records to train on, in file order")
+      .by_default("generated ones");
+  table.integer("--batch-size", options.batch_size, {1}, "Records in a step");
+  table.integer("--steps", options.steps, {1}, "Timed steps").by_default("3 on a CPU, 300 on a GPU");
+  table.integer("--depth", options.depth, {0, 0x1p24}, "Tokens that are in the cache before the prompt");
+  table.integer("--prompt-tokens", options.prompt_tokens, {1, 0x1p24}, "The length of the prompt");
+  table.integer("--decode-tokens", options.decode_tokens, {2, 0x1p24}, "The length of the answer");
+  table.integer("--sequences", options.sequences, {1, 4096}, "Prompts that are answered at once");
+  add_cache_setting(table, options.quantize_cache);
+  table.toggle("--skip-training", options.training, "Measure generation alone", false);
+  for (const char* flag : {"--chat-template", "--allow-special-tokens"}) table.at(flag).needs("--dataset");
+  if (!call.parse(table)) return;
+  table.check();
 
   const BenchResult result = run_bench(options);
   Json figures = {{"device", result.device},

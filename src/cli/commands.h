@@ -5,35 +5,38 @@
 #include <span>
 #include <string>
 
-#include "cli/flags.h"
-#include "core/json.h"
+#include "settings/table.h"
 
 namespace ferrule {
 class Member;
+class TrainJob;
+struct DiskPlan;
 struct MemoryPlan;
+struct ModelOptions;
+struct TrainProgress;
 enum class Stage : uint8_t;
 }  // namespace ferrule
 
 namespace ferrule::cli {
 
 struct Invocation {
-  Flags& flags;
+  std::string command;
+  std::string summary;
   std::span<const std::string> arguments;
   bool json = false;
   bool plan_only = false;
-  bool stopped = false;  // a signal ended the command, which is no error of its own
-  // For a recipe's stages: only check the flags; or leave the result here, and print nothing.
-  bool check_only = false;
-  Json* result = nullptr;
+  bool stopped = false;               // a signal ended the command, which is no error of its own
   std::span<const std::string> line;  // all of the command, for ranks to run it again
   Member* member = nullptr;           // if this process is a rank
 
-  // False if only help was wanted.
-  bool parse() { return flags.parse(arguments); }
+  // Sets the table's settings, and --json, from the arguments. False if only help was wanted, which it has printed.
+  bool parse(settings::Table& table);
+  // Tells a job whether it is only planned, and gives it the progress bar for downloads.
+  void prepare(ModelOptions& model) const;
 };
 
 void train_stage(Invocation& call, Stage stage);
-void run_recipe(Invocation& call);
+void run(Invocation& call);
 void infer(Invocation& call);
 void eval(Invocation& call);
 void tokenizer(Invocation& call);
@@ -46,7 +49,9 @@ void info(Invocation& call);
 void serve(Invocation& call);
 void worker(Invocation& call);
 
-// What `ferrule plan COMMAND` prints in place of running the command.
-void print_plan(const MemoryPlan& plan, bool json, std::optional<int64_t> longest_context = {});
+// What `ferrule plan COMMAND` prints in place of running the command. Training also has a plan for the disk.
+void print_plan(const MemoryPlan& plan, bool json, std::optional<int64_t> longest_context = {},
+                const DiskPlan* disk = nullptr);
+void show_step(const TrainJob& job, const TrainProgress& progress);
 
 }  // namespace ferrule::cli

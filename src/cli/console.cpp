@@ -6,6 +6,7 @@
 
 #include "core/log.h"
 #include "core/os.h"
+#include "core/printable.h"
 #include "core/stopwatch.h"
 
 namespace ferrule::cli {
@@ -45,6 +46,12 @@ void show_progress(double share, const std::string& text, bool milestone) {
   for (int cell = 0; cell < width; ++cell) line += cell + 0.5 < share * width ? "█" : "░";
   write_stderr(line + ' ' + text.substr(0, static_cast<size_t>(room)));
   bar_is_drawn = true;
+}
+
+void show_download(std::string_view file, uint64_t done, uint64_t total) {
+  show_progress(total > 0 ? static_cast<double>(done) / static_cast<double>(total) : 1,
+                format_text("{}: {} of {}", printable_message(file), format_bytes(done), format_bytes(total)),
+                done == total);
 }
 
 void clear_progress() {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <string>
 #include <string_view>
 
@@ -15,6 +16,7 @@ void print_json(const Json& value);
 // A progress bar that redraws itself in a terminal, and that notices do not garble. Elsewhere only
 // milestones are written, each on its own line.
 void show_progress(double share, const std::string& text, bool milestone);
+void show_download(std::string_view file, uint64_t done, uint64_t total);
 void clear_progress();
 void route_notices_around_progress();
 

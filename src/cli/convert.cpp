@@ -3,40 +3,48 @@
 #include <nlohmann/json.hpp>
 #include <utility>
 
+#include "cli/commands.h"
 #include "cli/console.h"
-#include "cli/shared_flags.h"
 #include "core/log.h"
 #include "engine/budget.h"
+#include "engine/tables/common.h"
 
 namespace ferrule::cli {
 namespace {
 
-void add_flags(Flags& flags, ConvertOptions& options, const std::vector<std::string>& formats) {
-  flags.text("-m,--model", "DIR|ID", options.model, "A folder or a hub id");
-  flags.text("--lora", "DIR", options.lora, "An adapter of PEFT, mlx-lm or pMetal");
-  flags.text("-o,--output", "DIR|FILE", options.output, "A folder, or a GGUF file");
-  flags.choice("--format", formats, "gguf for a .gguf output, mlx for quantized weights, else hf",
-               [&](const std::string& name) { options.format = name; });
-  add_dtype_flag(flags, options.dtype);
-  flags.text("--quantize", "NAME", options.quantize,
+using settings::Takes;
+using enum settings::PeerFlag::Answer;
+
+void add_settings(settings::Table& table, ConvertOptions& options, const std::vector<std::string>& formats) {
+  table.text("-m,--model", "DIR|ID", options.model, "A folder or a hub id");
+  table.text("--lora", "DIR", options.lora, "An adapter of PEFT, mlx-lm or pMetal");
+  table.text("-o,--output", "DIR|FILE", options.output, "A folder, or a GGUF file");
+  table.choice("--format", formats, options.format, "gguf for a .gguf output, mlx for quantized weights, else hf");
+  add_dtype_setting(table, options.dtype);
+  table.text("--quantize", "NAME", options.quantize,
              "affine2 to affine8, mxfp4, mxfp8 or nvfp4 for mlx; q8_0 or q4_0 for gguf; none to dequantize");
-  flags.option("--max-shard-size", "SIZE", "Of a safetensors file (5GB)",
-               [&](const std::string& size) { options.shard_bytes = parse_bytes(size); });
-  flags.text("--expert-clusters", "training|FILE", options.expert_clusters,
+  table
+      .option("--max-shard-size", "SIZE", "Of a safetensors file",
+              [&](const std::string& size) { options.shard_bytes = parse_bytes(size); })
+      .by_default(format_text("{}GB", options.shard_bytes / 1'000'000'000));
+  table.text("--expert-clusters", "training|FILE", options.expert_clusters,
              "Order experts by their clusters in training, or by a cluster_manifest.json");
-  flags.toggle("--overwrite", options.overwrite, "Replace the model or adapter that the output holds");
-  flags.toggle("--force", options.force, "Write although rounding loses most of the adapter's update");
-  flags.toggle("--allow-other-base", options.allow_other_base, "Merge an adapter that was trained on another model");
-  flags.text("--chat-template", "FILE", options.chat_template, "Write this Jinja template in place of the model's");
-  flags.integer("--threads", options.threads, {0, kMaxThreads}, "CPU threads (all cores)");
-  flags.toggle("--random-weights", options.random_weights,
+  table.toggle("--overwrite", options.overwrite, "Replace the model or adapter that the output holds");
+  table.toggle("--force", options.force, "Write although rounding loses most of the adapter's update").needs("--lora");
+  table.toggle("--allow-other-base", options.allow_other_base, "Merge an adapter that was trained on another model")
+      .needs("--lora");
+  table.text("--chat-template", "FILE", options.chat_template, "Write this Jinja template in place of the model's");
+  add_threads_setting(table, options.threads);
+  table.toggle("--random-weights", options.random_weights,
                "Make the weights from the seed; only config.json is needed");
-  add_seed_flag(flags, options.seed);
-  for (const char* name :
-       {"--device", "--device-map", "--max-memory", "--max-context", "--offload", "--offload-folder", "--compile"}) {
-    flags.without_effect(name, Flags::Takes::Value, "weights stream through the CPU a few rows at a time");
-  }
-  flags.without_effect("--trust-remote-code", Flags::Takes::Nothing, "Ferrule runs no code from a model");
+  add_seed_setting(table, options.seed);
+  table.peers({
+      {{"--device", "--device-map", "--max-memory", "--max-context", "--offload", "--offload-folder", "--compile"},
+       Takes::Value,
+       Notice,
+       "weights stream through the CPU a few rows at a time"},
+      {{"--trust-remote-code"}, Takes::Nothing, Notice, "Ferrule runs no code from a model"},
+  });
 }
 
 void report(const ConvertResult& result, bool json) {
@@ -67,8 +75,8 @@ void report(const ConvertResult& result, bool json) {
 }
 
 void run_conversion(ConvertOptions options, bool json) {
-  require(options.output, "--output");
-  options.on_download = download_bar();
+  settings::require(options.output, "--output");
+  options.on_download = show_download;
   options.on_progress = [tenths = uint64_t{0}](uint64_t done, uint64_t total) mutable {
     const double share = static_cast<double>(done) / static_cast<double>(total);
     // Milestones are lines in a log, which only a long conversion is worth.
@@ -82,16 +90,20 @@ void run_conversion(ConvertOptions options, bool json) {
 
 void convert(Invocation& call) {
   ConvertOptions options;
-  add_flags(call.flags, options, {"hf", "mlx", "gguf", "peft", "mlx-adapter"});
-  if (call.parse()) run_conversion(options, call.json);
+  settings::Table table;
+  add_settings(table, options, {"hf", "mlx", "gguf", "peft", "mlx-adapter"});
+  if (!call.parse(table)) return;
+  table.check();
+  run_conversion(options, call.json);
 }
 
 void fuse(Invocation& call) {
   ConvertOptions options;
-  add_flags(call.flags, options, {"hf", "mlx", "gguf"});
-  if (!call.parse()) return;
-  require(options.model, "--model");
-  require(options.lora, "--lora");
+  settings::Table table;
+  add_settings(table, options, {"hf", "mlx", "gguf"});
+  if (!call.parse(table)) return;
+  settings::require(options.model, "--model");
+  settings::require(options.lora, "--lora");
   run_conversion(options, call.json);
 }
 

@@ -1,16 +1,19 @@
 #include <algorithm>
-#include <map>
 #include <nlohmann/json.hpp>
+#include <utility>
 
+#include "cli/commands.h"
 #include "cli/console.h"
-#include "cli/shared_flags.h"
 #include "core/error.h"
+#include "core/log.h"
+#include "core/printable.h"
 #include "data/documents.h"
 #include "data/record_file.h"
 #include "data/shards.h"
 #include "engine/dataset_split.h"
 #include "engine/dataset_tools.h"
 #include "engine/records.h"
+#include "engine/tables/common.h"
 #include "train/stage.h"
 
 namespace ferrule::cli {
@@ -18,9 +21,9 @@ namespace {
 
 struct DatasetJob {
   std::string action;
-  std::string model;
+  ModelOptions model{.device = "cpu", .random_weights = true, .on_download = show_download};
   Stage stage = Stage::Supervised;
-  DataLocation location;
+  DataLocation location{.on_download = show_download};
   DataOptions data;
   size_t line = 1;
   size_t count = 1;
@@ -29,8 +32,8 @@ struct DatasetJob {
 
   // Only its config and tokenizer are read.
   RecordReader reader() const {
-    require(model, "--model, for its tokenizer and chat template,");
-    Runtime runtime({.model = model, .device = "cpu", .random_weights = true, .on_download = download_bar()});
+    settings::require(model.model, "--model, for its tokenizer and chat template,");
+    Runtime runtime(model);
     return {runtime, data};
   }
 };
@@ -39,12 +42,14 @@ void validate(DatasetJob& job, const DataSource& source) {
   constexpr size_t kMostShown = 20;
   size_t bad = 0;
   std::string errors;
+  // The bad records are wanted here either way, and the flag only decides whether they are an error.
+  const bool skips = std::exchange(job.data.skip_bad_records, false);
   job.data.on_bad_record = [&](const std::string& error) {
-    if (++bad <= kMostShown) errors += '\n' + error;
+    if (++bad <= kMostShown) errors += '\n' + printable_message(error);
   };
   Json figures;
   try {
-    if (job.model.empty() || job.location.is_corpus) {
+    if (job.model.model.empty() || job.location.is_corpus) {
       figures = {{"records", check_layouts(source, job.data, job.location.is_corpus)}};
     } else {
       const Dataset dataset = job.reader().read(source);
@@ -55,9 +60,13 @@ void validate(DatasetJob& job, const DataSource& source) {
     throw InputError("{} has {} bad records or more:{}\n{}", source.name, bad, errors, error.what());
   }
   if (bad > 0) {
-    throw InputError("{} has {} bad record{}{}:{}", source.name, bad, bad > 1 ? "s" : "",
-                     bad > kMostShown ? format_text(", of which the first {} are", kMostShown) : "", errors);
+    const std::string listed =
+        format_text("{} has {} bad record{}{}:{}", source.name, bad, bad > 1 ? "s" : "",
+                    bad > kMostShown ? format_text(", of which the first {} are", kMostShown) : "", errors);
+    if (!skips) throw InputError("{}", listed);
+    notice("{}", listed);
   }
+  if (skips) figures["skipped_records"] = bad;
   const auto records = figures["records"].get<size_t>();
   if (records == 0) throw InputError("{} has no records", source.name);
   print(job.json ? json_text(figures) + '\n'
@@ -77,7 +86,8 @@ void show_lengths(const DatasetJob& job, const DataSource& source) {
   Json figures = {{"records", dataset.size()},
                   {"sequences", tokens.size()},
                   {"cut_records", dataset.cut},
-                  {"dropped_records", dataset.dropped}};
+                  {"dropped_records", dataset.dropped},
+                  {"skipped_records", dataset.skipped}};
   constexpr const char* kRow = "{:<16}{:>12}{:>8}{:>8}{:>8}{:>8}{:>8}\n";
   std::string table =
       format_text(kRow, format_text("{} sequences", tokens.size()), "total", "least", "median", "90%", "99%", "most");
@@ -88,16 +98,6 @@ void show_lengths(const DatasetJob& job, const DataSource& source) {
     table += format_text(kRow, name, total, least, median, p90, p99, most);
   }
   print(job.json ? json_text(figures) + '\n' : table);
-}
-
-// A record's own escapes must not steer the terminal.
-std::string printable(const std::string& text) {
-  std::string shown;
-  for (const unsigned char letter : text) {
-    const bool steers = (letter < ' ' && letter != '\n' && letter != '\t') || letter == 0x7F;
-    shown += steers ? format_text("\\x{:02x}", letter) : std::string(1, static_cast<char>(letter));
-  }
-  return shown;
 }
 
 void preview(const DatasetJob& job, const DataSource& source) {
@@ -129,7 +129,7 @@ void preview(const DatasetJob& job, const DataSource& source) {
 }
 
 void split(const DatasetJob& job, const DataSource& source) {
-  require(job.split.output.string(), "--output");
+  settings::require(job.split.output.string(), "--output");
   const auto [train, valid, test] = split_dataset(source, job.data, job.split);
   const std::string output = job.split.output.string();
   print(job.json ? json_text({{"train", train}, {"valid", valid}, {"test", test}, {"output", output}}) + '\n'
@@ -137,55 +137,54 @@ void split(const DatasetJob& job, const DataSource& source) {
                                test, output));
 }
 
-void add_flags(Flags& flags, DatasetJob& job) {
-  flags.choice("action", {"validate", "lengths", "preview", "split"},
-               "List bad records, count tokens, show which are trained, or hold some records out",
-               [&](const std::string& name) { job.action = name; });
-  flags.text("-m,--model", "DIR|ID", job.model, "Whose tokenizer and chat template apply; optional for validate");
-  flags.named("--stage", {kStageNames.begin(), kStageNames.end()}, job.stage, "The command that will read it");
-  add_data_flags(flags, job.location, job.data);
-  flags.group("For preview");
-  flags.integer("--line", job.line, {1, 0x1p53}, "Start with the record at or after this line or row (1)");
-  flags.integer("--count", job.count, {1}, "Records to show (1)");
-  flags.group("For split");
-  flags.text("-o,--output", "DIR", job.split.output, "Gets train.jsonl, valid.jsonl and test.jsonl");
-  flags.number("--valid", job.split.valid, {0}, "The share of the records for validation, or their number (0.1)");
-  flags.number("--test", job.split.test, {0}, "The same for the test (0)");
-  flags.integer("--seed", job.split.seed, {0, 0x1p53}, "Of the draw (42)");
-  flags.toggle("--overwrite", job.split.overwrite, "Replace those files");
-}
-
-void refuse_foreign_flags(const Flags& flags, const std::string& action) {
-  static const std::map<std::string, std::string> owners = {
-      {"--line", "preview"}, {"--count", "preview"}, {"--output", "split"},   {"--valid", "split"},
-      {"--test", "split"},   {"--seed", "split"},    {"--overwrite", "split"}};
-  for (const auto& [flag, owner] : owners) {
-    if (flags.given(flag) && action != owner) throw InputError("dataset {} takes no {}", action, flag);
-  }
-  if (action == "split" && flags.given("--model")) throw InputError("dataset split takes no --model");
-  if (flags.given("--max-seq-len") && !flags.given("--model")) throw InputError("--max-seq-len needs --model");
+void add_settings(settings::Table& table, DatasetJob& job) {
+  const std::vector<std::string> encoding = {"validate", "lengths", "preview"};
+  table.choice("action", {"validate", "lengths", "preview", "split"}, job.action,
+               "List bad records, count tokens, show which are trained, or hold some records out");
+  table.named("--stage", {kStageNames.begin(), kStageNames.end()}, job.stage, "The command that will read it");
+  add_text_settings(table, job.model);
+  table.at("--model").only_for(encoding).help = "Whose tokenizer and chat template apply; optional for validate";
+  table.at("--lora").help = "An adapter, whose own tokenizer and template come first";
+  add_data_settings(table, job.location, job.data);
+  for (const char* flag : {"--lora", "--chat-template", "--allow-special-tokens", "--max-seq-len"})
+    table.at(flag).only_for(encoding).needs("--model");
+  table.group("For preview");
+  table.integer("--line", job.line, {1, 0x1p53}, "Start with the record at or after this line or row")
+      .only_for({"preview"});
+  table.integer("--count", job.count, {1}, "Records to show").only_for({"preview"});
+  table.group("For split");
+  table.text("-o,--output", "DIR", job.split.output, "Gets train.jsonl, valid.jsonl and test.jsonl")
+      .only_for({"split"});
+  table.number("--valid", job.split.valid, {0}, "The share of the records for validation, or their number")
+      .only_for({"split"});
+  table.number("--test", job.split.test, {0}, "The same for the test").only_for({"split"});
+  table.integer("--seed", job.split.seed, {0, 0x1p53}, "Of the draw").only_for({"split"});
+  table.toggle("--overwrite", job.split.overwrite, "Replace those files").only_for({"split"});
 }
 
 }  // namespace
 
 void dataset(Invocation& call) {
   DatasetJob job;
-  add_flags(call.flags, job);
-  if (!call.parse()) return;
-  require(job.action, "an action, validate, lengths, preview or split,");
-  if (job.location.paths.empty()) throw InputError("--dataset is required");
-  refuse_foreign_flags(call.flags, job.action);
+  settings::Table table;
+  add_settings(table, job);
+  if (!call.parse(table)) return;
+  settings::require(job.action, "an action, validate, lengths, preview or split,");
+  require_dataset(job.location);
+  table.check("dataset", job.action);
   job.json = call.json;
+  job.location.output = job.split.output;
   job.data.kind = record_kind(job.stage);
   if (job.stage == Stage::Pretraining) {
     if (job.action == "lengths" || job.action == "preview")
       throw InputError("pretraining cuts its text into windows of one length, and trains all of it");
+    table.refuse({"--lora", "--chat-template", "--allow-special-tokens"}, "pretraining reads plain text");
     job.location.is_corpus = true;
     job.data.text_unit = data::corpus_unit(job.data);
   }
 
   const DataSource source = job.location.find(DataLocation::Use::Training);
-  if (data::holds_shards(source) && (job.model.empty() || job.location.is_corpus))
+  if (data::holds_shards(source) && (job.model.model.empty() || job.location.is_corpus))
     throw InputError("{} holds token shards, which are checked when training starts", source.name);
   if (job.action == "validate") return validate(job, source);
   if (job.action == "lengths") return show_lengths(job, source);

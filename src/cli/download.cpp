@@ -1,19 +1,21 @@
 #include <nlohmann/json.hpp>
 
+#include "cli/commands.h"
 #include "cli/console.h"
-#include "cli/shared_flags.h"
+#include "weights/hub.h"
 
 namespace ferrule::cli {
 
 void download(Invocation& call) {
   std::string model;
   std::string revision;
-  call.flags.text("id,-m,--model", "ID", model, "A hub id, such as HuggingFaceTB/SmolLM2-135M-Instruct");
-  call.flags.text("--revision", "NAME", revision, "A branch, tag or commit (main)");
-  if (!call.parse()) return;
-  require(model, "a hub id");
+  settings::Table table;
+  table.text("id,-m,--model", "ID", model, "A hub id, such as HuggingFaceTB/SmolLM2-135M-Instruct");
+  table.text("--revision", "NAME", revision, "A branch, tag or commit").by_default("main");
+  if (!call.parse(table)) return;
+  settings::require(model, "a hub id");
   const std::string folder =
-      resolve_model(revision.empty() ? model : model + '@' + revision, ModelFiles::All, download_bar());
+      resolve_model(revision.empty() ? model : model + '@' + revision, ModelFiles::All, show_download);
   print((call.json ? json_text({{"path", folder}}) : folder) + '\n');
 }
 

@@ -1,23 +1,30 @@
 #include <cmath>
 #include <nlohmann/json.hpp>
 
+#include "cli/commands.h"
 #include "cli/console.h"
-#include "cli/shared_flags.h"
 #include "core/error.h"
 #include "engine/eval_job.h"
+#include "engine/tables/common.h"
 
 namespace ferrule::cli {
 
 void eval(Invocation& call) {
   ModelOptions model;
-  DataLocation dataset;
+  DataLocation dataset{.on_download = show_download};
   DataOptions data;
-  add_model_flags(call, model);
-  add_data_flags(call.flags, dataset, data);
-  call.flags.without_effect("--batch-size", Flags::Takes::Value, "the planner sizes the batches");
-  if (!call.parse()) return;
-  require(model.model, "--model");
-  if (dataset.paths.empty()) throw InputError("--dataset is required");
+  settings::Table table;
+  add_model_settings(table, model);
+  call.prepare(model);
+  add_data_settings(table, dataset, data);
+  table.peers({{{"--batch-size"},
+                settings::Takes::Value,
+                settings::PeerFlag::Answer::Notice,
+                "the planner sizes the batches"}});
+  if (!call.parse(table)) return;
+  settings::require(model.model, "--model");
+  require_dataset(dataset);
+  table.check();
 
   EvalJob job(model, dataset.find(DataLocation::Use::Test), data);
   if (call.plan_only) {
@@ -36,6 +43,7 @@ void eval(Invocation& call) {
               {"records", result.records},
               {"cut_records", result.cut},
               {"dropped_records", result.dropped},
+              {"skipped_records", result.skipped},
               {"tokens_per_s", result.tokens_per_s}});
 }
 

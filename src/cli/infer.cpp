@@ -3,57 +3,60 @@
 #include <nlohmann/json.hpp>
 #include <random>
 
+#include "cli/commands.h"
 #include "cli/console.h"
-#include "cli/rank_flags.h"
-#include "cli/shared_flags.h"
+#include "cli/rank_launch.h"
 #include "core/files.h"
 #include "core/log.h"
 #include "engine/infer_job.h"
+#include "engine/tables/common.h"
+#include "settings/sampling.h"
 #include "text/unicode.h"
 
 namespace ferrule::cli {
 namespace {
 
-using Takes = Flags::Takes;
+using settings::Takes;
+using enum settings::PeerFlag::Answer;
 
-void add_sampling_flags(Flags& flags, SamplingOptions& sampling) {
-  constexpr Flags::Range kPenalty = {-1000, 1000};
-  flags.group("Sampling (defaults come from generation_config.json)");
-  flags.number("--temperature", sampling.temperature, {0}, "0 always takes the likeliest token (0.7)");
-  flags.integer("--top-k", sampling.top_k, {0}, "Keep this many tokens; 0 keeps all (20)");
-  flags.number("--top-p", sampling.top_p, {0, 1}, "Keep the fewest tokens that have this probability (0.8)");
-  flags.number("--min-p", sampling.min_p, {0, 1}, "Drop tokens below this share of the likeliest (0)");
-  flags.number("--repetition-penalty", sampling.repetition_penalty, {.above_lowest = true},
-               "Divides the logits of tokens seen so far (1)");
-  flags.number("--frequency-penalty", sampling.frequency_penalty, kPenalty,
-               "Subtracted for each time a token was generated (0)");
-  flags.number("--presence-penalty", sampling.presence_penalty, kPenalty, "Subtracted once if it was (0)");
-  flags.choice("--mode", {"auto", "thinking-general", "thinking-coding", "instruct-general", "instruct-reasoning"},
-               "A preset for the above", [&](const std::string& preset) { sampling.preset = preset; });
+void add_sampling_settings(settings::Table& table, SamplingOptions& sampling) {
+  table.group("Sampling (defaults come from generation_config.json)");
+  settings::for_each_sampling_setting(
+      sampling, [&](const auto& setting, auto& field) { add_sampling_setting(table, setting, field); });
+  const Sampling fallback;
+  settings::for_each_sampling_setting(fallback, [&](const auto& setting, auto value) {
+    table.at(settings::flag_of_key(setting.key)).by_default(format_text("{}", value));
+  });
+  table.choice("--mode", {"auto", "thinking-general", "thinking-coding", "instruct-general", "instruct-reasoning"},
+               sampling.preset, "A preset for the above");
 }
 
-void add_peer_flags(Flags& flags) {
-  for (const char* name : {"--compiled", "--metal-sampler", "--minimal", "--ane", "--ane-real-time"}) {
-    flags.without_effect(name, Takes::Nothing, "it concerns Apple hardware");
-  }
-  for (const char* name : {"--backend", "--ane-max-seq-len"})
-    flags.without_effect(name, Takes::Value, "it concerns Apple hardware");
-  flags.without_effect("--stream", Takes::Nothing, "text is always streamed");
-  flags.without_effect("--show-thinking", Takes::Nothing, "thinking is shown unless --hide-thinking is given");
-  flags.without_effect("--draft-model", Takes::Value, "there is no speculative decoding");
-  flags.action("--no-kv-quant", "Overrides --kv-quant", [] {});
+void add_peer_flags(settings::Table& table) {
   constexpr const char* kOnlyEightBits = "the KV cache has one quantized format; use --kv-quant 8";
-  for (const char* name :
-       {"--kv-group-size", "--kv-k-bits", "--kv-v-bits", "--kv-turboquant-preset", "--kv-quant-preset"})
-    flags.unsupported(name, Takes::Value, kOnlyEightBits, {"0"});
-  for (const char* name : {"--kv-turboquant", "--kv-qjl"}) flags.unsupported(name, Takes::Nothing, kOnlyEightBits);
-  flags.unsupported("--fp8", Takes::Nothing, "use --quantize mxfp8 or affine8");
-  flags.unsupported("--experts-dir", Takes::Value, "experts are read from the checkpoint itself");
-  for (const char* name : {"--benchmark", "--profile-layers"})
-    flags.unsupported(name, Takes::Nothing, "use ferrule bench");
-  for (const char* name : {"--benchmark-iters", "--benchmark-prompt-tokens", "--profile-output"}) {
-    flags.unsupported(name, Takes::Value, "use ferrule bench");
-  }
+  table.action("--no-kv-quant", "Overrides --kv-quant", [] {});
+  table.peers({
+      {{"--compiled", "--metal-sampler", "--minimal", "--ane", "--ane-real-time"},
+       Takes::Nothing,
+       Notice,
+       "it concerns Apple hardware"},
+      {{"--backend", "--ane-max-seq-len"}, Takes::Value, Notice, "it concerns Apple hardware"},
+      {{"--stream"}, Takes::Nothing, Notice, "text is always streamed"},
+      {{"--show-thinking"}, Takes::Nothing, Notice, "thinking is shown unless --hide-thinking is given"},
+      {{"--draft-model"}, Takes::Value, Notice, "there is no speculative decoding"},
+      {{"--kv-group-size", "--kv-k-bits", "--kv-v-bits", "--kv-turboquant-preset", "--kv-quant-preset"},
+       Takes::Value,
+       Refusal,
+       kOnlyEightBits,
+       {"0"}},
+      {{"--kv-turboquant", "--kv-qjl"}, Takes::Nothing, Refusal, kOnlyEightBits},
+      {{"--fp8"}, Takes::Nothing, Refusal, "use --quantize mxfp8 or affine8"},
+      {{"--experts-dir"}, Takes::Value, Refusal, "experts are read from the checkpoint itself"},
+      {{"--benchmark", "--profile-layers"}, Takes::Nothing, Refusal, "use ferrule bench"},
+      {{"--benchmark-iters", "--benchmark-prompt-tokens", "--profile-output"},
+       Takes::Value,
+       Refusal,
+       "use ferrule bench"},
+  });
 }
 
 const char* finish_reason(std::optional<Ending> ending) {
@@ -131,35 +134,41 @@ std::string read_prompt(const std::string& path) {
 }  // namespace
 
 void infer(Invocation& call) {
-  Flags& flags = call.flags;
+  settings::Table table;
   InferOptions options;
   std::string prompt_file;
-  add_model_flags(call, options.model);
-  RankFlags ranks(call, options.model, RankFlags::Use::Pipeline);
-  flags.group("Prompt and answer");
-  flags.text("-p,--prompt", "TEXT", options.prompt, "Without a prompt, chat on standard input");
-  flags.text("--prompt-file", "FILE", prompt_file, "Read the prompt from a file; - is standard input");
-  flags.toggle("--chat", options.chat, "Put the prompt through the chat template, as do the next three");
-  flags.text("--system", "TEXT", options.system, "The system message");
-  flags.text("--tools", "FILE", options.tools_file, "Tools in OpenAI's JSON format");
-  flags.toggle("--no-thinking", options.thinking, "Tell the template enable_thinking=false", false);
-  flags.toggle("--hide-thinking", options.hide_thinking, "Leave <think>...</think> out of the text");
-  flags.integer("--max-tokens", options.max_tokens, {kMinAnswerTokens}, "The longest answer (256)");
-  flags.toggle("--ignore-eos", options.ignore_eos, "Go on past stop tokens");
-  flags.toggle("--detect-repetition", options.detect_repetition, "Stop an answer that loops");
-  flags.toggle("--approximate-experts", options.model.approximate_experts,
+  add_model_settings(table, options.model);
+  call.prepare(options.model);
+  table.at("--seed").by_default("a new one each time");
+  RankOptions ranks;
+  add_rank_settings(table, ranks, RankUse::Pipeline, call.plan_only);
+  table.group("Prompt and answer");
+  table.text("-p,--prompt", "TEXT", options.prompt, "Without a prompt, chat on standard input");
+  table.text("--prompt-file", "FILE", prompt_file, "Read the prompt from a file; - is standard input");
+  table.toggle("--chat", options.chat,
+               "Put the prompt through the chat template, as do --chat-template and the next three");
+  table.text("--system", "TEXT", options.system, "The system message");
+  table.text("--tools", "FILE", options.tools_file, "Tools in OpenAI's JSON format");
+  table.toggle("--no-thinking", options.thinking, "Tell the template enable_thinking=false", false);
+  table.toggle("--hide-thinking", options.hide_thinking, "Leave <think>...</think> out of the text");
+  table.integer("--max-tokens", options.max_tokens, kAnswerTokensRange, "The longest answer");
+  table.toggle("--ignore-eos", options.ignore_eos, "Go on past stop tokens");
+  table.toggle("--detect-repetition", options.detect_repetition, "Stop an answer that loops");
+  table.toggle("--approximate-experts", options.model.approximate_experts,
                "Changes the output: Chronos's shared experts stand in for one that is on disk");
-  add_cache_flag(flags, options.quantize_cache);
-  add_sampling_flags(flags, options.sampling);
-  add_peer_flags(flags);
-  if (!call.parse()) return;
-  require(options.model.model, "--model");
+  add_cache_setting(table, options.quantize_cache);
+  add_sampling_settings(table, options.sampling);
+  add_peer_flags(table);
+  if (!call.parse(table)) return;
+  settings::require(options.model.model, "--model");
   if (options.prompt && !prompt_file.empty()) throw InputError("give either --prompt or --prompt-file, not both");
-  if (flags.given("--no-kv-quant")) options.quantize_cache = false;
-  if (ranks.run_elsewhere()) return;
+  if (table.given("--no-kv-quant")) options.quantize_cache = false;
+  table.check();
+  options.chat = options.chat || !options.model.chat_template.empty();
+  if (RankLaunch{call, table, ranks, RankUse::Pipeline, options.model}.run_elsewhere()) return;
   if (!prompt_file.empty()) options.prompt = read_prompt(prompt_file);
   // Random weights come from the seed too, and must be the same in every command.
-  if (!flags.given("--seed") && !options.model.random_weights) options.model.seed = std::random_device()();
+  if (!table.given("--seed") && !options.model.random_weights) options.model.seed = std::random_device()();
 
   InferJob job(options);
   if (call.plan_only) {

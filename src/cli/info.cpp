@@ -8,7 +8,7 @@
 namespace ferrule::cli {
 
 void info(Invocation& call) {
-  if (!call.parse()) return;
+  if (settings::Table table; !call.parse(table)) return;
   Json result = {{"version", FERRULE_VERSION}, {"devices", Json::array()}};
   std::string text = "ferrule " FERRULE_VERSION "\n";
   const auto describe = [&](const std::string& name) {

@@ -3,6 +3,7 @@
 #include "cli/commands.h"
 #include "cli/console.h"
 #include "core/error.h"
+#include "engine/disk_plan.h"
 #include "engine/memory_plan.h"
 #include "ranks/hosts.h"
 
@@ -44,9 +45,25 @@ std::string describe_ranks(const MemoryPlan& plan, Json& result) {
   return text;
 }
 
+std::string describe_disk(const DiskPlan& disk, Json& result) {
+  result["fits"] = result["fits"].get<bool>() && disk.fits();
+  result["missing_bytes"] = result["missing_bytes"].get<uint64_t>() + disk.missing_bytes();
+  result["disk"] = {{"result_bytes", disk.result_bytes},
+                    {"checkpoint_bytes", disk.checkpoint_bytes},
+                    {"checkpoints", disk.checkpoints},
+                    {"wanted_bytes", disk.wanted_bytes()},
+                    {"available_bytes", disk.available_bytes}};
+  constexpr const char* kRow = "  {:<18}{:>12}\n";
+  return format_text("disk, for {}\n", disk.folder) + format_text(kRow, "result", format_bytes(disk.result_bytes)) +
+         format_text(kRow, format_text("{} checkpoint{}", disk.checkpoints, disk.checkpoints == 1 ? "" : "s"),
+                     format_bytes(disk.checkpoint_bytes * disk.checkpoints)) +
+         format_text("  {:<18}{:>12} of {}\n", "in all", format_bytes(disk.wanted_bytes()),
+                     format_bytes(disk.available_bytes));
+}
+
 }  // namespace
 
-void print_plan(const MemoryPlan& plan, bool json, std::optional<int64_t> longest_context) {
+void print_plan(const MemoryPlan& plan, bool json, std::optional<int64_t> longest_context, const DiskPlan* disk) {
   Json result = {{"fits", plan.fits()}, {"missing_bytes", plan.missing_bytes()}, {"choices", plan.choices}};
   std::string text = describe_pools(plan.pools, result);
   if (!plan.ranks.empty()) text = describe_ranks(plan, result);
@@ -58,10 +75,14 @@ void print_plan(const MemoryPlan& plan, bool json, std::optional<int64_t> longes
     result["max_context"] = *longest_context;
     text += format_text("The longest context that fits is {} tokens.\n", *longest_context);
   }
+  if (disk != nullptr) text += describe_disk(*disk, result);
+  const std::string shortage = disk != nullptr ? disk->shortage() : "";
   if (json) {
     print_json(result);
+  } else if (plan.fits() && disk != nullptr && !disk->fits()) {
+    print(format_text("{}It does not fit: {}.\n", text, shortage));
   } else if (plan.fits()) {
-    print(format_text("{}It fits, with {}.\n", text, plan.choices));
+    print(format_text("{}It fits, with {}.{}\n", text, plan.choices, shortage.empty() ? "" : " But " + shortage + '.'));
   } else {
     print(format_text("{}It does not fit, by {}, even with {}; try {}.\n", text, format_bytes(plan.missing_bytes()),
                       plan.choices, plan.advice));

@@ -2,12 +2,11 @@
 #include <iterator>
 #include <nlohmann/json.hpp>
 
+#include "cli/commands.h"
 #include "cli/console.h"
-#include "cli/shared_flags.h"
 #include "core/error.h"
-#include "core/log.h"
-#include "data/documents.h"
-#include "text/bpe_trainer.h"
+#include "core/os.h"
+#include "engine/tokenizer_job.h"
 #include "text/chat_template.h"
 
 namespace ferrule::cli {
@@ -26,48 +25,11 @@ std::string render(const std::filesystem::path& folder, const std::string& input
   return chat_template->render(request);
 }
 
-struct NewTokenizer {
-  std::string corpus;
-  std::string subset;
-  std::string output;
-  DataOptions data{.threads = 0};
-  int64_t size = 32768;
-  bool overwrite = false;
-};
-
-void add_training_flags(Flags& flags, NewTokenizer& options) {
-  flags.group("For train");
-  flags.text("-d,--dataset", "FILE|DIR|ID", options.corpus, "Text, as pretrain takes it");
-  flags.text("--subset", "NAME", options.subset, "Of a folder or hub id that has several");
-  flags.text("--text-column", "KEY", options.data.text_column, "The field with the text (text)");
-  flags.integer("--vocab-size", options.size, {BpeTrainer::kSmallestSize, 1 << 24},
-                "Tokens, the special ones included (32768)");
-  flags.integer("--threads", options.data.threads, {0, kMaxThreads}, "CPU threads (all cores)");
-  flags.text("-o,--output", "DIR", options.output, "Where its files go");
-  flags.toggle("--overwrite", options.overwrite, "Replace the tokenizer that is there");
-}
-
-void train_tokenizer(const Invocation& call, NewTokenizer options) {
-  require(options.corpus, "--dataset");
-  require(options.output, "--output");
-  if (call.check_only) return;
-  if (!options.overwrite && std::filesystem::exists(std::filesystem::path(options.output) / "tokenizer.json"))
-    throw InputError("{} already holds a tokenizer; add --overwrite, or choose another --output", options.output);
-  if (options.data.threads == 0) options.data.threads = os::usable_cores();
-  BpeTrainer trainer;
-  const DataLocation corpus{
-      .paths = {options.corpus}, .subset = options.subset, .is_corpus = true, .on_download = download_bar()};
-  data::for_each_text(corpus.find(DataLocation::Use::Training), options.data,
-                      [&](std::span<const std::string> texts) { trainer.count_words(texts, options.data.threads); });
-  const int64_t size = trainer.write(options.output, options.size);
-  if (size < options.size) notice("The text repeats enough for only {} tokens, not {}", size, options.size);
-  const Json result = {{"vocab_size", size}, {"output", options.output}};
-  if (call.result != nullptr) {
-    *call.result = result;
-  } else {
-    print(call.json ? json_text(result) + '\n'
-                    : format_text("Wrote a tokenizer of {} tokens to {}\n", size, options.output));
-  }
+void train(const TokenizerOptions& options, bool json) {
+  const Json result = train_tokenizer(options);
+  print(json ? json_text(result) + '\n'
+             : format_text("Wrote a tokenizer of {} tokens to {}\n", result["vocab_size"].get<int64_t>(),
+                           options.output));
 }
 
 }  // namespace
@@ -76,26 +38,26 @@ void tokenizer(Invocation& call) {
   std::string action;
   std::string model;
   bool special_tokens = true;
-  call.flags.choice("action", {"encode", "render", "train"},
-                    "Text on stdin to ids, a chat request in JSON to its prompt, or a new BPE",
-                    [&](const std::string& name) { action = name; });
-  call.flags.text("-m,--model", "DIR|ID", model, "A folder or a hub id");
-  call.flags.toggle("--no-special-tokens", special_tokens, "Add no BOS or the like when encoding", false);
-  NewTokenizer training;
-  add_training_flags(call.flags, training);
-  if (!call.parse()) return;
-  require(action, "an action, encode, render or train,");
-  const std::vector<std::string> foreign = action == "train"
-                                               ? std::vector<std::string>{"--model", "--no-special-tokens"}
-                                               : std::vector<std::string>{"--dataset",    "--subset", "--text-column",
-                                                                          "--vocab-size", "--output", "--overwrite"};
-  for (const std::string& flag : foreign) {
-    if (call.flags.given(flag)) throw InputError("tokenizer {} takes no {}", action, flag);
+  TokenizerOptions training;
+  training.corpus.on_download = show_download;
+  settings::Table table;
+  table.choice("action", {"encode", "render", "train"}, action,
+               "Text on stdin to ids, a chat request in JSON to its prompt, or a new BPE");
+  table.text("-m,--model", "DIR|ID", model, "A folder or a hub id").only_for({"encode", "render"});
+  table.toggle("--no-special-tokens", special_tokens, "Add no BOS or the like when encoding", false)
+      .only_for({"encode"});
+  table.group("For train");
+  add_tokenizer_settings(table, training);
+  for (settings::Setting& setting : table.rows()) {
+    if (setting.heading == "For train") setting.only_for({"train"});
   }
-  if (action == "train") return train_tokenizer(call, training);
-  require(model, "--model");
+  if (!call.parse(table)) return;
+  settings::require(action, "an action, encode, render or train,");
+  table.check("tokenizer", action);
+  if (action == "train") return train(training, call.json);
+  settings::require(model, "--model");
 
-  const auto folder = resolve_model(model, ModelFiles::Description, download_bar());
+  const auto folder = resolve_model(model, ModelFiles::Description, show_download);
   const std::string input(std::istreambuf_iterator<char>(std::cin), {});
   if (os::stop_requested()) throw Interrupted("stopped");
   if (action == "render") {

@@ -2,63 +2,51 @@
 #include <nlohmann/json.hpp>
 
 #include "cli/console.h"
-#include "cli/stage_flags.h"
-#include "cli/train_flags.h"
-#include "core/error.h"
+#include "cli/rank_launch.h"
+#include "engine/tables/training.h"
 #include "engine/train_job.h"
-#include "ranks/group.h"
 
 namespace ferrule::cli {
 namespace {
 
-Json as_json(const TrainResult& result, const std::string& output) {
-  const RunRecord& record = result.record;
-  const auto or_null = [](const std::optional<double>& value) { return value ? Json(*value) : Json(); };
-  Json fields = {{"steps", result.state.step},
-                 {"tokens_per_s", result.tokens_per_s()},
-                 {"tokens", record.tokens},
-                 {"first_loss", or_null(record.first_loss)},
-                 {"loss", or_null(record.last_loss)},
-                 {"eval_loss", or_null(record.eval_loss)},
-                 {"skipped_steps", result.state.skipped},
-                 {"rollbacks", result.state.rollbacks},
-                 {"cut_records", result.cut},
-                 {"dropped_records", result.dropped},
-                 {"peak_bytes", result.peak_bytes},
-                 {"startup_s", result.startup_seconds},
-                 {"output", output}};
-  for (const auto& [name, value] : record.eval_figures) fields["eval_" + name] = value;
-  return fields;
+std::string summary_of(const TrainResult& result) {
+  std::string text =
+      format_text("Trained {} steps in {} at {:.0f} tokens/s; the last loss was {:.4f}.\n", result.state.step,
+                  format_duration(result.record.seconds), result.tokens_per_s(), result.record.last_loss.value_or(0));
+  if (result.best) text += format_text("The best checkpoint is {}.\n", result.best_checkpoint);
+  return text + format_text("Saved to {}; {} has the plots.\n", result.output,
+                            (std::filesystem::path(result.output) / RunFolder::kReportFile).string());
 }
 
 }  // namespace
 
-void train_stage(Invocation& call, Stage stage) {
-  const std::optional<TrainOptions> options = parse_training(call, stage_defaults(stage));
-  if (!options || call.check_only) return;
-  TrainJob job(*options);
-  const bool follows = options->replicas != nullptr && !options->replicas->leads();
-  if (follows) return call.plan_only ? void() : job.follow();
-  if (call.plan_only) return print_plan(job.plan(), call.json);
+void show_step(const TrainJob& job, const TrainProgress& progress) {
+  const std::string of_all = job.total_steps() > 0 ? format_text("/{}", job.total_steps()) : "";
+  show_progress(progress.share,
+                format_text("step {}{}  loss {:.4f}  {:.0f} tokens/s  {} left", progress.step, of_all, progress.loss,
+                            progress.tokens_per_s, format_duration(progress.seconds_left)),
+                progress.logged);
+}
 
-  const std::string of_all = options->settings.time_budget > 0 ? "" : format_text("/{}", job.total_steps());
-  const TrainResult result = job.run([&](const TrainProgress& progress) {
-    show_progress(progress.share,
-                  format_text("step {}{}  loss {:.4f}  {:.0f} tokens/s  {} left", progress.step, of_all, progress.loss,
-                              progress.tokens_per_s, format_duration(progress.seconds_left)),
-                  progress.logged);
-  });
-  if (call.result != nullptr) {
-    *call.result = as_json(result, options->output);
-  } else if (call.json) {
-    print_json(as_json(result, options->output));
-  } else {
-    print(format_text(
-        "Trained {} steps in {} at {:.0f} tokens/s; the last loss was {:.4f}.\nSaved to {}; {} has the plots.\n",
-        result.state.step, format_duration(result.record.seconds), result.tokens_per_s(),
-        result.record.last_loss.value_or(0), options->output,
-        (std::filesystem::path(options->output) / "report.html").string()));
+void train_stage(Invocation& call, Stage stage) {
+  TrainingTable given(stage);
+  if (!call.parse(given.table)) return;
+  given.complete();
+  TrainOptions& options = given.options;
+  call.prepare(options.model);
+  options.dataset.on_download = show_download;
+  const RankLaunch ranks{call, given.table, given.ranks, given.rank_use(), options.model};
+  if (ranks.run_elsewhere()) return;
+  options.replicas = ranks.group();
+
+  TrainJob job(options);
+  if (job.follows()) return call.plan_only ? void() : job.follow();
+  if (call.plan_only) {
+    const DiskPlan disk = job.disk_plan();
+    return print_plan(job.plan(), call.json, {}, &disk);
   }
+  const TrainResult result = job.run([&](const TrainProgress& progress) { show_step(job, progress); });
+  print(call.json ? json_text(result.json()) + '\n' : summary_of(result));
 }
 
 }  // namespace ferrule::cli

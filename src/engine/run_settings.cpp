@@ -3,9 +3,25 @@
 #include <nlohmann/json.hpp>
 
 #include "core/error.h"
+#include "core/random.h"
+#include "engine/tables/training.h"
 
 namespace ferrule {
 namespace {
+
+Json as_json(const settings::Value& value) {
+  return std::visit(
+      []<class Type>(const Type& own) {
+        if constexpr (std::is_same_v<Type, std::monostate>) {
+          return Json();
+        } else {
+          return Json(own);
+        }
+      },
+      value);
+}
+
+std::string digest(uint64_t fingerprint) { return format_text("fingerprint {:016x}", fingerprint); }
 
 // A program is left out, so that a run can go on with a repaired one.
 std::vector<std::string> built_in_rewards(const RewardOptions& rewards) {
@@ -14,91 +30,102 @@ std::vector<std::string> built_in_rewards(const RewardOptions& rewards) {
   return kinds;
 }
 
-Json objective_settings(const TrainOptions& options) {
-  const ObjectiveSettings& objective = options.settings.objective;
-  const GrpoSettings& grpo = objective.grpo;
-  switch (objective.stage) {
-    case Stage::Dpo:
-      return {{"--beta", objective.beta}};
-    case Stage::Orpo:
-      return {{"--beta", objective.beta},
-              {"--nll", objective.orpo_trains_prompt},
-              {"--odds-scale", objective.orpo_odds_scale}};
-    case Stage::Distillation:
-      return {{"--loss-type", objective.distillation.divergence},
-              {"--temperature", objective.distillation.temperature},
-              {"--alpha", objective.distillation.share},
-              {"--teacher-quantize", options.teacher_quantize}};
-    case Stage::Grpo:
-      return {{"--beta", objective.beta},
-              {"--num-generations", grpo.samples},
-              {"--max-completion-length", grpo.max_tokens},
-              {"--temperature", grpo.sampling.temperature},
-              {"--top-k", grpo.sampling.top_k},
-              {"--top-p", grpo.sampling.top_p},
-              {"--min-p", grpo.sampling.min_p},
-              {"--loss-type", grpo.divisor},
-              {"--scale-rewards", grpo.scaling},
-              {"--no-kl-correction", !grpo.corrects_kl},
-              {"--mask-truncated-completions", grpo.ignores_truncated},
-              {"--reward-weights", options.rewards.weights},
-              {"the built-in checks of --reward", built_in_rewards(options.rewards)}};
-    default:
-      return Json::object();
+// Rewards read more of a record than its prompt, such as the answer.
+uint64_t fingerprint_of_fields(const Dataset& data) {
+  uint64_t key = 0;
+  for (const Record& record : data.records) {
+    // With its keys sorted and without the file's own spacing.
+    key = random_key(
+        key, nlohmann::json::parse(record.json, nullptr, false).dump(-1, ' ', false, Json::error_handler_t::replace));
   }
+  return key;
 }
 
 }  // namespace
 
-Config run_settings(Runtime& runtime, const TrainOptions& options, const TrainData& data, const ModelSource* teacher,
-                    int64_t total_steps) {
-  const TrainSettings& settings = options.settings;
-  const Schedule& schedule = settings.schedule;
-  const Batching& batching = settings.batching;
-  const AdapterConfig adapter = runtime.source().adapter().value_or(AdapterConfig{});
-  const auto optional = [](const std::optional<double>& value) { return value ? Json(*value) : Json(); };
-  const auto digest = [](uint64_t fingerprint) { return format_text("fingerprint {:016x}", fingerprint); };
-  // Causes come before their effects, since a refusal names the first difference.
-  Json named = {
-      {"the command", name_of(settings.objective.stage)},
-      {"the use of a custom loss", settings.objective.custom_loss ? Json(true) : Json()},
-      {"--set", options.model.settings},
-      {"--fine-tune-type", options.full ? "full" : "lora"},
-      {"--dtype", name_of(runtime.dtype())},
-      {"--quantize or --quantization", runtime.source().quantization()},
-      {"--seed", batching.seed},
-      {"--lora-r", adapter.rank},
-      {"--lora-alpha", adapter.alpha},
-      {"--lora-dropout", adapter.dropout},
-      {"--use-rslora", adapter.rslora},
-      {"--target-modules", adapter.target_modules},
-      {"--model or --lora", digest(runtime.source().fingerprint())},
-      {"--max-seq-len", data.train.cut > 0 ? Json(data.max_seq_len) : Json()},
-      {"the data of --dataset", digest(data.train.fingerprint)},
-      {"--tokens-per-step", batching.tokens_per_step},
-      {"--batch-size times --gradient-accumulation-steps",
-       batching.tokens_per_step > 0 ? 0 : batching.records_per_step},
-      {"--no-shuffle", !batching.shuffle},
-      {"--learning-rate", schedule.peak},
-      {"--embedding-lr", optional(settings.embedding_learning_rate)},
-      {"--lr-schedule", schedule.shape},
-      {"--min-lr", optional(schedule.floor)},
-      {"--warmup-steps", schedule.warmup_steps},
-      {"--warmup-ratio", schedule.warmup_ratio},
-      {"--lr-cycles", schedule.cycles},
-      {"--lr-power", schedule.power},
-      {"--wsd-stable-ratio", schedule.stable_ratio},
-      {"the number of steps (--epochs or --max-steps)", schedule.depends_on_total() ? Json(total_steps) : Json()},
-      {"--weight-decay", settings.weight_decay},
-      {"--max-grad-norm", settings.max_grad_norm},
-      {"--no-embedding-decay", !settings.decays_embedding},
-      {"--adam-beta1", settings.adam_beta1},
-      {"--adam-beta2", settings.adam_beta2},
-      {"--time-budget", settings.time_budget},
-      {"the router losses' weights", settings.router_losses.weights}};
-  named.update(objective_settings(options));
-  if (teacher != nullptr) named["--teacher"] = digest(teacher->fingerprint());
-  return {named, "the run's settings"};
+// Causes are added before their effects, since a refusal names the first difference.
+struct RunSettings::Collector {
+  Collector(Runtime& runtime, const TrainOptions& options, const TrainData& data, const ModelSource* teacher,
+            int64_t total_steps) {
+    const ObjectiveSettings& objective = options.settings.objective;
+    add("stage", "the command", name_of(objective.stage));
+    add("custom_loss", "the use of a custom loss", static_cast<bool>(objective.custom_loss), false);
+    const TrainingTable own(options);
+    const TrainingTable fresh(objective.stage);
+    for (const settings::Setting& row : own.table.rows()) {
+      if (row.changes == settings::Changes::Result && row.effect.empty())
+        add(row.key(), row.flag(), as_json(row.get()), as_json(fresh.table.find(row.flag())->get()));
+    }
+    add_model(runtime, teacher);
+    add_data(options, data, total_steps);
+    for (const settings::Setting& row : own.table.rows()) {
+      if (!row.effect.empty() && !values.contains(row.effect))
+        throw Error("{} is declared to change '{}', which no checkpoint stores", row.flag(), row.effect);
+    }
+  }
+
+  void add(const std::string& key, const std::string& name, Json value, Json fallback = nullptr) {
+    values[key] = std::move(value);
+    defaults[key] = std::move(fallback);
+    names[key] = name;
+  }
+
+  void add_model(Runtime& runtime, const ModelSource* teacher) {
+    const auto& adapter = runtime.source().adapter();
+    add("dtype", "--dtype", name_of(runtime.dtype()));
+    add("quantization", "--quantize or --quantization", runtime.source().quantization());
+    add("lora_r", "--lora-r", adapter ? Json(adapter->rank) : Json());
+    add("lora_alpha", "--lora-alpha", adapter ? Json(adapter->alpha) : Json());
+    add("lora_dropout", "--lora-dropout", adapter ? Json(adapter->dropout) : Json());
+    add("use_rslora", "--use-rslora", adapter ? Json(adapter->rslora) : Json());
+    add("target_modules", "--target-modules", adapter ? Json(adapter->target_modules) : Json());
+    add("model", "--model or --lora", digest(runtime.source().fingerprint()));
+    add("teacher", "--teacher", teacher != nullptr ? Json(digest(teacher->fingerprint())) : Json());
+  }
+
+  void add_data(const TrainOptions& options, const TrainData& data, int64_t total_steps) {
+    const TrainSettings& train = options.settings;
+    add("max_seq_len", "--max-seq-len", data.train.cut > 0 ? Json(data.max_seq_len) : Json());
+    add("dataset", "the data of --dataset", digest(data.train.fingerprint));
+    add("records_per_step",
+        train.objective.stage == Stage::Pretraining ? "the windows in a step (--batch-size or --tokens-per-step)"
+                                                    : "--batch-size times --gradient-accumulation-steps",
+        train.batching.tokens_per_step > 0 ? 0 : train.batching.records_per_step);
+    add("total_steps", "the number of steps (--epochs or --max-steps)",
+        train.schedule.depends_on_total() ? Json(total_steps) : Json());
+    for (size_t loss = 0; loss < RouterLossSettings::kCount; ++loss) {
+      const std::string key(RouterLossSettings::kKeys.at(loss));
+      add(key, "the weight " + key, train.router_losses.weights.at(loss), 0);
+    }
+    if (train.objective.stage != Stage::Grpo) return;
+    add("reward", "the built-in checks of --reward", built_in_rewards(options.rewards));
+    add("reward_data", "the data of --dataset", digest(fingerprint_of_fields(data.train)));
+  }
+
+  Json values = Json::object(), defaults = Json::object(), names = Json::object();
+};
+
+RunSettings::RunSettings(Runtime& runtime, const TrainOptions& options, const TrainData& data,
+                         const ModelSource* teacher, int64_t total_steps)
+    : RunSettings(Collector(runtime, options, data, teacher, total_steps)) {}
+
+RunSettings::RunSettings(const Collector& collected)
+    : values_(collected.values, "the run's settings"),
+      defaults_(collected.defaults, "their defaults"),
+      names_(collected.names, "their names") {}
+
+std::optional<RunSettings::Difference> RunSettings::difference_from(const Config& other,
+                                                                    const std::vector<std::string>& unrecorded) const {
+  for (const auto& [key, ours] : values_.json().items()) {
+    const Json theirs = other.json().value(key, defaults_.json().at(key));
+    if (theirs != ours && std::ranges::count(unrecorded, key) == 0)
+      return Difference{key, names_.text(key), json_text(theirs), json_text(ours)};
+  }
+  for (const auto& [key, theirs] : other.json().items()) {
+    if (!values_.json().contains(key))
+      return Difference{key, format_text("'{}', a setting of a newer Ferrule,", key), json_text(theirs), "none"};
+  }
+  return std::nullopt;
 }
 
 }  // namespace ferrule

@@ -1,7 +1,11 @@
 #include "pool/settings.h"
 
 #include <algorithm>
+#include <functional>
 #include <nlohmann/json.hpp>
+
+#include "engine/tables/common.h"
+#include "settings/sampling.h"
 
 namespace ferrule::pool {
 namespace {
@@ -10,56 +14,110 @@ constexpr int kFormatVersion = 1;
 constexpr size_t kMaxSettingsBytes = size_t{64} << 10;
 constexpr size_t kMaxNameBytes = 200;
 
-using Keys = std::initializer_list<std::string_view>;
-const Keys kRequestKeys = {"temperature",
-                           "top_p",
-                           "top_k",
-                           "min_p",
-                           "repetition_penalty",
-                           "presence_penalty",
-                           "frequency_penalty",
-                           "max_tokens",
-                           "chat_template_kwargs",
-                           "enable_thinking",
-                           "thinking_budget_tokens",
-                           "max_tool_result_tokens"};
-const Keys kNamingKeys = {"is_default", "model_alias", "profiles"};
-const Keys kBaseKeys = {"max_context_window", "ttl_seconds", "is_pinned"};
+// What a setting concerns: the defaults of requests, which a profile may set too; how the model is named; or its
+// weights and worker, which its adapters share.
+enum class Scope : uint8_t { Requests, Naming, Base };
 
-bool among(const Keys& keys, std::string_view key) { return std::ranges::count(keys, key) > 0; }
+struct ModelSetting {
+  // Checks the value, and sets the default of requests that it stands for, if any.
+  using Apply = std::function<void(const Config& given, const char* key, ServedModel& model)>;
 
-void read_number(const Config& settings, const char* key, double lowest, double highest, double& target) {
-  if (!settings.has(key)) return;
-  target = settings.number(key);
-  if (target < lowest || target > highest) settings.refuse(key, format_text("but must be {} to {}", lowest, highest));
+  const char* key;
+  Scope scope;
+  Apply apply;
+};
+
+void check_settings(const Config& given, bool is_profile);
+
+void apply_sampling(const Config& given, const char* key, ServedModel& model) {
+  settings::for_each_sampling_setting(model.sampling, [&]<class Field>(const auto& setting, Field& field) {
+    if (std::string_view(setting.key) != key) return;
+    const settings::Range range = setting.served;
+    const double value = settings::kIsWhole<Field> ? static_cast<double>(given.count(key)) : given.number(key);
+    if (value < range.lowest || value > range.highest)
+      given.refuse(key, format_text("but must be {} to {}", range.lowest, range.highest));
+    field = static_cast<Field>(value);
+  });
 }
 
-void check_defaults(const Config& settings, bool is_profile) {
-  for (const auto& [key, value] : settings.json().items()) {
-    if (among(kRequestKeys, key) || (!is_profile && (among(kNamingKeys, key) || among(kBaseKeys, key)))) continue;
-    throw InputError("{}: there is no setting '{}'{}", settings.origin(), key.substr(0, kMaxNameBytes),
-                     is_profile ? " in a profile" : "");
-  }
-  ServedModel unused;
-  apply_settings(settings, unused);
+void add_template_arguments(const Json& more, ServedModel& model) {
+  Json arguments = parse_json(model.template_arguments, "chat_template_kwargs");
+  arguments.update(more);
+  model.template_arguments = json_text(arguments);
 }
 
-void check(const Config& settings) {
-  if (json_text(settings.json()).size() > kMaxSettingsBytes) {
-    throw InputError("{}: a model's settings may have at most {}", settings.origin(), format_bytes(kMaxSettingsBytes));
-  }
-  check_defaults(settings, false);
-  if (settings.size("max_context_window", 2) < 2) settings.refuse("max_context_window", "but must be at least 2");
-  settings.positive("ttl_seconds", 1);
-  settings.flag("is_pinned", false);
-  settings.flag("is_default", false);
-  if (settings.has("model_alias")) check_name(settings.text("model_alias"));
-  const Config profiles = settings.section("profiles");
+void check_context(const Config& given, const char* key, ServedModel& /*model*/) {
+  if (static_cast<double>(given.size(key)) < kContextRange.lowest)
+    given.refuse(key, format_text("but must be at least {}", kContextRange.lowest));
+}
+
+void check_profiles(const Config& given, const char* key, ServedModel& /*model*/) {
+  const Config profiles = given.section(key);
   for (const auto& [name, value] : profiles.json().items()) {
     check_name(name);
     if (name.find(':') != std::string::npos) profiles.refuse(name, "but a profile's name has no colon");
-    check_defaults(profiles.section(name), true);
+    check_settings(profiles.section(name), true);
   }
+}
+
+std::vector<ModelSetting> declare_settings() {
+  using enum Scope;
+  using Key = const char*;
+  const auto check_flag = [](const Config& given, Key key, ServedModel&) { given.flag(key, false); };
+  std::vector<ModelSetting> rows = {
+      {"max_tokens", Requests,
+       [](const Config& given, Key key, ServedModel& model) { model.max_tokens = given.size(key); }},
+      {"thinking_budget_tokens", Requests,
+       [](const Config& given, Key key, ServedModel& model) { model.thinking_budget_tokens = given.count(key); }},
+      {"max_tool_result_tokens", Requests,
+       [](const Config& given, Key key, ServedModel& model) { model.max_tool_result_tokens = given.size(key); }},
+      {"chat_template_kwargs", Requests,
+       [](const Config& given, Key key, ServedModel& model) {
+         add_template_arguments(given.section(key).json(), model);
+       }},
+      {"enable_thinking", Requests,
+       [](const Config& given, Key key, ServedModel& model) {
+         add_template_arguments({{key, given.flag(key, true)}}, model);
+       }},
+      {"is_default", Naming, check_flag},
+      {"model_alias", Naming, [](const Config& given, Key key, ServedModel&) { check_name(given.text(key)); }},
+      {"profiles", Naming, check_profiles},
+      {"max_context_window", Base, check_context},
+      {"ttl_seconds", Base, [](const Config& given, Key key, ServedModel&) { given.positive(key); }},
+      {"is_pinned", Base, check_flag}};
+  const Sampling any;
+  settings::for_each_sampling_setting(
+      any, [&](const auto& setting, auto) { rows.push_back({setting.key, Requests, apply_sampling}); });
+  return rows;
+}
+
+const std::vector<ModelSetting>& model_settings() {
+  static const std::vector<ModelSetting> rows = declare_settings();
+  return rows;
+}
+
+const ModelSetting* setting_named(const std::string& key) {
+  const auto found = std::ranges::find_if(model_settings(), [&](const ModelSetting& row) { return key == row.key; });
+  return found == model_settings().end() ? nullptr : &*found;
+}
+
+void check_settings(const Config& given, bool is_profile) {
+  ServedModel unused;
+  for (const auto& [key, value] : given.json().items()) {
+    const ModelSetting* row = setting_named(key);
+    if (row == nullptr || (is_profile && row->scope != Scope::Requests)) {
+      throw InputError("{}: there is no setting '{}'{}", given.origin(), key.substr(0, kMaxNameBytes),
+                       is_profile ? " in a profile" : "");
+    }
+    if (given.has(key)) row->apply(given, row->key, unused);
+  }
+}
+
+void check(const Config& given) {
+  if (json_text(given.json()).size() > kMaxSettingsBytes) {
+    throw InputError("{}: a model's settings may have at most {}", given.origin(), format_bytes(kMaxSettingsBytes));
+  }
+  check_settings(given, false);
 }
 
 }  // namespace
@@ -71,11 +129,14 @@ void check_name(const std::string& name) {
   }
 }
 
-bool is_base_setting(const std::string& key) { return among(kBaseKeys, key); }
+bool is_base_setting(const std::string& key) {
+  const ModelSetting* row = setting_named(key);
+  return row != nullptr && row->scope == Scope::Base;
+}
 
 Config changed_settings(const Config& settings, const Json& changes) {
   if (!changes.is_object()) throw InputError("the settings must be a JSON object");
-  if (changes.size() > kRequestKeys.size() + kNamingKeys.size() + kBaseKeys.size()) {
+  if (changes.size() > model_settings().size()) {
     throw InputError("there are not {} settings", changes.size());
   }
   Json merged = settings.json();
@@ -92,23 +153,9 @@ Config changed_settings(const Config& settings, const Json& changes) {
 }
 
 void apply_settings(const Config& settings, ServedModel& model) {
-  Sampling& sampling = model.sampling;
-  read_number(settings, "temperature", 0, 100, sampling.temperature);
-  read_number(settings, "top_p", 0, 1, sampling.top_p);
-  read_number(settings, "min_p", 0, 1, sampling.min_p);
-  read_number(settings, "presence_penalty", -2, 2, sampling.presence_penalty);
-  read_number(settings, "frequency_penalty", -2, 2, sampling.frequency_penalty);
-  sampling.top_k = settings.count("top_k", sampling.top_k);
-  read_number(settings, "repetition_penalty", 0.01, 100, sampling.repetition_penalty);
-  model.max_tokens = settings.size("max_tokens", model.max_tokens);
-  if (settings.has("thinking_budget_tokens")) model.thinking_budget_tokens = settings.count("thinking_budget_tokens");
-  if (settings.has("max_tool_result_tokens")) model.max_tool_result_tokens = settings.size("max_tool_result_tokens");
-
-  if (!settings.has("chat_template_kwargs") && !settings.has("enable_thinking")) return;
-  Json arguments = parse_json(model.template_arguments, "chat_template_kwargs");
-  arguments.update(settings.section("chat_template_kwargs").json());
-  if (settings.has("enable_thinking")) arguments["enable_thinking"] = settings.flag("enable_thinking", true);
-  model.template_arguments = json_text(arguments);
+  for (const ModelSetting& row : model_settings()) {
+    if (row.scope == Scope::Requests && settings.has(row.key)) row.apply(settings, row.key, model);
+  }
 }
 
 SettingsByModel read_settings(const std::filesystem::path& file) {

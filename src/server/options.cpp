@@ -8,6 +8,7 @@
 #include "server/api_error.h"
 #include "server/http_limits.h"
 #include "server/ids.h"
+#include "settings/sampling.h"
 
 namespace ferrule::server {
 namespace {
@@ -33,16 +34,14 @@ void read_bias(const Fields& body, int64_t vocab_size, Sampling& sampling) {
 
 Sampling read_sampling(const Fields& body, const ServedModel& model) {
   Sampling sampling = model.sampling;
-  const auto read = [&](const char* name, double& value, double least, double most) {
-    value = body.number(name, least, most).value_or(value);
-  };
-  read("temperature", sampling.temperature, 0, 100);
-  read("top_p", sampling.top_p, 0, 1);
-  read("min_p", sampling.min_p, 0, 1);
-  read("repetition_penalty", sampling.repetition_penalty, 0.01, 100);
-  read("frequency_penalty", sampling.frequency_penalty, -2, 2);
-  read("presence_penalty", sampling.presence_penalty, -2, 2);
-  sampling.top_k = std::clamp<int64_t>(body.integer("top_k", -1).value_or(sampling.top_k), 0, model.vocab_size);
+  settings::for_each_sampling_setting(sampling, [&]<class Field>(const auto& setting, Field& field) {
+    if constexpr (settings::kIsWhole<Field>) {
+      // vLLM's clients send -1 for all tokens.
+      field = std::clamp<int64_t>(body.integer(setting.key, -1).value_or(field), 0, model.vocab_size);
+    } else {
+      field = body.number(setting.key, setting.served.lowest, setting.served.highest).value_or(field);
+    }
+  });
   if (sampling.top_p == 0) {  // which keeps only the likeliest token
     sampling.top_p = 1;
     sampling.top_k = 1;

@@ -2,7 +2,9 @@
 
 #include <nlohmann/json.hpp>
 
-#include "core/error.h"
+#include "core/log.h"
+#include "train/checkpoint_v1.h"
+#include "train/run_folder.h"
 
 namespace ferrule {
 namespace {
@@ -33,15 +35,19 @@ int64_t total(const Config& section, const char* key) {
 
 }  // namespace
 
+std::optional<double> RunRecord::score() const {
+  const auto reward = eval_figures.find("reward");
+  return eval_loss || reward == eval_figures.end() ? eval_loss : -reward->second;
+}
+
 CheckpointState CheckpointState::read(const std::filesystem::path& checkpoint) {
   const Config file = Config::read(checkpoint / kStateFile);
-  if (file.count("format_version") != kFormatVersion) {
-    file.refuse("format_version", "so a newer Ferrule wrote it; upgrade to resume");
-  }
+  const int64_t format = file.size("format_version");
+  if (format > kFormatVersion) file.refuse("format_version", "so a newer Ferrule wrote it; upgrade to resume");
   const Config train = file.section("train");
   const Config record = file.section("record");
   const Config plan = file.section("plan");
-  return {.settings = file.section("settings"),
+  return {.settings = format == 1 ? migrated_from_v1(file.section("settings")) : file.section("settings"),
           .train = {.step = train.count("step"),
                     .cursor = {train.count("epoch"), train.count("record")},
                     .skipped = train.count("skipped"),
@@ -57,10 +63,15 @@ CheckpointState CheckpointState::read(const std::filesystem::path& checkpoint) {
                      .first_loss = optional_number(record, "first_loss"),
                      .last_loss = optional_number(record, "last_loss"),
                      .eval_loss = optional_number(record, "eval_loss"),
-                     .eval_figures = figures_in(record.section("eval_figures"))},
+                     .eval_figures = figures_in(record.section("eval_figures")),
+                     .eval_data = record.text("eval_data", ""),
+                     .best_score = optional_number(record, "best_score"),
+                     .evaluations_without_gain = record.count("evaluations_without_gain", 0)},
           .plan = {plan.size("micro_tokens"), plan.size("head_rows"), plan.flag("recompute", false), 0,
                    plan.size("samples", 1)},
-          .threads = plan.size("threads")};
+          .threads = plan.size("threads"),
+          .format = format,
+          .unrecorded = format == 1 ? unrecorded_in_v1() : std::vector<std::string>()};
 }
 
 void CheckpointState::write(const std::filesystem::path& checkpoint) const {
@@ -85,7 +96,10 @@ void CheckpointState::write(const std::filesystem::path& checkpoint) const {
                      {"first_loss", or_null(record.first_loss)},
                      {"last_loss", or_null(record.last_loss)},
                      {"eval_loss", or_null(record.eval_loss)},
-                     {"eval_figures", record.eval_figures}}},
+                     {"eval_figures", record.eval_figures},
+                     {"eval_data", record.eval_data},
+                     {"best_score", or_null(record.best_score)},
+                     {"evaluations_without_gain", record.evaluations_without_gain}}},
                    {"plan",
                     {{"micro_tokens", plan.micro_tokens},
                      {"head_rows", plan.head_rows},
@@ -94,15 +108,19 @@ void CheckpointState::write(const std::filesystem::path& checkpoint) const {
                      {"threads", threads}}}});
 }
 
-void CheckpointState::check_same_settings(const Config& current) const {
-  for (const auto& [name, value] : current.json().items()) {
-    const Json saved = settings.json().value(name, Json());
-    if (saved == value) continue;
-    throw InputError(
-        "cannot resume, since {} has changed: the run had {}, and this one has {}. Use the same, or start "
-        "again with --overwrite or another --output",
-        name, json_text(saved), json_text(value));
+std::optional<BestCheckpoint> find_best_checkpoint(const std::filesystem::path& run, const std::string& eval_data) {
+  std::optional<BestCheckpoint> best;
+  for (const auto& [step, checkpoint] : RunFolder::checkpoints(run)) {
+    try {
+      const RunRecord record = CheckpointState::read(checkpoint).record;
+      const bool comparable = eval_data.empty() || record.eval_data.empty() || record.eval_data == eval_data;
+      const std::optional<double> score = step > 0 && record.evaluated_step == step ? record.score() : std::nullopt;
+      if (comparable && score && (!best || *score < best->score)) best = {step, *score};
+    } catch (const InputError& error) {
+      notice("{} cannot be the best checkpoint: {}", checkpoint.string(), error.what());
+    }
   }
+  return best;
 }
 
 }  // namespace ferrule

@@ -26,6 +26,13 @@ struct Recovery {
   double factor = 0;      // 0 for no limit
 };
 
+// Which checkpoints stay, and what the best of them decides.
+struct Keeping {
+  int64_t limit = 3;     // the newest and the best stay even past it; 0 keeps all
+  int64_t patience = 0;  // evaluations in a row without a gain that end the run; 0 for no limit
+  bool ends_with_best = false;
+};
+
 struct TrainProgress {
   int64_t step = 0;
   double share = 0;
@@ -44,15 +51,19 @@ struct TrainingLoop {
   RunRecord& record;
   Cadence cadence;
   Recovery recovery;
+  Keeping keeping;
   Step evaluation_data;
+  uint64_t checkpoint_bytes = 0;
   std::function<size_t()> peak_bytes;
-  std::function<void(const std::filesystem::path&)> write_checkpoint;
+  // A checkpoint's weights and moments, and its state.json.
+  RunFolder::Write write_tensors, write_state;
   // Loads the newest checkpoint into the trainer and the record.
   std::function<void()> read_checkpoint;
   std::function<void(const TrainProgress&)> on_progress;
+  std::optional<BestCheckpoint> best;  // which run() keeps up to date
 
-  // Saves a checkpoint before it throws Interrupted, StepError or RankLost. Throws Error after too many skipped steps
-  // in a row.
+  // When it returns, or throws Interrupted, StepError or RankLost, the weights give a finite loss, and are saved as a
+  // checkpoint if the disk takes one. Throws Error if they diverge beyond recovery.
   void run();
 };
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <nlohmann/json.hpp>
+#include <span>
 
 #include "core/error.h"
 #include "core/files.h"
@@ -147,7 +148,9 @@ std::string figures_html(const Metrics& metrics) {
     figure("Training loss", short_number(loss.back().value), "from " + short_number(loss.front().value));
   }
   if (const Points& loss = metrics.eval_loss; !loss.empty()) {
-    const ChartPoint best = std::ranges::min(loss, {}, &ChartPoint::value);
+    // Step 0 is the model before training, which no checkpoint holds.
+    const size_t first = loss.size() > 1 && loss.front().step == 0 ? 1 : 0;
+    const ChartPoint best = std::ranges::min(std::span(loss).subspan(first), {}, &ChartPoint::value);
     figure("Evaluation loss", short_number(loss.back().value),
            format_text("best {} at step {:.0f}", short_number(best.value), best.step));
   }

@@ -2,102 +2,216 @@
 
 #include <algorithm>
 #include <array>
+#include <cerrno>
 #include <charconv>
-#include <map>
+#include <nlohmann/json.hpp>
 #include <utility>
 
 #include "core/error.h"
 #include "core/files.h"
+#include "core/os_files.h"
+#include "models/config.h"
+#include "train/output_files.h"
+#include "weights/model_files.h"
 
 namespace ferrule {
 namespace {
 
 namespace fs = std::filesystem;
 
-constexpr const char* kMetrics = "metrics.jsonl";
 constexpr const char* kCheckpoints = "checkpoints";
-// Where a checkpoint is built or taken apart, so that no step_N is ever incomplete.
+// Where a checkpoint or the result is built or taken apart, so that neither is ever seen incomplete.
 constexpr const char* kUnfinished = ".unfinished";
-constexpr std::array kResults = {kMetrics, "adapter_model.safetensors", "adapter_config.json", "model.safetensors",
-                                 "report.html"};
+constexpr const char* kReserved = ".reserved";
+constexpr const char* kResultNote = ".result.json";
+constexpr int64_t kNoteVersion = 1;
+constexpr std::array kRunFiles = {RunFolder::kMetricsFile, RunFolder::kReportFile, RunFolder::kStageFile, kResultNote};
 
-std::map<int64_t, fs::path> checkpoints_in(const fs::path& folder) {
-  std::map<int64_t, fs::path> found;
-  if (!fs::is_directory(folder / kCheckpoints)) return found;
-  for (const auto& entry : fs::directory_iterator(folder / kCheckpoints)) {
-    const std::string name = entry.path().filename().string();
-    if (!name.starts_with("step_")) continue;
-    int64_t step = -1;
-    const char* last = name.data() + name.size();
-    if (std::from_chars(name.data() + 5, last, step).ptr == last && step >= 0) found[step] = entry.path();
+std::optional<int64_t> step_named(const std::string& name) {
+  int64_t step = -1;
+  const char* last = name.data() + name.size();
+  if (!name.starts_with("step_") || std::from_chars(name.data() + 5, last, step).ptr != last || step < 0) return {};
+  return step;
+}
+
+bool has_claimed_name(const std::optional<ResultNote>& note, const std::string& name) {
+  return is_model_file(name) || std::ranges::count(kRunFiles, name) > 0 ||
+         (note && std::ranges::count(note->files, name) > 0);
+}
+
+// Many programs have a config.json.
+bool is_other_config(const fs::path& file) {
+  if (file.filename() != "config.json") return false;
+  try {
+    return !read_json_file(file).contains("model_type");
+  } catch (const InputError&) {
+    return true;
   }
-  return found;
 }
 
 }  // namespace
 
-bool RunFolder::holds_run(const fs::path& folder) {
-  const auto has_content = [&](const char* name) { return fs::exists(folder / name) && !fs::is_empty(folder / name); };
-  return newest_checkpoint(folder) || std::ranges::any_of(kResults, has_content);
+std::optional<ResultNote> ResultNote::read(const fs::path& folder) {
+  if (!is_present(folder / kResultNote)) return std::nullopt;
+  const Config note = Config::read(folder / kResultNote);
+  if (note.count("format_version") != kNoteVersion)
+    note.refuse("format_version", "so a newer Ferrule wrote it; upgrade");
+  return ResultNote{note.count("step"), note.texts("files"), note.texts("digests")};
+}
+
+std::map<int64_t, fs::path> RunFolder::checkpoints(const fs::path& folder) {
+  std::map<int64_t, fs::path> found;
+  std::error_code no_folder;
+  for (const fs::path& entry : fs::directory_iterator(folder / kCheckpoints, no_folder)) {
+    if (const auto step = step_named(entry.filename().string())) found[*step] = entry;
+  }
+  return found;
 }
 
 std::optional<fs::path> RunFolder::newest_checkpoint(const fs::path& folder) {
-  const auto found = checkpoints_in(folder);
+  const auto found = checkpoints(folder);
   if (found.empty()) return std::nullopt;
   return found.rbegin()->second;
 }
 
+bool RunFolder::claims(const fs::path& folder, const fs::path& place) {
+  const auto first_name_in = [&](const fs::path& outer) {
+    return is_within(place, outer) ? place.lexically_relative(outer).begin()->string() : "";
+  };
+  const std::string name = first_name_in(folder);
+  const std::string checkpoint = first_name_in(resolved(folder / kCheckpoints));
+  return has_claimed_name(std::nullopt, name) || name == kUnfinished || name == kReserved || name == ".lock" ||
+         checkpoint == "." || checkpoint == kUnfinished || step_named(checkpoint);
+}
+
+std::vector<fs::path> RunFolder::contents(const fs::path& folder) {
+  const std::optional<ResultNote> note = ResultNote::read(folder);
+  std::vector<fs::path> found =
+      entries_in(folder, [&](const std::string& name) { return has_claimed_name(note, name); });
+  std::erase_if(found, is_other_config);
+  // The weights go first and the note last, so that what a crash leaves passes for no model, and can still be cleared.
+  std::ranges::stable_sort(found, {}, [](const fs::path& file) {
+    return is_weights_file(file.filename().string()) ? 0 : file.filename() == kResultNote ? 2 : 1;
+  });
+  for (const auto& [step, checkpoint] : checkpoints(folder)) found.push_back(checkpoint);
+  return found;
+}
+
+std::vector<fs::path> RunFolder::leftovers(const fs::path& folder) {
+  return {folder / kReserved, folder / kUnfinished, folder / kCheckpoints / kUnfinished};
+}
+
 RunFolder::RunFolder(fs::path folder)
     : folder_(std::move(folder)),
-      lock_(lock_folder(
-          folder_, format_text("another process is training into {}; choose another --output", folder_.string()))) {}
+      lock_(lock_folder(folder_,
+                        format_text("another process is training into {}; choose another --output", folder_.string()))),
+      metrics_(folder_ / kMetricsFile) {
+  remove_leftovers();
+}
 
-fs::path RunFolder::metrics_path() const { return folder_ / kMetrics; }
+RunFolder::~RunFolder() { remove_leftovers(); }
+
+void RunFolder::remove_leftovers() noexcept {
+  std::error_code ignored;
+  for (const fs::path& leftover : leftovers(folder_)) fs::remove_all(leftover, ignored);
+}
+
+fs::path RunFolder::checkpoint_path(int64_t step) const {
+  return folder_ / kCheckpoints / format_text("step_{}", step);
+}
 
 void RunFolder::clear() {
-  for (const auto& [step, checkpoint] : checkpoints_in(folder_)) discard(checkpoint);
-  for (const char* name : kResults) fs::remove(folder_ / name);
-  keep_metrics(0);
+  for (const auto& [step, checkpoint] : checkpoints(folder_)) discard_checkpoint(step);
+  for (const fs::path& entry : contents(folder_)) fs::remove_all(entry);
 }
 
-void RunFolder::keep_metrics(uint64_t bytes) {
-  metrics_.emplace(metrics_path(), os::File::Mode::Append);
-  if (metrics_->size() > bytes) fs::resize_file(metrics_path(), bytes);
+void RunFolder::reserve(uint64_t bytes) {
+  const std::error_code failure = os::allocate_file(folder_ / kReserved, bytes);
+  if (!failure) return;
+  fs::remove(folder_ / kReserved);
+  // Not every file system can set space aside. The plan has then still found the room.
+  if (failure != std::errc::no_space_on_device && failure.value() != EDQUOT) return;
+  const uint64_t available = free_bytes_at(folder_);
+  throw MemoryError(
+      format_text("the result needs {} of disk space in {}, which cannot be had: {}. Make room, or choose "
+                  "another --output",
+                  format_bytes(bytes), folder_.string(), failure.message()),
+      bytes, available);
 }
 
-void RunFolder::log(const Json& line) { metrics_.value().write(json_text(line) + '\n'); }
-
-uint64_t RunFolder::sync_metrics() {
-  metrics_.value().sync();
-  return metrics_.value().size();
-}
-
-void RunFolder::save_checkpoint(int64_t step, const std::function<void(const fs::path&)>& write) {
+void RunFolder::save_checkpoint(int64_t step, const Write& write) {
   const fs::path unfinished = folder_ / kCheckpoints / kUnfinished;
-  const fs::path finished = folder_ / kCheckpoints / format_text("step_{}", step);
   try {
-    fs::remove_all(unfinished);
     fs::create_directories(unfinished);
     write(unfinished);
-    fs::rename(unfinished, finished);
-    os::sync_folder(finished.parent_path());
-    os::sync_folder(folder_);
-  } catch (const std::exception& error) {
+    fs::rename(unfinished, checkpoint_path(step));
+  } catch (const std::exception&) {
     std::error_code ignored;
     fs::remove_all(unfinished, ignored);
-    const auto newest = newest_checkpoint(folder_);
-    throw Error("the checkpoint of step {} was not saved: {}. {}", step, error.what(),
-                newest ? newest->string() + " is whole; make room and go on with --resume" : "Make room and run again");
+    throw;
   }
-  auto kept = checkpoints_in(folder_);
-  for (; kept.size() > kKeptCheckpoints; kept.erase(kept.begin())) discard(kept.begin()->second);
+  os::sync_folder(unfinished.parent_path());
+  os::sync_folder(folder_);
 }
 
-void RunFolder::discard(const fs::path& checkpoint) {
+void RunFolder::keep_checkpoints(size_t count, std::optional<int64_t> best_step) {
+  const auto kept = checkpoints(folder_);
+  size_t left = kept.size();
+  for (const auto& [step, checkpoint] : kept) {
+    if (left <= count || step == best_step || step == kept.rbegin()->first) continue;
+    discard_checkpoint(step);
+    --left;
+  }
+}
+
+bool RunFolder::make_room(uint64_t bytes, std::optional<int64_t> best_step) {
+  const uint64_t available = free_bytes_at(folder_ / kCheckpoints);
+  if (available >= bytes) return true;
+  const auto kept = checkpoints(folder_);
+  for (const auto& [step, checkpoint] : kept) {
+    if (step == best_step || step == kept.rbegin()->first || available + bytes_in(checkpoint) < bytes) continue;
+    discard_checkpoint(step);
+    return true;
+  }
+  return false;
+}
+
+void RunFolder::discard_checkpoint(int64_t step) {
   const fs::path unfinished = folder_ / kCheckpoints / kUnfinished;
   fs::remove_all(unfinished);
-  fs::rename(checkpoint, unfinished);
+  fs::rename(checkpoints(folder_).at(step), unfinished);
   fs::remove_all(unfinished);
+}
+
+void RunFolder::save_result(int64_t step, const Write& write) {
+  remove_leftovers();
+  const fs::path unfinished = folder_ / kUnfinished;
+  fs::create_directories(unfinished);
+  write(unfinished);
+
+  std::vector<fs::path> files = entries_in(unfinished, [](const std::string&) { return true; });
+  const auto weights = std::ranges::stable_partition(
+      files, [](const fs::path& file) { return !is_weights_file(file.filename().string()); });
+  ResultNote note{.step = step};
+  for (const fs::path& file : files) note.files.push_back(file.filename().string());
+  for (const fs::path& file : weights) {
+    note.digests.push_back(digest_of(file));
+    if (fs::exists(folder_ / file.filename())) note.digests.push_back(digest_of(folder_ / file.filename()));
+  }
+  const std::optional<ResultNote> before = ResultNote::read(folder_);
+  const auto is_stale = [&](const std::string& name) {
+    return before && std::ranges::count(before->files, name) > 0 && std::ranges::count(note.files, name) == 0;
+  };
+  for (const fs::path& file : entries_in(folder_, is_stale)) fs::remove_all(file);
+  write_json_file(folder_ / kResultNote,
+                  {{"format_version", kNoteVersion}, {"step", step}, {"files", note.files}, {"digests", note.digests}});
+  for (const fs::path& file : files) {
+    if (fs::is_directory(file)) fs::remove_all(folder_ / file.filename());
+    if (&file == &files.back()) os::sync_folder(folder_);
+    fs::rename(file, folder_ / file.filename());
+  }
+  fs::remove(unfinished);
+  os::sync_folder(folder_);
 }
 
 }  // namespace ferrule

@@ -29,7 +29,8 @@ Trainer::Trainer(Context& context, Model& model, DType dtype, const TrainSetting
       dtype_(dtype),
       settings_(settings),
       order_(order),
-      passes_(context, model, dtype, plan, make_aids(model, plan, group)) {
+      passes_(context, model, dtype, plan, make_aids(model, plan, group)),
+      check_(context, model, dtype, plan) {
   const ObjectiveSettings& objective = settings.objective;
   objective_ = objective.stage == Stage::Dpo    ? make_dpo(passes_, objective)
                : objective.stage == Stage::Orpo ? make_orpo(passes_, objective)
@@ -85,11 +86,14 @@ Measured Trainer::evaluate(const Step& records) {
   return objective_->measure(records, nullptr);
 }
 
+bool Trainer::weights_are_sound() { return check_.passes(order_, state.cursor); }
+
 void Trainer::rehearse(std::span<const int64_t> micro_batch_tokens, bool evaluates) {
   for (const int64_t tokens : micro_batch_tokens) {
     passes_.rehearse(tokens, true);
     if (context_.workspace().counting() && (evaluates || starting_weights_ || settings_.objective.custom_loss))
       passes_.rehearse(tokens, false);
+    if (context_.workspace().counting()) check_.rehearse(tokens);
   }
   context_.stream().set_rehearsing(true);
   optimizer.refresh_working_copy();
@@ -171,6 +175,7 @@ StepResult Trainer::step() {
                      .beta2 = settings_.adam_beta2,
                      .gradient_scale = (limit > 0 ? std::min(1.0, limit / (result.grad_norm + 1e-6)) : 1) / scale,
                      .number = next.step - next.skipped});
+    check_.remember(records);
     next.skipped_in_a_row = 0;
     next.usual_loss +=
         (result.loss - next.usual_loss) / static_cast<double>(std::min<int64_t>(next.step - next.skipped, 20));

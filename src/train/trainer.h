@@ -7,10 +7,11 @@
 #include "train/optimizer.h"
 #include "train/schedule.h"
 #include "train/steps.h"
+#include "train/weight_check.h"
 
 namespace ferrule {
 
-// All of these change the result.
+// All of these change the result. engine/tables/training.cpp declares the flags that set them.
 struct TrainSettings {
   Batching batching;
   Schedule schedule;
@@ -58,6 +59,9 @@ class Trainer {
   // If it throws, such as Interrupted or CaptureError, the state and weights are as they were.
   StepResult step();
   Measured evaluate(const Step& records);
+  // Whether the weights as they are now give a finite loss. A step only shows that of the weights before its update.
+  // It takes a short forward pass on this rank alone, changes nothing, and is not broken off by a signal.
+  bool weights_are_sound();
   // Call once the weights that the run starts from are loaded, and before any checkpoint's are.
   void take_starting_weights();
   // Call once a checkpoint's masters and moments are loaded.
@@ -87,6 +91,7 @@ class Trainer {
   bool replicas_outdated_ = false;
   Passes passes_;
   std::unique_ptr<Objective> objective_;
+  WeightCheck check_;
 };
 
 }  // namespace ferrule

@@ -97,6 +97,24 @@ def test_a_bad_flag_is_named(tiny, dataset, tmp_path, words):
     assert words.split()[0] in error["message"]
 
 
+@pytest.mark.parametrize(
+    ("line", "said"),
+    [
+        ("eval -m m -d d --allow-other-base", "--allow-other-base needs --lora"),
+        ("convert -m m -o o --force", "--force needs --lora"),
+        ("bench --chat-template t", "--chat-template needs --dataset"),
+        ("pretrain -m m -d d --allow-special-tokens", "--allow-special-tokens cannot be used here"),
+        ("dataset split -d d -o o --lora a", "dataset split takes no --lora"),
+        ("dataset validate -d d --chat-template t", "--chat-template needs --model"),
+        ("dataset preview -m m -d d --overwrite", "dataset preview takes no --overwrite"),
+        ("tokenizer encode -m m --encoding cp1252", "tokenizer encode takes no --encoding"),
+        ("tokenizer train -d d -o o --no-special-tokens", "tokenizer train takes no --no-special-tokens"),
+    ],
+)
+def test_a_flag_without_a_meaning_is_refused(line, said):
+    assert said in program.refusal(*line.split())["message"]
+
+
 def test_a_peers_speed_switch_gets_a_notice(tiny, dataset, tmp_path):
     done = program.run("train", model=tiny("llama"), dataset=dataset, output=tmp_path, max_steps=1, no_fused=True)
     assert done.returncode == 0

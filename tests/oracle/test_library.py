@@ -100,6 +100,13 @@ def test_trains_as_the_command_does(tiny, dataset, tmp_path):
     assert adapters[0] == adapters[1]
 
 
+def test_a_list_of_paths_is_joined(tiny, tmp_path):
+    paths = [write_jsonl(tmp_path / "a,1.jsonl", records(2)), str(write_jsonl(tmp_path / "b.jsonl", records(3)))]
+    assert ferrule.train(tiny("qwen3"), paths, output=tmp_path / "out", device_map="cpu").steps == 5
+    with pytest.raises(ferrule.InputError, match="not both"):
+        ferrule.train(tiny("qwen3"), [*paths, *records(1)], output=tmp_path / "mixed")
+
+
 def test_a_reward_function_is_called_as_in_trl(tiny, tmp_path):
     rows = [{"prompt": [{"role": "user", "content": row["instruction"]}], "level": 7} for row in records(4)]
     settings = {
@@ -158,8 +165,9 @@ def test_ctrl_c_saves_the_run(tiny, dataset, tmp_path):
         finally:
             process.kill()
     assert process.returncode == 7
-    (checkpoint,) = (tmp_path / "run/checkpoints").iterdir()
-    assert json.loads((checkpoint / "state.json").read_text())["train"]["step"] >= 2
+    reached = json.loads((tmp_path / "run/.result.json").read_text())["step"]
+    assert reached >= 2
+    assert (tmp_path / f"run/checkpoints/step_{reached}/state.json").exists()
 
 
 def test_the_custom_loss_has_pytorchs_gradient(tiny, tmp_path):

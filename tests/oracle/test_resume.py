@@ -80,17 +80,18 @@ def test_a_signal_saves_and_exits(job, tmp_path, device, stop):
     assert_resumes_to_an_unbroken_run(job | {"max_steps": reached + 5}, output)
 
 
-def test_a_full_disk_leaves_the_last_checkpoint_whole(job, tmp_path):
+def test_a_result_that_cannot_be_written_leaves_the_last_checkpoint_whole(job, tmp_path):
     job |= {"lr_schedule": "constant", "max_steps": 40}
     output = tmp_path / "out"
     program.result("train", **job | {"max_steps": 20}, output=output)
-    size = (output / WEIGHTS).stat().st_size * 3 // 2  # room for the adapter, but not for its moments
+    before = (output / WEIGHTS).read_bytes()
 
-    def fill_disk():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))
+    def limit_files():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (len(before) // 2, len(before) // 2))
 
-    message = program.refusal("train", **job, output=output, resume=True, preexec_fn=fill_disk, status=1)["message"]
+    message = program.refusal("train", **job, output=output, resume=True, preexec_fn=limit_files, status=1)["message"]
     assert "step_20 is whole" in message
+    assert (output / WEIGHTS).read_bytes() == before
     assert {path.name for path in (output / "checkpoints").iterdir()} == {"step_15", "step_18", "step_20"}
     assert_resumes_to_an_unbroken_run(job, output)
 
@@ -141,5 +142,5 @@ def test_a_checkpoint_of_a_later_format_is_refused(job, tmp_path):
     job |= {"max_steps": 1, "output": tmp_path}
     program.result("train", **job)
     state = tmp_path / "checkpoints" / "step_1" / "state.json"
-    state.write_text(json.dumps({**json.loads(state.read_text()), "format_version": 2}))
+    state.write_text(json.dumps({**json.loads(state.read_text()), "format_version": 3}))
     assert "upgrade" in program.refusal("train", **job, resume=True)["message"]

@@ -10,6 +10,7 @@
 #include "cli/console.h"
 #include "core/log.h"
 #include "core/os.h"
+#include "core/os_files.h"
 #include "ranks/host_check.h"
 #include "ranks/member.h"
 #include "train/stage.h"
@@ -36,7 +37,7 @@ constexpr std::array kCommands = {
     training<Stage::Orpo>("Train on preferences, without a reference"),
     training<Stage::Distillation>("Train towards a teacher's distributions"),
     training<Stage::Grpo>("Train on the model's own samples, by their rewards"),
-    Command{"run", run_recipe, false, "Run a recipe's stages, and go on where they stopped"},
+    Command{"run", run, false, "Run a recipe's stages, and go on where they stopped"},
     Command{"infer", infer, true, "Generate text, or chat if there is no prompt"},
     Command{"serve", serve, true, "Serve models over the OpenAI and Anthropic APIs"},
     Command{"eval", eval, true, "Measure loss and perplexity on a data set"},
@@ -56,7 +57,7 @@ std::string usage() {
     if (!command.summary.empty()) text += format_text("  {:<11}{}\n", command.name, command.summary);
   }
   return text +
-         "  plan       Put before infer, serve, eval or a stage of training: show the memory it would need\n\n"
+         "  plan       Put before infer, serve, eval or a stage of training: show the memory and disk it would need\n\n"
          "ferrule COMMAND --help lists a command's flags.\n";
 }
 
@@ -81,13 +82,12 @@ int dispatch(std::span<const std::string> arguments, Member* member) {
   if (command == kCommands.end()) throw InputError("there is no command '{}'\n\n{}", name, usage());
   if (plan_only && !command->can_be_planned)
     throw InputError("plan takes infer, serve, eval or a stage of training, not {}", name);
-  Flags flags((plan_only ? "plan " : "") + name, std::string(command->summary));
-  Invocation call{.flags = flags,
+  Invocation call{.command = (plan_only ? "plan " : "") + name,
+                  .summary = std::string(command->summary),
                   .arguments = std::span(rest).subspan(1),
                   .plan_only = plan_only,
                   .line = arguments,
                   .member = member};
-  flags.toggle("--json", call.json, "Print the result, or the error, as one JSON object");
   command->run(call);
   return call.stopped ? JobFailure::kStopped : 0;
 }
@@ -130,7 +130,8 @@ bool joins_launched_ranks(std::span<const std::string> arguments) {
          std::ranges::count(arguments, "--ranks=1") == 0 && !std::ranges::search(arguments, std::array{"--ranks", "1"});
 }
 
-int run(std::span<const std::string> arguments) {
+int run_program(std::span<const std::string> arguments) {
+  os::fill_closed_streams();
   os::catch_stop_signals();
   os::ignore_write_signals();
   route_notices_around_progress();
@@ -158,7 +159,7 @@ int run(std::span<const std::string> arguments) {
 
 int main(int count, char** values) {
   try {
-    return ferrule::cli::run(std::vector<std::string>(values + 1, values + count));
+    return ferrule::cli::run_program(std::vector<std::string>(values + 1, values + count));
   } catch (...) {
     // Even reporting a failure can fail, for lack of memory.
     std::fputs("ferrule: failed, and could not say why\n", stderr);

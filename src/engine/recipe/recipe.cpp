@@ -1,58 +1,61 @@
-#include "cli/recipe.h"
+#include "engine/recipe/recipe.h"
 
 #include <algorithm>
 #include <map>
 
-#include "cli/flags.h"
-#include "cli/stage_flags.h"
-#include "cli/yaml.h"
 #include "core/error.h"
 #include "core/files.h"
-#include "engine/data_location.h"
+#include "engine/tables/training.h"
+#include "engine/tokenizer_job.h"
+#include "settings/yaml.h"
 
-namespace ferrule::cli {
+namespace ferrule {
 namespace {
 
 namespace fs = std::filesystem;
 
-using Settings = std::map<std::string, YAML::Node>;
+using settings::Path;
+using settings::Setting;
+using settings::Table;
+using settings::yaml_text;
+using Entries = std::map<std::string, YAML::Node>;
 
 constexpr std::string_view kStagePrefix = "stage:";
 
 // Keys may be spelled as flags are.
-Settings settings_in(const YAML::Node& node, std::string_view what) {
+Entries entries_of(const YAML::Node& node, std::string_view what) {
   if (!node.IsMap()) throw InputError("line {}: {} must be a mapping", node.Mark().line + 1, what);
-  Settings settings;
+  Entries entries;
   for (const auto& entry : node) {
     auto key = entry.first.as<std::string>();
     std::ranges::replace(key, '-', '_');
-    if (!settings.emplace(key, entry.second).second)
+    if (!entries.emplace(key, entry.second).second)
       throw InputError("line {}: {} is given twice", entry.first.Mark().line + 1, key);
   }
-  return settings;
+  return entries;
 }
 
-std::string take(Settings& settings, const std::string& key) {
-  const auto entry = settings.extract(key);
+std::string take(Entries& entries, const std::string& key) {
+  const auto entry = entries.extract(key);
   return entry && !entry.mapped().IsNull() ? yaml_text(entry.mapped()) : "";
 }
 
 class RecipeReader {
  public:
-  RecipeReader(const fs::path& file, const std::string& output, std::vector<std::string> common)
-      : folder_(file.parent_path()), common_(std::move(common)) {
-    Settings top = settings_in(YAML::Load(read_file(file)), "a recipe");
+  RecipeReader(const fs::path& file, const std::string& output) : folder_(file.parent_path()) {
+    Entries top = entries_of(YAML::Load(read_file(file)), "a recipe");
     const std::string own_output = take(top, "output");
     output_ = !output.empty() ? fs::path(output) : own_output.empty() ? fs::path("output") : folder_ / own_output;
-    if (const std::string budget = take(top, "time_budget"); !budget.empty()) seconds_ = Flags::parse_duration(budget);
-    if (const auto entry = top.extract("defaults")) defaults_ = settings_in(entry.mapped(), "defaults");
+    if (const std::string budget = take(top, "time_budget"); !budget.empty())
+      seconds_ = settings::parse_duration(budget);
+    if (const auto entry = top.extract("defaults")) defaults_ = entries_of(entry.mapped(), "defaults");
     const auto listed = top.extract("stages");
     if (!top.empty()) throw InputError("'{}' is none of output, time_budget, defaults and stages", top.begin()->first);
     if (!listed || !listed.mapped().IsSequence() || listed.mapped().size() == 0)
       throw InputError("'stages' must be a list of stages");
     for (const YAML::Node& node : listed.mapped()) {
       try {
-        add(settings_in(node, "a stage"));
+        add(entries_of(node, "a stage"));
       } catch (const InputError& error) {
         throw InputError("the stage at line {}: {}", node.Mark().line + 1, error.what());
       }
@@ -68,9 +71,9 @@ class RecipeReader {
     std::string adapter;
   };
 
-  RecipeStage name_stage(Settings& settings) const {
-    const std::string command = take(settings, "command");
-    RecipeStage stage{.name = take(settings, "name"), .stage = stage_named(command)};
+  RecipeStage name_stage(Entries& entries) const {
+    const std::string command = take(entries, "command");
+    RecipeStage stage{.name = take(entries, "name"), .stage = stage_named(command)};
     if (!stage.stage && command != "tokenizer")
       throw InputError("'command' must be tokenizer, pretrain, train, dpo, orpo, distill or grpo");
     if (stage.name.empty()) stage.name = command;
@@ -79,7 +82,7 @@ class RecipeReader {
     if (products_.contains(stage.name))
       throw InputError("an earlier stage is called {} too; give it a name", stage.name);
     for (const char* key : {"output", "resume", "overwrite", "json", "config", "help"}) {
-      if (settings.contains(key) || defaults_.contains(key)) throw InputError("a recipe's stage cannot set '{}'", key);
+      if (entries.contains(key) || defaults_.contains(key)) throw InputError("a recipe's stage cannot set '{}'", key);
     }
     stage.output = output_ / stage.name;
     return stage;
@@ -92,18 +95,15 @@ class RecipeReader {
   }
 
   // Paths start at the recipe's folder. A missing one is refused now, and not when earlier stages have run for days.
-  std::string located(const std::string& key, const std::string& value) const {
+  std::string located(const std::string& key, Path kind, const std::string& value) const {
     if (value.starts_with(kStagePrefix) && (key == "teacher" || key == "tokenizer")) {
       if (!product_of(value).adapter.empty())
         throw InputError("{} must be a whole model, but {} trains an adapter", key, value);
       return product_of(value).model;
     }
-    const bool is_model = key == "model" || key == "teacher" || key == "tokenizer" || key == "lora";
-    const bool is_file = key == "dataset" || key == "eval_dataset" || key == "model_config";
-    if (key == "shards" || ((is_model || is_file) && fs::exists(folder_ / value))) return (folder_ / value).string();
-    const bool on_hub = is_model ? is_hub_id(value) : key != "model_config" && is_hub_dataset(folder_, value);
-    if ((is_file || is_model) && !on_hub)
-      throw InputError("its {}, {}, does not exist", key, (folder_ / value).string());
+    if (kind == Path::Place || (kind != Path::None && fs::exists(folder_ / value))) return (folder_ / value).string();
+    const bool on_hub = kind == Path::Model ? is_hub_id(value) : kind == Path::Data && is_hub_dataset(folder_, value);
+    if (kind != Path::None && !on_hub) throw InputError("its {}, {}, does not exist", key, (folder_ / value).string());
     if (const size_t colon = value.find(':');
         key == "reward" && !value.starts_with("regex:") && colon != std::string::npos) {
       std::error_code ignored;
@@ -113,33 +113,35 @@ class RecipeReader {
     return value;
   }
 
-  void add_argument(RecipeStage& stage, const std::string& key, const YAML::Node& node) const {
-    std::string flag = "--" + key;
-    std::ranges::replace(flag, '_', '-');
-    if (key == "set") {
-      for (const auto& [name, value] : settings_in(node, "set"))
-        stage.arguments.push_back(flag + '=' + name + '=' + yaml_text(value));
-    } else if (key == "reward" && node.IsSequence()) {
-      for (const YAML::Node& item : node) add_argument(stage, key, item);
-    } else if (const std::string value = node.IsNull() ? "false" : yaml_text(node); value != "false") {
-      stage.arguments.push_back(value == "true" ? flag : flag + '=' + located(key, value));
+  void add_arguments(RecipeStage& stage, const Entries& entries, const Table& table) const {
+    for (const auto& [key, node] : entries) {
+      const std::string flag = settings::flag_of_key(key);
+      const Setting* setting = table.find(flag);
+      // Null or false leaves a setting out, which undoes a default.
+      if (node.IsNull() || (node.IsScalar() && yaml_text(node) == "false")) continue;
+      if (setting == nullptr) throw InputError("stage {}: this command has no setting {}", stage.name, flag);
+      for (const std::string& value : yaml_values(*setting, node)) {
+        const bool is_switch = setting->takes == settings::Takes::Nothing && value == "true";
+        stage.arguments.push_back(is_switch ? flag : flag + '=' + located(key, setting->path, value));
+      }
     }
   }
 
   // A stage goes on from the one before, unless it names its model.
-  Product chain(RecipeStage& stage, Settings& settings) {
-    const bool is_new = settings.contains("model_config");
-    if (is_new && !settings.contains("tokenizer") && !tokenizer_.empty())
+  Product chain(RecipeStage& stage, Entries& entries) {
+    const bool is_new = entries.contains("model_config");
+    if (is_new && !entries.contains("tokenizer") && !tokenizer_.empty())
       stage.arguments.push_back("--tokenizer=" + tokenizer_);
-    if (stage.stage == Stage::Pretraining && !settings.contains("shards"))
+    if (stage.stage == Stage::Pretraining && !entries.contains("shards"))
       stage.arguments.push_back("--shards=" + (output_ / ".shards").string());
-    const std::string named = take(settings, "model");
+    const std::string named = take(entries, "model");
     Product start = named.empty()                     ? (is_new ? Product{} : last_)
                     : named.starts_with(kStagePrefix) ? product_of(named)
-                                                      : Product{located("model", named)};
-    if (const std::string adapter = take(settings, "lora"); !adapter.empty()) start.adapter = located("lora", adapter);
+                                                      : Product{located("model", Path::Model, named)};
+    if (const std::string adapter = take(entries, "lora"); !adapter.empty())
+      start.adapter = located("lora", Path::Model, adapter);
     const bool full = stage.stage == Stage::Pretraining ||
-                      (settings.contains("fine_tune_type") && yaml_text(settings["fine_tune_type"]) == "full");
+                      (entries.contains("fine_tune_type") && yaml_text(entries["fine_tune_type"]) == "full");
     if (full && !start.adapter.empty())
       throw InputError("it trains all weights, but would start from the adapter {}", start.adapter);
     if (!start.model.empty()) stage.arguments.push_back("--model=" + start.model);
@@ -150,38 +152,41 @@ class RecipeReader {
   void share_time(RecipeStage& stage, const std::string& share) {
     if (share.empty()) return;
     if (seconds_ == 0) throw InputError("time_share needs the recipe's time_budget");
-    const double own = Flags::parse_number(share, {.highest = 1, .above_lowest = true});
+    const double own = settings::parse_number(share, {.highest = 1, .above_lowest = true});
     shared_out_ += own;
     if (shared_out_ > 1 + 1e-9) throw InputError("the stages' time_share come to more than 1");
     stage.arguments.push_back(format_text("--time-budget={}", own * seconds_));
   }
 
-  void add(Settings settings) {
-    RecipeStage stage = name_stage(settings);
+  void add(Entries entries) {
+    RecipeStage stage = name_stage(entries);
     if (stage.stage) {
-      // A default model is where the chain starts. Pretraining has no adapter to set.
+      // A default model is where the chain starts. Pretraining has no adapter to set, and no messages.
       for (const auto& [key, value] : defaults_) {
-        const bool of_adapter = key == "fine_tune_type" || key.starts_with("lora") || key == "target_modules";
+        const bool of_adapter =
+            key == "fine_tune_type" || key.starts_with("lora") || key == "target_modules" || key.starts_with("allow_");
         const bool starts_chain = key == "model" || key == "lora" || key == "model_config";
         if (!(of_adapter && stage.stage == Stage::Pretraining) && !(starts_chain && !last_.model.empty()))
-          settings.emplace(key, value);
+          entries.emplace(key, value);
       }
-      products_[stage.name] = chain(stage, settings);
-      share_time(stage, take(settings, "time_share"));
+      products_[stage.name] = chain(stage, entries);
+      share_time(stage, take(entries, "time_share"));
+      add_arguments(stage, entries, TrainingTable(*stage.stage).table);
     } else {
       products_[stage.name] = {tokenizer_ = stage.output.string()};
       stage.arguments.emplace_back("train");
+      TokenizerOptions options;
+      Table table;
+      add_tokenizer_settings(table, options);
+      add_arguments(stage, entries, table);
     }
-    for (const auto& [key, value] : settings) add_argument(stage, key, value);
     stage.arguments.push_back("--output=" + stage.output.string());
-    if (stage.stage) stage.arguments.insert(stage.arguments.end(), common_.begin(), common_.end());
     stages.push_back(std::move(stage));
   }
 
   fs::path folder_;
   fs::path output_;
-  std::vector<std::string> common_;
-  Settings defaults_;
+  Entries defaults_;
   double seconds_ = 0;
   double shared_out_ = 0;
   std::map<std::string, Product> products_;
@@ -191,10 +196,9 @@ class RecipeReader {
 
 }  // namespace
 
-std::vector<RecipeStage> read_recipe(const fs::path& file, const std::string& output,
-                                     const std::vector<std::string>& common) {
+std::vector<RecipeStage> read_recipe(const fs::path& file, const std::string& output) {
   try {
-    return RecipeReader(file, output, common).stages;
+    return RecipeReader(file, output).stages;
   } catch (const YAML::Exception& error) {
     throw InputError("{}, line {}: not valid YAML: {}", file.string(), error.mark.line + 1, error.msg);
   } catch (const InputError& error) {
@@ -202,4 +206,4 @@ std::vector<RecipeStage> read_recipe(const fs::path& file, const std::string& ou
   }
 }
 
-}  // namespace ferrule::cli
+}  // namespace ferrule

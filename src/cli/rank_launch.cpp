@@ -1,0 +1,58 @@
+#include "cli/rank_launch.h"
+
+#include "core/os.h"
+#include "engine/rank_options.h"
+#include "engine/split_ranks.h"
+#include "ranks/host_check.h"
+#include "ranks/launcher.h"
+#include "ranks/member.h"
+
+namespace ferrule::cli {
+namespace {
+
+void launch(Assignment assignment) {
+  std::string troubles;
+  for (const auto& [host, trouble] : check_hosts(assignment.ranks, os::stop_requested))
+    troubles += (troubles.empty() ? "" : "; and ") + trouble;
+  if (!troubles.empty()) throw InputError("{}", troubles);
+  const auto take_stop_request = [] {
+    const bool requested = os::stop_requested();
+    if (requested) os::clear_stop_request();
+    return requested;
+  };
+  if (const GroupEnd end = Launcher(std::move(assignment)).run({0, 1, 2}, take_stop_request); end.failure)
+    end.failure->raise();
+}
+
+}  // namespace
+
+Group* RankLaunch::group() const { return call.member != nullptr ? &call.member->group() : nullptr; }
+
+Assignment RankLaunch::assignment() const {
+  std::vector<RankSpec> ranks = options.ranks();
+  if (ranks.empty()) return {};
+  check_rank_use(table, use, model);
+  if (!ranks.front().model.empty()) model.model = ranks.front().model;
+  return {std::move(ranks), {call.line.begin(), call.line.end()}};
+}
+
+bool RankLaunch::run_elsewhere() const {
+  if (Member* member = call.member) {
+    if (!member->supervised() && options.sources() > 0)
+      throw InputError(
+          "the launcher has started the ranks already; leave out --hosts, --hostfile, --ranks and --nodes");
+    check_rank_use(table, use, model);
+    fit_to_rank(model, member->group(), member->spec(), !member->supervised());
+    if (use == RankUse::Pipeline) model.pipeline = group();
+    if (use == RankUse::Pipeline && !group()->leads()) follow_generation(model);
+    return false;
+  }
+  Assignment ranks = assignment();
+  if (!options.nodes.empty()) check_rank_use(table, use, model);
+  for (const std::string& size : options.nodes) model.described_nodes.push_back(parse_bytes(size));
+  if (ranks.ranks.empty()) return false;
+  launch(std::move(ranks));
+  return true;
+}
+
+}  // namespace ferrule::cli

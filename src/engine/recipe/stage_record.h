@@ -1,0 +1,31 @@
+#pragma once
+
+#include <filesystem>
+#include <vector>
+
+#include "engine/recipe/recipe.h"
+#include "engine/run_output.h"
+
+namespace ferrule {
+
+// A stage's stage.json: its flags, its figures, and digests of the files that it read and wrote. It is written last, so
+// a stage that has one was finished, and still is if all of that is unchanged.
+class StageRecord {
+ public:
+  // The inputs are digested now, before the stage reads them.
+  StageRecord(const RecipeStage& stage, const std::vector<JobInput>& inputs);
+
+  // The figures of the stage if it is finished, and else null.
+  Json finished_result() const;
+  void write(const Json& result) const;
+
+ private:
+  Json result_files() const;
+
+  std::filesystem::path folder_;
+  std::vector<std::string> arguments_;
+  Config stored_;
+  Config inputs_;
+};
+
+}  // namespace ferrule
