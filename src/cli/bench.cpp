@@ -14,7 +14,7 @@ void bench(Invocation& call) {
   add_model_settings(table, options.model);
   call.prepare(options.model);
   table.group("Workload (without --model: Qwen3-0.6B's dimensions with random weights)");
-  table.text("-d,--dataset", "FILE", options.dataset, "Records to train on, in file order")
+  table.repeated("-d,--dataset", "FILE", options.datasets, "Records to train on, in file order")
       .by_default("generated ones");
   table.integer("--batch-size", options.batch_size, {1}, "Records in a step");
   table.integer("--steps", options.steps, {1}, "Timed steps").by_default("3 on a CPU, 300 on a GPU");

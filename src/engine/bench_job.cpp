@@ -121,9 +121,9 @@ void bench_training(const BenchOptions& options, BenchResult& result) {
   const int64_t warmup = on_cpu ? 1 : 5;
   const int64_t total = warmup + (options.steps > 0 ? options.steps : on_cpu ? 3 : 300);
   const Dataset data =
-      options.dataset.empty()
+      options.datasets.empty()
           ? generated_records(std::min<int64_t>(total * options.batch_size, 1 << 16), model.vocab_size())
-          : RecordReader(runtime, {}).read(DataLocation{.paths = {options.dataset}}.find(DataLocation::Use::Training));
+          : RecordReader(runtime, {}).read(DataLocation{.paths = options.datasets}.find(DataLocation::Use::Training));
   const TrainSettings settings{
       .batching = {.records_per_step = options.batch_size, .max_steps = total, .shuffle = false},
       .schedule = {.shape = "constant", .peak = 1e-4}};
@@ -161,7 +161,7 @@ void bench_training(const BenchOptions& options, BenchResult& result) {
 }  // namespace
 
 BenchResult run_bench(const BenchOptions& options) {
-  if (options.model.model.empty() && !options.dataset.empty())
+  if (options.model.model.empty() && !options.datasets.empty())
     throw InputError("--dataset needs --model, for its tokenizer");
   BenchResult result;
   bench_generation(options, result);

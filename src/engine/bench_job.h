@@ -2,14 +2,15 @@
 
 #include <cstdint>
 #include <string>
+#include <vector>
 
 #include "engine/runtime.h"
 
 namespace ferrule {
 
 struct BenchOptions {
-  ModelOptions model;   // without a model: Qwen3-0.6B's dimensions, with random weights
-  std::string dataset;  // without one: generated records of the same lengths as the reference workload's
+  ModelOptions model;                 // without a model: Qwen3-0.6B's dimensions, with random weights
+  std::vector<std::string> datasets;  // without any: generated records of the same lengths as the reference workload's
   int64_t batch_size = 8;
   int64_t steps = 0;  // 0 for 3 on a CPU and 300 on a GPU
   int64_t depth = 0;  // tokens before each prompt, which are in the cache already
