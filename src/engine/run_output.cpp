@@ -48,16 +48,17 @@ std::vector<fs::path> held_in(const fs::path& output) {
   return held;
 }
 
-// A checkpoint is as safe as the result, so resuming may replace only a result that came from these checkpoints.
+// Resuming may replace only what the run itself wrote, since its checkpoints can give that again.
 void check_result_is_own(const fs::path& output, const fs::path& checkpoint) {
   const std::optional<ResultNote> note = ResultNote::read(output);
-  for (const fs::path& file : entries_in(output, is_weights_file)) {
-    if (is_present(checkpoint / file.filename()) && (!note || std::ranges::count(note->digests, digest_of(file)) > 0))
-      continue;
+  for (const fs::path& file : entries_in(output, is_model_file)) {
+    const bool is_written = is_present(checkpoint / file.filename());
+    const bool is_own = is_written ? !note || is_folder(file) || std::ranges::count(note->digests, digest_of(file)) > 0
+                                   : !is_weights_file(file.filename().string());
+    if (is_own) continue;
     throw OutputInUse(
-        "cannot resume, since {} is not what this run wrote, and would be lost. Move it away to go on from {}, or "
-        "start "
-        "again with --overwrite or another --output",
+        "cannot resume, since {} is not what this run wrote, and would be lost. "
+        "Move it away to go on from {}, or start again with --overwrite or another --output",
         file.string(), checkpoint.string());
   }
 }

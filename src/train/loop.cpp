@@ -42,6 +42,7 @@ class LoopRun {
       }
       evaluate_and_save();
     }
+    if (state_.step == 0) give_up("its time ran out before any step could be kept");
     if (loop_.trainer.progress() < 1) {
       notice("Stopping early at step {}, after {} evaluations without a gain", state_.step,
              record_.evaluations_without_gain);
@@ -224,8 +225,10 @@ class LoopRun {
                             (cadence.evaluates_first && state_.step == 0));
     const auto saves = [&] { return due(cadence.saving) || elapsed(saving_watch_, cadence.saving_seconds); };
     if (!evaluates && (!saves() || saved_step_ == state_.step)) return;
-    if (!is_sound()) return roll_back(kUnsound, false);
-    if (evaluates && !evaluate()) return roll_back("its validation loss is not finite", false);
+    if (const bool sound = is_sound(); !sound || (evaluates && !evaluate())) {
+      roll_back(sound ? "its validation loss is not finite" : kUnsound, false);
+      return evaluate_and_save();  // a time budget may have run out, and the run then ends with this checkpoint
+    }
     if (saves() || is_best() || (state_.step > 0 && saved_step_ == state_.step)) write_checkpoint();
     step_watch_.lap();
   }

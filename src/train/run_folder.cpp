@@ -12,7 +12,6 @@
 #include "core/os_files.h"
 #include "models/config.h"
 #include "train/output_files.h"
-#include "weights/model_files.h"
 
 namespace ferrule {
 namespace {
@@ -39,21 +38,27 @@ bool has_claimed_name(const std::optional<ResultNote>& note, const std::string& 
          (note && std::ranges::count(note->files, name) > 0);
 }
 
-// Many programs have a config.json.
-bool is_other_config(const fs::path& file) {
-  if (file.filename() != "config.json") return false;
+// A discarded value if the file is no JSON.
+Json json_in(const fs::path& file) {
   try {
-    return !read_json_file(file).contains("model_type");
+    return read_json_file(file);
   } catch (const InputError&) {
-    return true;
+    return Json::value_t::discarded;
   }
+}
+
+// Other programs use these two names as well.
+bool is_namesake(const fs::path& file) {
+  if (file.filename() == "config.json") return !json_in(file).contains("model_type");
+  return file.filename() == RunFolder::kStageFile && !json_in(file).contains("arguments");
 }
 
 }  // namespace
 
 std::optional<ResultNote> ResultNote::read(const fs::path& folder) {
-  if (!is_present(folder / kResultNote)) return std::nullopt;
-  const Config note = Config::read(folder / kResultNote);
+  const Json stored = json_in(folder / kResultNote);
+  if (!stored.contains("format_version")) return std::nullopt;
+  const Config note(stored, (folder / kResultNote).string());
   if (note.count("format_version") != kNoteVersion)
     note.refuse("format_version", "so a newer Ferrule wrote it; upgrade");
   return ResultNote{note.count("step"), note.texts("files"), note.texts("digests")};
@@ -88,7 +93,7 @@ std::vector<fs::path> RunFolder::contents(const fs::path& folder) {
   const std::optional<ResultNote> note = ResultNote::read(folder);
   std::vector<fs::path> found =
       entries_in(folder, [&](const std::string& name) { return has_claimed_name(note, name); });
-  std::erase_if(found, is_other_config);
+  std::erase_if(found, is_namesake);
   // The weights go first and the note last, so that what a crash leaves passes for no model, and can still be cleared.
   std::ranges::stable_sort(found, {}, [](const fs::path& file) {
     return is_weights_file(file.filename().string()) ? 0 : file.filename() == kResultNote ? 2 : 1;
@@ -190,13 +195,13 @@ void RunFolder::save_result(int64_t step, const Write& write) {
   write(unfinished);
 
   std::vector<fs::path> files = entries_in(unfinished, [](const std::string&) { return true; });
-  const auto weights = std::ranges::stable_partition(
-      files, [](const fs::path& file) { return !is_weights_file(file.filename().string()); });
+  std::ranges::stable_partition(files, [](const fs::path& file) { return !is_weights_file(file.filename().string()); });
   ResultNote note{.step = step};
-  for (const fs::path& file : files) note.files.push_back(file.filename().string());
-  for (const fs::path& file : weights) {
-    note.digests.push_back(digest_of(file));
-    if (fs::exists(folder_ / file.filename())) note.digests.push_back(digest_of(folder_ / file.filename()));
+  for (const fs::path& file : files) {
+    note.files.push_back(file.filename().string());
+    for (const fs::path& version : {file, folder_ / file.filename()}) {
+      if (fs::is_regular_file(version)) note.digests.push_back(digest_of(version));
+    }
   }
   const std::optional<ResultNote> before = ResultNote::read(folder_);
   const auto is_stale = [&](const std::string& name) {

@@ -17,9 +17,10 @@ namespace ferrule {
 struct ResultNote {
   int64_t step = 0;  // that the run had reached
   std::vector<std::string> files;
-  // Of the weights, and of those before them: a crash while the files are moved may leave either.
+  // Of those files, and of the ones that they replaced: a crash while they are moved may leave either.
   std::vector<std::string> digests;
 
+  // Empty if there is none, or if it is damaged. Throws InputError for a newer format.
   static std::optional<ResultNote> read(const std::filesystem::path& folder);
 };
 

@@ -65,6 +65,15 @@ TEST_F(Library, AStoppedRunResumesToTheSameBits) {
   EXPECT_EQ(adapter("run"), adapter("unbroken"));
 }
 
+TEST_F(Library, AStoppedRunSavesNoWeightsWithoutAFiniteLoss) {
+  v1::TrainOptions options = training("run");
+  options.flags.insert(options.flags.end(), {"--learning-rate=3e38", "--save-steps=0"});
+  options.on_step = [](const v1::Progress&) { throw Own(); };
+  EXPECT_ERROR(v1::train(options), v1::Error, "stopped at step 1: its weights give no finite loss");
+  EXPECT_FALSE(std::filesystem::exists(folder / "run/checkpoints/step_1"));
+  EXPECT_FALSE(std::filesystem::exists(folder / "run/adapter_model.safetensors"));
+}
+
 TEST_F(Library, TheUsualLossAsACustomOneGivesTheUsualAdapter) {
   const v1::TrainResult usual = v1::train(training("usual"));
   v1::TrainOptions options = training("custom");

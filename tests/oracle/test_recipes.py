@@ -36,10 +36,11 @@ def stages_run(folder, **flags):
     return [line.split()[-1] for line in lines if not line.endswith("which is finished")]
 
 
-def test_a_stage_stays_finished_on_another_machine_and_without_its_checkpoints(folder):
+def test_a_stage_stays_finished_on_another_machine_and_without_its_checkpoints(folder, tmp_path_factory):
     shutil.rmtree(folder / "out/train/checkpoints")
     (folder / "chats.jsonl").touch()
-    assert stages_run(folder, max_memory="4GiB") == []
+    moved = shutil.copytree(folder, tmp_path_factory.mktemp("elsewhere") / "moved")
+    assert stages_run(moved, max_memory="4GiB") == []
 
 
 @pytest.mark.parametrize("lost", [f"train/{ADAPTER}", "tokenizer/tokenizer.json"])

@@ -50,9 +50,10 @@ def test_resume_replaces_only_what_came_from_its_checkpoints(job):
     program.result("train", **job)
     shutil.rmtree("out/checkpoints/step_6")
     assert "has reached step 6" in refused_untouched("train", **job | {"max_steps": 5}, resume=True)
-    program.result("train", **job | {"output": "other", "seed": 1})
-    shutil.copy(f"other/{ADAPTER}", "out")
-    assert "not what this run wrote" in refused_untouched("train", **job, resume=True)
+    program.result("train", **job | {"output": "other", "seed": 1, "lora_alpha": 8})
+    for name in (ADAPTER, "adapter_config.json"):
+        shutil.copy(f"other/{name}", "out")
+        assert f"{name} is not what this run wrote" in refused_untouched("train", **job, resume=True)
     shutil.rmtree("out/checkpoints")
     assert "no checkpoint to resume from" in refused_untouched("train", **job, resume=True)
 
@@ -121,7 +122,7 @@ def test_an_overwritten_run_leaves_nothing_stale_and_takes_nothing_else(job):
     write_jsonl(Path("text.jsonl"), [{"text": row["output"]} for row in records(30)])
     program.result("pretrain", **job | {"dataset": "text.jsonl", "max_steps": 3}, max_seq_len=16)
     Path("out/model-00002-of-00002.safetensors").write_text("of an older model")
-    mine = {"notes.txt", "model_backup.safetensors", "checkpoints/notes.txt", "rows.jsonl"}
+    mine = {"notes.txt", "model_backup.safetensors", "checkpoints/notes.txt", "rows.jsonl", "stage.json"}
     for name in mine:
         Path("out", name).write_text("mine")
     program.result("train", **job, overwrite=True)
@@ -238,6 +239,12 @@ def test_a_rollback_goes_to_weights_that_work(diverging):
     job, broken = diverging
     said = program.run("train", **job, save_steps=broken, rollbacks=1).stderr
     assert f"Step {broken} diverged, since its weights give no finite loss; going on from step 0" in said
+
+
+def test_a_rollback_at_the_end_of_a_time_budget_is_no_success(diverging):
+    job, _ = diverging
+    job |= {"max_steps": None, "warmup_steps": None, "learning_rate": 3e38, "time_budget": "1e-9s", "rollbacks": 3}
+    assert "time ran out" in program.refusal("train", **job, status=1)["message"]
 
 
 @pytest.fixture

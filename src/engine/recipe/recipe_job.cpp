@@ -26,8 +26,7 @@ class StageJob {
     require_one_process(training_->ranks);
   }
 
-  // Only those that exist by now.
-  std::vector<JobInput> inputs() const { return inputs_of(training_ ? training_->table : tokenizer_table_); }
+  const settings::Table& table() const { return training_ ? training_->table : tokenizer_table_; }
 
   // A stage goes on from what it has if it can, also with --overwrite.
   Json run() const {
@@ -79,7 +78,7 @@ void within(const RecipeStage& stage, const std::function<void()>& work) {
 
 // A stage checks its own inputs. But what an earlier one reads must not be where a later one writes, either.
 void protect_from_later_stages(const StageJob& job, std::span<const RecipeStage> later) {
-  for (const RecipeStage& stage : later) protect_inputs({.output = stage.output.string()}, job.inputs());
+  for (const RecipeStage& stage : later) protect_inputs({.output = stage.output.string()}, inputs_of(job.table()));
 }
 
 }  // namespace
@@ -106,7 +105,7 @@ Json run_recipe(const RecipeOptions& options) {
   for (const RecipeStage& stage : stages) {
     within(stage, [&] {
       const StageJob job(stage, options);
-      const StageRecord record(stage, job.inputs());
+      const StageRecord record(stage, job.table());
       Json& result = results[stage.name] = record.finished_result();
       notice("Stage {} of {}: {}{}", results.size(), stages.size(), stage.name,
              result.is_null() ? "" : ", which is finished");

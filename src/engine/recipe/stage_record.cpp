@@ -1,6 +1,7 @@
 #include "engine/recipe/stage_record.h"
 
 #include <algorithm>
+#include <iterator>
 #include <map>
 #include <nlohmann/json.hpp>
 
@@ -14,7 +15,11 @@ namespace fs = std::filesystem;
 
 Config stored_in(const fs::path& folder) {
   const fs::path file = folder / RunFolder::kStageFile;
-  return fs::exists(file) ? Config::read(file) : Config(Json::object(), file.string());
+  try {
+    return Config::read(file);
+  } catch (const InputError&) {
+    return {Json::object(), file.string()};  // the stage is then checked against its checkpoint
+  }
 }
 
 // A file that has not been written to since keeps its digest, so that a corpus is not read at every start.
@@ -38,12 +43,19 @@ std::vector<fs::path> files_of(const std::vector<JobInput>& inputs, const fs::pa
   return files;
 }
 
-// A recipe may go on with another machine.
-std::vector<std::string> shaping(std::vector<std::string> arguments) {
-  std::erase_if(arguments, [](const std::string& own) {
-    return own.starts_with("--device=") || own.starts_with("--max-memory=") || own.starts_with("--threads=");
-  });
-  return arguments;
+// A recipe may go on with another machine, or from another folder: its files count by their contents.
+std::vector<std::string> shaping(const std::vector<std::string>& arguments, const settings::Table& table) {
+  std::vector<std::string> kept;
+  for (const std::string& argument : arguments) {
+    const std::string flag = argument.substr(0, argument.find('='));
+    const settings::Setting* setting = table.find(flag);
+    if (flag == "--device" || flag == "--max-memory" || flag == "--threads") continue;
+    const settings::Path kind = setting != nullptr ? setting->path : settings::Path::None;
+    const bool is_local =
+        kind == settings::Path::Place || (kind != settings::Path::None && fs::exists(argument.substr(flag.size() + 1)));
+    kept.push_back(is_local ? flag : argument);
+  }
+  return kept;
 }
 
 bool are_same(const Json& ours, const Json& theirs) {
@@ -54,11 +66,13 @@ bool are_same(const Json& ours, const Json& theirs) {
 
 }  // namespace
 
-StageRecord::StageRecord(const RecipeStage& stage, const std::vector<JobInput>& inputs)
+StageRecord::StageRecord(const RecipeStage& stage, const settings::Table& table)
     : folder_(stage.output),
       arguments_(stage.arguments),
+      shaping_(shaping(arguments_, table)),
       stored_(stored_in(folder_)),
-      inputs_({{"files", described(files_of(inputs, folder_.parent_path()), stored_.json().value("inputs", Json()))}},
+      inputs_({{"files",
+                described(files_of(inputs_of(table), folder_.parent_path()), stored_.json().value("inputs", Json()))}},
               "the stage's inputs") {}
 
 Json StageRecord::result_files() const {
@@ -67,19 +81,21 @@ Json StageRecord::result_files() const {
 
 Json StageRecord::finished_result() const {
   const Json& stored = stored_.json();
-  if (shaping(stored_.texts("arguments")) != shaping(arguments_) || !stored.contains("result")) return nullptr;
+  if (!stored.contains("result")) return nullptr;
   if (stored.contains("files")) {
-    const bool unchanged = are_same(inputs_.json().at("files"), stored.value("inputs", Json())) &&
+    const bool unchanged = stored_.texts("shaping") == shaping_ &&
+                           are_same(inputs_.json().at("files"), stored.value("inputs", Json())) &&
                            are_same(result_files(), stored.at("files"));
     return unchanged ? stored.at("result") : Json();
   }
   // Ferrule 0.1.0 wrote no digests. A checkpoint can stand in for them, and without one the flags must do.
   const bool has_only_weights = !RunFolder::newest_checkpoint(folder_) && !entries_in(folder_, is_weights_file).empty();
-  return has_only_weights ? stored.at("result") : Json();
+  return has_only_weights && stored_.texts("arguments") == arguments_ ? stored.at("result") : Json();
 }
 
 void StageRecord::write(const Json& result) const {
   write_json_file(folder_ / RunFolder::kStageFile, {{"arguments", arguments_},
+                                                    {"shaping", shaping_},
                                                     {"result", result},
                                                     {"inputs", inputs_.json().at("files")},
                                                     {"files", result_files()}});

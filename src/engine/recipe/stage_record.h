@@ -12,8 +12,8 @@ namespace ferrule {
 // a stage that has one was finished, and still is if all of that is unchanged.
 class StageRecord {
  public:
-  // The inputs are digested now, before the stage reads them.
-  StageRecord(const RecipeStage& stage, const std::vector<JobInput>& inputs);
+  // `table` has the stage's settings. Its inputs are digested now, before the stage reads them.
+  StageRecord(const RecipeStage& stage, const settings::Table& table);
 
   // The figures of the stage if it is finished, and else null.
   Json finished_result() const;
@@ -24,6 +24,7 @@ class StageRecord {
 
   std::filesystem::path folder_;
   std::vector<std::string> arguments_;
+  std::vector<std::string> shaping_;  // those of them that say what the stage makes
   Config stored_;
   Config inputs_;
 };
