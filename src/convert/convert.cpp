@@ -2,12 +2,16 @@
 
 #include <algorithm>
 #include <cctype>
+#include <nlohmann/json.hpp>
 
 #include "convert/folder.h"
 #include "convert/gguf.h"
-#include "core/error.h"
+#include "convert/text_files.h"
+#include "core/log.h"
 #include "core/quantize.h"
+#include "placement/base_check.h"
 #include "weights/adapter_export.h"
+#include "weights/model_files.h"
 
 namespace ferrule {
 namespace {
@@ -68,13 +72,13 @@ OutputTarget output_target(const ConvertOptions& options) {
   return {path.has_parent_path() ? path.parent_path() : ".", path.filename().string(), options.overwrite};
 }
 
-StoredAdapter open_adapter(const ConvertOptions& options, std::vector<fs::path>& inputs) {
+std::shared_ptr<const StoredAdapter> open_adapter(const ConvertOptions& options, std::vector<fs::path>& inputs) {
   std::error_code ignored;
   const fs::path path = fs::is_regular_file(options.lora, ignored)
                             ? fs::path(options.lora)
                             : resolve_model(options.lora, ModelFiles::All, options.on_download);
-  StoredAdapter adapter = StoredAdapter::open(path);
-  const fs::path folder = fs::is_directory(path) ? path : fs::absolute(path).parent_path();
+  auto adapter = std::make_shared<const StoredAdapter>(StoredAdapter::open(path));
+  const fs::path& folder = adapter->folder();
   inputs.push_back(folder);
   if (!StoredAdapter::is_in(folder)) inputs.push_back(folder / ".." / "..");  // pMetal's run holds the config
   return adapter;
@@ -90,20 +94,65 @@ fs::path model_folder(const ConvertOptions& options, ModelFiles wanted) {
 
 ConvertResult convert_adapter(const ConvertOptions& options, const OutputTarget& target) {
   std::vector<fs::path> inputs;
-  const StoredAdapter adapter = open_adapter(options, inputs);
+  const auto opened = open_adapter(options, inputs);
+  const StoredAdapter& adapter = *opened;
+  TextOptions text{adapter.folder(), adapter.folder(), options.chat_template};
+  Json config = Json::object();
   if (!options.model.empty()) {
-    inputs.push_back(model_folder(options, ModelFiles::Description));
-    ConvertSource(inputs.back(), std::nullopt, options.seed).merge(adapter);  // only to check that it fits
+    text.model = inputs.emplace_back(model_folder(options, ModelFiles::Description));
+    // Weights are not downloaded for the sake of the check.
+    const bool has_weights = !first_weights_file(text.model).empty() && !options.random_weights;
+    const ModelSource base(Config::read(text.model / "config.json"),
+                           has_weights ? std::optional(TensorFiles::open_model(text.model)) : std::nullopt, {},
+                           options.seed, opened);
+    if (!options.allow_other_base) check_base(base, adapter);
+    config = base.config().json();
   }
   target.check(inputs);
   ConvertResult result{.path = target.path(), .format = options.format};
-  result.bytes = export_adapter(adapter, options.format == "peft" ? AdapterFormat::Peft : AdapterFormat::Mlx,
-                                options.dtype, options.model, target);
+  result.bytes =
+      export_adapter(adapter, options.format == "peft" ? AdapterFormat::Peft : AdapterFormat::Mlx, options.dtype,
+                     options.model, target, text_files(text, load_text_to_copy(text), TextOutput::Adapter, config));
   for (const StoredAdapter::Module& module : adapter.modules()) {
     result.parameters += static_cast<uint64_t>(module.a_rows() * module.inputs + module.b_rows() * module.rank);
     result.matrices[std::string(name_of(options.dtype.value_or(DType::F32)))] += 2;
   }
+  for (const StoredTensor* saved : adapter.saved().tensors) result.parameters += static_cast<uint64_t>(saved->count());
   return result;
+}
+
+// Here --quantize names the output's format. Only "none" also means the base as it is stored.
+Precision precision_of_base(const ConvertOptions& options, const fs::path& folder, const StoredAdapter* adapter) {
+  if (adapter == nullptr || options.quantize == "none") return {};
+  const bool is_quantized = is_quantized_checkpoint(Config::read(folder / "config.json").json());
+  Precision precision = Precision().as_trained(adapter->record(), is_quantized);
+  if (precision.quantizes()) {
+    notice(
+        "Merging into the weights as {} rounds them, which the adapter was trained on; --quantize none merges into "
+        "them as they are stored",
+        precision.quantize);
+  }
+  return precision;
+}
+
+// Empty for the checkpoint's own.
+std::optional<DType> type_that_holds_update(const ConvertSource& source) {
+  if (source.dtype() == DType::F32) return std::nullopt;
+  const MergeQuality trial = try_merge(source, source.tensors(), WeightFormat{.dtype = source.dtype()});
+  if (trial.holds_update()) return std::nullopt;
+  notice("Writing float32, since {} would lose {:.0f}% of the update, with rounding noise of {:.2g} times its size",
+         name_of(source.dtype()), 100 * trial.lost, trial.noise);
+  return DType::F32;
+}
+
+void refuse_lost_update(const MergeQuality& quality, const ConvertOptions& options, DType dtype) {
+  if (quality.lost <= 0.5 || options.force) return;
+  const bool quantizes = Precision{.quantize = options.quantize}.quantizes();
+  throw InputError(
+      "{} would lose {:.0f}% of the fine-tune's update, with rounding noise of {:.2g} times its size, so nothing was "
+      "written. {} the adapter with --lora; --force writes it all the same",
+      quantizes ? options.quantize : name_of(dtype), 100 * quality.lost, quality.noise,
+      quantizes || dtype != DType::F32 ? "Leave out --dtype and --quantize, or go on using" : "Go on using");
 }
 
 std::string implied_format(const ConvertSource& source, const ConvertOptions& options) {
@@ -113,19 +162,21 @@ std::string implied_format(const ConvertSource& source, const ConvertOptions& op
 
 ConvertResult convert_model(ConvertOptions options, const OutputTarget& target) {
   std::vector<fs::path> inputs;
-  std::optional<StoredAdapter> adapter;
-  if (!options.lora.empty()) adapter.emplace(open_adapter(options, inputs));
+  const auto adapter = options.lora.empty() ? nullptr : open_adapter(options, inputs);
   const fs::path folder = model_folder(options, options.random_weights ? ModelFiles::Description : ModelFiles::All);
   inputs.push_back(folder);
   target.check(inputs);
 
   ConvertSource source(folder, options.random_weights ? std::nullopt : std::optional(TensorFiles::open_model(folder)),
-                       options.seed);
-  if (adapter) source.merge(*adapter);
+                       options.seed, adapter, precision_of_base(options, folder, adapter.get()));
+  if (adapter && !options.allow_other_base) check_base(source.model_source(), *adapter);
   if (options.format.empty()) options.format = implied_format(source, options);
   if (options.format == "hf") source.join_latent_halves();
-  const ConversionPlan plan =
-      options.format == "gguf" ? plan_gguf(source, options, target.only_file) : plan_folder(source, options);
+  if (adapter && !options.dtype && !Precision{.quantize = options.quantize}.quantizes())
+    options.dtype = type_that_holds_update(source);
+  const TextOptions text{folder, adapter ? adapter->folder() : fs::path(), options.chat_template};
+  const ConversionPlan plan = options.format == "gguf" ? plan_gguf(source, options, text, target.only_file)
+                                                       : plan_folder(source, options, text);
 
   ConvertResult result{.path = target.path(), .format = options.format};
   for (const PlannedFile& file : plan.files) result.bytes += file.size;
@@ -136,6 +187,7 @@ ConvertResult convert_model(ConvertOptions options, const OutputTarget& target) 
   StagedOutput output(target, plan.files);
   const int threads = options.threads > 0 ? static_cast<int>(options.threads) : os::usable_cores();
   const MergeQuality quality = write_tensors(source, plan.tensors, output, threads, options.on_progress);
+  refuse_lost_update(quality, options, options.dtype.value_or(source.dtype()));
   output.commit();
   if (adapter) result.merge = quality;
   return result;

@@ -38,6 +38,8 @@ struct ConvertOptions {
 struct MergeQuality {
   double lost = 0;   // how far <R, D> / <D, D> may be from 1; at most 1
   double noise = 0;  // |R - D| / |D|
+
+  bool holds_update() const { return lost <= 0.02 && noise < 1; }
 };
 
 struct ConvertResult {

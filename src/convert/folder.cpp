@@ -5,9 +5,11 @@
 
 #include "convert/clusters.h"
 #include "convert/settings.h"
+#include "convert/text_files.h"
 #include "core/log.h"
 #include "core/quantize.h"
 #include "weights/expert_names.h"
+#include "weights/fused_adapters.h"
 #include "weights/safetensors_plan.h"
 
 namespace ferrule {
@@ -17,8 +19,7 @@ namespace {
 WeightFormat format_that_keeps_update(const ConvertSource& source, const SourceTensor& tensor, DType dtype) {
   const WeightFormat eight_bits = {Quantization::Affine, dtype, 8, tensor.cols() % 64 == 0 ? 64 : 32};
   if (!can_hold(eight_bits, tensor.cols())) return {.dtype = dtype};
-  const auto [lost, noise] = try_merge(source, tensor, eight_bits);
-  return lost <= 0.02 && noise < 1 ? eight_bits : WeightFormat{.dtype = dtype};
+  return try_merge(source, {&tensor, 1}, eight_bits).holds_update() ? eight_bits : WeightFormat{.dtype = dtype};
 }
 
 WeightFormat format_unless_quantizing(const ConvertSource& source, const SourceTensor& tensor,
@@ -30,7 +31,7 @@ WeightFormat format_unless_quantizing(const ConvertSource& source, const SourceT
       is_latent_expansion(tensor.module())) {
     return {.dtype = dtype};
   }
-  if (tensor.update != nullptr) return format_that_keeps_update(source, tensor, dtype);
+  if (tensor.is_adapted()) return format_that_keeps_update(source, tensor, dtype);
   WeightFormat format = tensor.format;
   if (format.has_biases()) format.dtype = options.dtype.value_or(format.dtype);
   return format;
@@ -155,7 +156,7 @@ void spell_out_for_mlx(const Config& source, Json& config) {
 
 }  // namespace
 
-ConversionPlan plan_folder(const ConvertSource& source, const ConvertOptions& options) {
+ConversionPlan plan_folder(const ConvertSource& source, const ConvertOptions& options, const TextOptions& text) {
   const bool for_mlx = options.format == "mlx";
   const Config settings = for_mlx ? with_family_defaults(source.config()) : source.config();
   Json config = settings.json();
@@ -166,8 +167,10 @@ ConversionPlan plan_folder(const ConvertSource& source, const ConvertOptions& op
   // The layers that predict further tokens are left out.
   if (config.contains("num_nextn_predict_layers")) config["num_nextn_predict_layers"] = 0;
   if (for_mlx) spell_out_for_mlx(settings, config);
+  if (source.adapter() != nullptr) mark_as_fused(*source.adapter(), config);
 
-  ConversionPlan plan{companion_files(source.folder()), choose_formats(source, options)};
+  ConversionPlan plan{text_files(text, load_text_to_copy(text), TextOutput::Model, config),
+                      choose_formats(source, options)};
   for (OutputTensor& tensor : plan.tensors)
     tensor.unstacked = !for_mlx && tensor.source->role == Parameter::Role::Experts;
   describe_quantization(plan.tensors, config);

@@ -102,7 +102,8 @@ std::string model_name(const std::string& folder_or_hub_id) {
 
 }  // namespace
 
-ConversionPlan plan_gguf(const ConvertSource& source, const ConvertOptions& options, const std::string& file_name) {
+ConversionPlan plan_gguf(const ConvertSource& source, const ConvertOptions& options, const TextOptions& text,
+                         const std::string& file_name) {
   const Config& config = source.config();
   const std::string architecture = architecture_of(config);
   const std::string prefix = architecture + '.';
@@ -134,7 +135,7 @@ ConversionPlan plan_gguf(const ConvertSource& source, const ConvertOptions& opti
   if (options.random_weights && !std::filesystem::exists(source.folder() / "tokenizer.json")) {
     metadata.add_text("tokenizer.ggml.model", "none");  // enough for llama-bench
   } else {
-    add_gguf_vocabulary(source.folder(), config, metadata);
+    add_gguf_vocabulary(text, config, metadata);
   }
 
   ConversionPlan plan;

@@ -1,6 +1,7 @@
 #include "convert/source.h"
 
 #include <algorithm>
+#include <nlohmann/json.hpp>
 #include <utility>
 
 #include "core/quantize.h"
@@ -39,33 +40,113 @@ SourceTensor joined(const SourceTensor& keys, const SourceTensor& values, DType 
           read};
 }
 
+RowReader through_quantization(RowReader read, const WeightFormat& format) {
+  return [read = std::move(read), format](int64_t first_row, const WeightMatrix& target) {
+    Planes planes;
+    const WeightMatrix quantized = allocate_in(planes, format, target.rows(), target.cols);
+    read(first_row, quantized);
+    std::vector<float> values(static_cast<size_t>(target.rows() * target.cols));
+    decode_rows(quantized, values.data());
+    encode_rows(values.data(), target);
+  };
+}
+
+void replace_rows(SourceTensor& table, const std::vector<int32_t>& tokens, const StoredTensor& rows) {
+  const int64_t cols = table.cols();
+  if (!table.restore) {
+    table.restore = [read = table.read, cols](int64_t first_row, std::vector<float>& values) {
+      read(first_row, float_rows(values, cols));
+    };
+  }
+  table.read = [read = table.read, &tokens, &rows, cols](int64_t first_row, const WeightMatrix& target) {
+    std::vector<float> values(static_cast<size_t>(target.rows() * cols));
+    read(first_row, float_rows(values, cols));
+    for (int64_t place = 0; place < std::ssize(tokens); ++place) {
+      const int64_t row = tokens[place] - first_row;
+      if (row >= 0 && row < target.rows()) rows.read(place * cols, cols, &values[row * cols], DType::F32);
+    }
+    encode_rows(values.data(), target);
+  };
+}
+
 }  // namespace
 
 WeightMatrix float_rows(std::vector<float>& values, int64_t cols) {
   return unquantized({reinterpret_cast<std::byte*>(values.data()), DType::F32, std::ssize(values) / cols, cols, cols});
 }
 
-ConvertSource::ConvertSource(std::filesystem::path folder, std::optional<TensorFiles> weights, uint64_t seed)
-    : folder_(std::move(folder)), source_(Config::read(folder_ / "config.json"), std::move(weights), {}, seed) {
+ConvertSource::ConvertSource(std::filesystem::path folder, std::optional<TensorFiles> weights, uint64_t seed,
+                             std::shared_ptr<const StoredAdapter> adapter, const Precision& precision)
+    : folder_(std::move(folder)),
+      source_(Config::read(folder_ / "config.json"), std::move(weights), precision, seed, std::move(adapter)),
+      config_(source_.config()) {
   for (const Parameter& parameter : source_.model().parameters()) {
     if (parameter.role == Role::Constant) continue;
-    for (const Parameter::Slice& slice : parameter.slices) {
-      tensors_.push_back({slice.name, parameter.shape_of(slice), parameter.role, source_.stored_format(slice),
-                          source_.reader(parameter, slice), parameter.scores, parameter.float32});
-    }
+    for (const Parameter::Slice& slice : parameter.slices) tensors_.push_back(describe(parameter, slice));
   }
+  if (source_.stored_adapter() == nullptr) return;
+  source_.add_stored_adapter(source_.stored_adapter()->config());
+  adapt_projections();
+  adapt_tables();
 }
 
-void ConvertSource::merge(const StoredAdapter& adapter) {
-  adapter.check_fits(projections_of(source_.model()));
-  if (std::ranges::any_of(adapter.modules(), is_latent_expansion, &StoredAdapter::Module::name)) join_latent_halves();
+SourceTensor ConvertSource::describe(const Parameter& parameter, const Parameter::Slice& slice) const {
+  SourceTensor tensor{slice.name,
+                      parameter.shape_of(slice),
+                      parameter.role,
+                      source_.stored_format(slice),
+                      source_.reader(parameter, slice),
+                      parameter.scores,
+                      parameter.float32};
+  if (slice.format.quantized() && name_of(slice.format) != name_of(tensor.format)) {
+    tensor.read = through_quantization(tensor.read, slice.format);
+    tensor.format = {.dtype = dtype()};
+  }
+  const ReplacedWeights::Replacement* replacement = source_.replaced().find(slice.name);
+  if (replacement == nullptr) return tensor;
+  tensor.format = {.dtype = dtype()};
+  if (const StoredRows* base = source_.base_rows(slice.name); base != nullptr && replacement->trained) {
+    tensor.restore = [base, cols = tensor.cols()](int64_t first_row, std::vector<float>& values) {
+      const WeightMatrix rows = float_rows(values, cols);
+      const int64_t known = std::min(rows.rows(), base->matrices().front().rows - first_row);
+      if (known > 0) base->read(first_row, rows.row_range(0, known));
+    };
+  }
+  return tensor;
+}
+
+void ConvertSource::adapt_projections() {
+  if (std::ranges::any_of(adapter()->modules(), is_latent_expansion, &StoredAdapter::Module::name))
+    join_latent_halves();
   for (SourceTensor& tensor : tensors_) {
     if (!tensor.is_matrix()) continue;
     const auto experts = ExpertModule::parse(tensor.module());
-    tensor.update = adapter.find(experts ? experts->fused() : transformers_name(tensor.module()));
+    tensor.update = adapter()->find(experts ? experts->fused() : transformers_name(tensor.module()));
     tensor.update_part = experts ? experts->fused_part() : 0;
   }
-  adapter_ = &adapter;
+}
+
+void ConvertSource::adapt_tables() {
+  const TableChoices& tables = source_.model().table_adapters().choices();
+  const bool same_rows = tables.shares_rows || (tables.embedding.tokens.empty() && tables.head.tokens.empty());
+  const bool same_lora = tables.shares_lora || (!tables.embedding.lora && !tables.head.lora);
+  if (source_.model().head_is_tied() && !(same_rows && same_lora)) {
+    SourceTensor head = tensors_.front();
+    head.name = Model::kHeadName;
+    head.role = Role::Matrix;
+    tensors_.insert(tensors_.begin() + 1, std::move(head));
+    Json untied = config_.json();
+    untied["tie_word_embeddings"] = false;
+    config_ = {untied, config_.origin()};
+  }
+  for (SourceTensor& tensor : tensors_) {
+    if (!is_table(tensor.module())) continue;
+    const TableChoice& own = tensor.module() == kHeadModule ? tables.head : tables.embedding;
+    tensor.update = adapter()->find(tables.shares_lora ? kEmbeddingModule : own.module);
+    if (!own.tokens.empty())
+      replace_rows(tensor, own.tokens,
+                   *adapter()->saved().token_rows.at(tables.shares_rows ? kEmbeddingModule : own.module));
+  }
 }
 
 void ConvertSource::join_latent_halves() {

@@ -1,6 +1,8 @@
 #pragma once
 
 #include <filesystem>
+#include <functional>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -14,12 +16,15 @@ struct SourceTensor {
   std::vector<int64_t> shape;
   Parameter::Role role = Parameter::Role::Matrix;
   WeightFormat format;
-  RowReader read;        // without any update, in any format; several threads may read at once
+  RowReader read;        // without any LoRA, in any format; several threads may read at once
   bool scores = false;   // as in Parameter
   bool float32 = false;  // likewise
   const StoredAdapter::Module* update = nullptr;
   int64_t update_part = 0;
+  // Set if `read` gives values that the adapter trained. It turns such rows back into the base's, where that has them.
+  std::function<void(int64_t first_row, std::vector<float>& values)> restore;
 
+  bool is_adapted() const { return update != nullptr || restore; }
   bool is_matrix() const { return shape.size() > 1; }
   // Experts and heads stack several.
   int64_t matrices() const { return shape.size() == 3 ? shape[0] : 1; }
@@ -34,29 +39,34 @@ struct SourceTensor {
 // The tensors of a model that is being converted. None of their values is held in memory.
 class ConvertSource {
  public:
-  // Without `weights` the values are made from the seed. Throws InputError for a model that Ferrule could not load.
-  ConvertSource(std::filesystem::path folder, std::optional<TensorFiles> weights, uint64_t seed);
+  // Without `weights` the values are made from the seed. Throws InputError for a model that Ferrule could not load, or
+  // that the adapter does not fit. The weights pass through the quantization of `precision`, as they did in training.
+  ConvertSource(std::filesystem::path folder, std::optional<TensorFiles> weights, uint64_t seed,
+                std::shared_ptr<const StoredAdapter> adapter, const Precision& precision);
   ConvertSource(const ConvertSource&) = delete;
   ConvertSource& operator=(const ConvertSource&) = delete;
 
-  // Marks the tensors that the adapter changes. It must outlive this.
-  void merge(const StoredAdapter& adapter);
   // Puts kv_b_proj, unquantized, in the place of the two tensors that MLX makes of it.
   void join_latent_halves();
 
   const std::filesystem::path& folder() const { return folder_; }
-  const Config& config() const { return source_.config(); }
+  const Config& config() const { return config_; }
+  const ModelSource& model_source() const { return source_; }
   const Routing& routing() const { return source_.model().routing(); }
   // The checkpoint's float type.
   DType dtype() const { return source_.dtype(); }
   const std::vector<SourceTensor>& tensors() const { return tensors_; }
-  const StoredAdapter* adapter() const { return adapter_; }
+  const StoredAdapter* adapter() const { return source_.stored_adapter(); }
 
  private:
+  SourceTensor describe(const Parameter& parameter, const Parameter::Slice& slice) const;
+  void adapt_tables();
+  void adapt_projections();
+
   std::filesystem::path folder_;
   ModelSource source_;
+  Config config_;
   std::vector<SourceTensor> tensors_;
-  const StoredAdapter* adapter_ = nullptr;
 };
 
 // A view of float32 rows in host memory.

@@ -16,6 +16,12 @@ namespace {
 
 constexpr int64_t kPieceValues = int64_t{1} << 17;  // stays in a core's cache
 
+void read_b_transposed(const StoredAdapter& adapter, const StoredAdapter::Module& module, std::vector<float>& target) {
+  std::vector<float> b(target.size());
+  adapter.read_b(module, b.data());
+  for (int64_t i = 0; i < std::ssize(b); ++i) target[i % module.rank * module.outputs + i / module.rank] = b[i];
+}
+
 // An adapter's change to one matrix, or to each of a stack: scale * B A.
 class Update {
  public:
@@ -27,14 +33,24 @@ class Update {
         b_(static_cast<size_t>(tensor.rows() * rank_)),
         panels_(static_cast<size_t>(tensor.matrices() * strips_ * rank_)) {
     const StoredAdapter::Module& module = *tensor.update;
+    // The embedding's update is the transpose of that product, so its two factors change places.
+    const bool transposed = module.name == kEmbeddingModule;
     std::vector<float> a(static_cast<size_t>(rank_ * cols_));
     for (int64_t matrix = 0; matrix < tensor.matrices(); ++matrix) {
-      adapter.read_a_rows(module, matrix * rank_, rank_, a.data());
+      if (transposed) {
+        read_b_transposed(adapter, module, a);
+      } else {
+        adapter.read_a_rows(module, matrix * rank_, rank_, a.data());
+      }
       require_finite(a, module.a->name);
       for (int64_t i = 0; i < std::ssize(a); ++i)
         panels_[(matrix * strips_ + i % cols_ / kPanel) * rank_ + i / cols_][i % cols_ % kPanel] = a[i];
     }
-    adapter.read_b_rows(module, tensor.update_part * tensor.rows(), tensor.rows(), b_.data());
+    if (transposed) {
+      adapter.read_a_columns(module, 0, tensor.rows(), b_.data());
+    } else {
+      adapter.read_b_rows(module, tensor.update_part * tensor.rows(), tensor.rows(), b_.data());
+    }
     for (float& value : b_) value = static_cast<float>(value * module.scale);
     require_finite(b_, module.b->name);
   }
@@ -128,20 +144,26 @@ Planes copy_codes(const SourceTensor& tensor, DType dtype, int64_t first, int64_
 Planes make_piece(const SourceTensor& tensor, const Encoding& encoding, const Update* update, int64_t first,
                   int64_t rows, MergeSums& sums) {
   const auto* format = std::get_if<WeightFormat>(&encoding);
-  if (update == nullptr && format != nullptr && name_of(*format) == name_of(tensor.format)) {
+  if (!tensor.is_adapted() && format != nullptr && name_of(*format) == name_of(tensor.format)) {
     return copy_codes(tensor, format->dtype, first, rows);
   }
   std::vector<float> base(static_cast<size_t>(rows * tensor.cols()));
   tensor.read(first, float_rows(base, tensor.cols()));
-  if (update == nullptr) return encode(base, tensor, encoding, nullptr);
+  if (!tensor.is_adapted()) return encode(base, tensor, encoding, nullptr);
 
-  const std::vector<float> change = update->rows(first, rows);
+  std::vector<float> change = update != nullptr ? update->rows(first, rows) : std::vector<float>(base.size());
   std::vector<float> merged(base.size());
   std::ranges::transform(base, change, merged.begin(), std::plus());
+  if (tensor.restore) {
+    const std::vector<float> trained = base;
+    tensor.restore(first, base);
+    for (size_t i = 0; i < base.size(); ++i) change[i] += trained[i] - base[i];
+  }
   Planes planes = encode(merged, tensor, encoding, &merged);
   MergeSums piece;
   for (size_t i = 0; i < base.size(); ++i) {
     const double intended = change[i];
+    if (intended == 0 && update == nullptr) continue;  // a row that the adapter left alone
     const double achieved = double{merged[i]} - base[i];
     piece.add({intended * intended, achieved * intended, (achieved - intended) * (achieved - intended), 1});
   }
@@ -210,12 +232,19 @@ MergeQuality write_tensors(const ConvertSource& source, std::span<const OutputTe
   return sums.quality();
 }
 
-MergeQuality try_merge(const ConvertSource& source, const SourceTensor& tensor, const Encoding& encoding) {
-  const Update update(*source.adapter(), tensor);
-  const int64_t rows = std::min(tensor.matrix_rows(), ceil_div(kPieceValues, tensor.cols()));
-  MergeSums sums;
-  make_piece(tensor, encoding, &update, 0, rows, sums);
-  return sums.quality();
+MergeQuality try_merge(const ConvertSource& source, std::span<const SourceTensor> tensors, const Encoding& encoding) {
+  MergeSums total;
+  for (const SourceTensor& tensor : tensors) {
+    if (!tensor.is_adapted()) continue;
+    if (os::stop_requested()) throw Interrupted("stopped while converting; nothing was written");
+    std::optional<Update> update;
+    if (tensor.update != nullptr) update.emplace(*source.adapter(), tensor);
+    const int64_t rows = std::min(tensor.matrix_rows(), ceil_div(kPieceValues, tensor.cols()));
+    MergeSums sums;
+    make_piece(tensor, encoding, update ? &*update : nullptr, 0, rows, sums);
+    total.add(sums);
+  }
+  return total.quality();
 }
 
 }  // namespace ferrule

@@ -36,7 +36,7 @@ struct ConversionPlan {
 MergeQuality write_tensors(const ConvertSource& source, std::span<const OutputTensor> tensors,
                            const StagedOutput& output, int threads, const ConvertProgress& progress);
 
-// What the encoding would do to the update of an adapted tensor, judged by its first rows.
-MergeQuality try_merge(const ConvertSource& source, const SourceTensor& tensor, const Encoding& encoding);
+// What the encoding would do to the update of these tensors, judged by the first rows of each that is adapted.
+MergeQuality try_merge(const ConvertSource& source, std::span<const SourceTensor> tensors, const Encoding& encoding);
 
 }  // namespace ferrule

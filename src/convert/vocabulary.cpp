@@ -7,6 +7,7 @@
 #include <unordered_set>
 
 #include "convert/splitting.h"
+#include "convert/text_files.h"
 #include "core/files.h"
 #include "core/log.h"
 #include "text/tokenizer.h"
@@ -17,16 +18,15 @@
 namespace ferrule {
 namespace {
 
-namespace fs = std::filesystem;
 using text::Component;
 
 enum TokenType : uint8_t { kNormal = 1, kUnknown = 2, kControl = 3, kUserDefined = 4, kUnused = 5, kByte = 6 };
 
 struct TokenizerFiles {
-  explicit TokenizerFiles(const fs::path& folder)
-      : tokenizer(Tokenizer::load(folder)),
-        config(text::TokenizerConfig::read(folder)),
-        json(text::parse_tokenizer_file(read_file(folder / "tokenizer.json"), vocabulary, merges)) {}
+  explicit TokenizerFiles(const ModelText& loaded)
+      : tokenizer(*loaded.tokenizer),
+        config(text::TokenizerConfig::read(loaded.config_folder)),
+        json(text::parse_tokenizer_file(read_file(loaded.tokenizer_folder / "tokenizer.json"), vocabulary, merges)) {}
 
   std::optional<int32_t> named_id(const std::string& role) const {
     const auto found = config.named_tokens.find(role);
@@ -37,7 +37,7 @@ struct TokenizerFiles {
     return model.has("unk_token") ? tokenizer.id_of(model.text("unk_token")) : named_id("unk_token");
   }
 
-  Tokenizer tokenizer;
+  const Tokenizer& tokenizer;
   text::TokenizerConfig config;
   text::Vocabulary vocabulary;
   text::MergeList merges;
@@ -155,17 +155,12 @@ void add_byte_fallback(const TokenizerFiles& files, Tokens& tokens, gguf::Metada
   report_unlisted_pairs(files, tokens);
 }
 
-// The tokenizer's own comes first, since templates print it as eos_token.
-std::vector<int32_t> stop_ids(const fs::path& folder, const Config& config, const Tokenizer& tokenizer) {
-  const fs::path generation = folder / "generation_config.json";
-  std::vector<int32_t> listed =
-      fs::exists(generation) ? Config::read(generation).ids("eos_token_id") : std::vector<int32_t>{};
-  if (listed.empty()) listed = config.ids("eos_token_id");
-  if (tokenizer.eos_id()) listed.insert(listed.begin(), *tokenizer.eos_id());
-  std::vector<int32_t> ids;
-  for (const int32_t id : listed) {
-    if (id >= 0 && id < config.size("vocab_size") && std::ranges::count(ids, id) == 0) ids.push_back(id);
-  }
+// The tokenizer's own comes first, since templates print it as eos_token. The end mark follows, since GGUF has room
+// for only three.
+std::vector<int32_t> stop_ids(const ModelText& text, int64_t rows) {
+  std::vector<int32_t> ids = text.stop_ids;
+  std::erase_if(ids, [&](int32_t id) { return id >= rows; });
+  if (!ids.empty()) std::stable_partition(ids.begin() + 1, ids.end(), [&](int32_t id) { return id == text.end_mark; });
   return ids;
 }
 
@@ -195,10 +190,8 @@ void add_special_ids(const TokenizerFiles& files, const std::vector<int32_t>& st
   if (stops.size() > 1) metadata.add_list("tokenizer.ggml.eos_token_ids", stops);  // Ollama's key for them
 }
 
-void add_templates(const fs::path& folder, std::map<std::string, std::string> templates, gguf::Metadata& metadata) {
-  const auto files = text::read_template_files(folder);
-  if (!files.empty()) templates.clear();
-  for (const auto& [name, source] : files) templates[name] = text::replaced(source.text, "\r\n", "\n");
+void add_templates(std::map<std::string, std::string> templates, gguf::Metadata& metadata) {
+  for (auto& [name, source] : templates) source = text::replaced(source, "\r\n", "\n");
   if (templates.contains("default")) metadata.add_text("tokenizer.chat_template", templates["default"]);
   if (!templates.contains("tool_use")) return;
   metadata.add_text("tokenizer.chat_template.tool_use", templates["tool_use"]);
@@ -207,9 +200,10 @@ void add_templates(const fs::path& folder, std::map<std::string, std::string> te
 
 }  // namespace
 
-void add_gguf_vocabulary(const fs::path& folder, const Config& config, gguf::Metadata& metadata) {
-  const TokenizerFiles files(folder);
-  const std::vector<int32_t> stops = stop_ids(folder, config, files.tokenizer);
+void add_gguf_vocabulary(const TextOptions& options, const Config& config, gguf::Metadata& metadata) {
+  const ModelText loaded = ModelText::load(options);
+  const TokenizerFiles files(loaded);
+  const std::vector<int32_t> stops = stop_ids(loaded, config.size("vocab_size"));
   try {
     Tokens tokens = list_tokens(files, config.size("vocab_size"));
     if (Component(files.json, "file").child("model").flag("byte_fallback", false)) {
@@ -222,10 +216,10 @@ void add_gguf_vocabulary(const fs::path& folder, const Config& config, gguf::Met
     metadata.add_list("tokenizer.ggml.token_type", tokens.types);
     add_special_ids(files, stops, config.size("vocab_size"), metadata);
   } catch (const InputError& error) {
-    throw InputError("{} cannot be written as GGUF: {}; use --format hf or mlx", (folder / "tokenizer.json").string(),
-                     error.what());
+    throw InputError("{} cannot be written as GGUF: {}; use --format hf or mlx",
+                     (loaded.tokenizer_folder / "tokenizer.json").string(), error.what());
   }
-  add_templates(folder, files.config.chat_templates, metadata);
+  add_templates(template_sources(options, loaded), metadata);
 }
 
 }  // namespace ferrule

@@ -1,6 +1,6 @@
 find_package(yaml-cpp REQUIRED)
 
-ferrule_layer(engine USES settings placement generate train LIBRARIES yaml-cpp::yaml-cpp)
+ferrule_layer(engine USES settings placement convert generate train LIBRARIES yaml-cpp::yaml-cpp)
 set_source_files_properties(serve_job.cpp PROPERTIES COMPILE_DEFINITIONS FERRULE_VERSION="${PROJECT_VERSION}")
 
 file(GLOB nested_sources CONFIGURE_DEPENDS */*.cpp)

@@ -64,6 +64,7 @@ std::unique_ptr<Scheduler> start_scheduler(Runtime& runtime, const PlannedGenera
   Group* group = runtime.options().pipeline;
   const std::string other_ranks = group != nullptr ? start_loading(runtime, planned.memory) : "";
   if (!options.identity.empty()) options.identity += runtime.source().identity() + other_ranks;
+  options.check_adapter = [&runtime](const StoredAdapter& adapter) { runtime.check_base(adapter); };
   options.stages.group = group;
   for (const RankPlan& rank : planned.memory.ranks) options.stages.layers.push_back({rank.first_layer, rank.end_layer});
   auto scheduler =

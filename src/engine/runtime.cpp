@@ -9,6 +9,7 @@
 #include "engine/config_settings.h"
 #include "engine/speed_probe.h"
 #include "engine/split_files.h"
+#include "placement/base_check.h"
 #include "text/tokenizer.h"
 #include "train/run_folder.h"
 #include "weights/hub_headers.h"
@@ -69,8 +70,23 @@ fs::path model_folder(const ModelOptions& options) {
   return resolve_model(options.model, weights ? ModelFiles::All : ModelFiles::Description, options.on_download);
 }
 
-std::optional<TensorFiles> open_weights(const fs::path& folder, const ModelOptions& options) {
-  if (options.pipeline != nullptr) return agree_on_weights(*options.pipeline, folder, options);
+std::shared_ptr<const StoredAdapter> open_stored_adapter(const ModelOptions& options) {
+  if (options.lora.empty()) return nullptr;
+  const fs::path path = fs::is_regular_file(options.lora)
+                            ? fs::path(options.lora)
+                            : resolve_model(options.lora, ModelFiles::All, options.on_download);
+  if (const auto newest = RunFolder::newest_checkpoint(path); newest && !StoredAdapter::is_in(path)) {
+    throw InputError(
+        "{} holds no finished adapter. Finish its run with --resume, or use --lora {}; a full fine-tune is given as "
+        "--model",
+        path.string(), newest->string());
+  }
+  return std::make_shared<const StoredAdapter>(StoredAdapter::open(path));
+}
+
+std::optional<TensorFiles> open_weights(const fs::path& folder, const ModelOptions& options,
+                                        const StoredAdapter* adapter) {
+  if (options.pipeline != nullptr) return agree_on_weights(*options.pipeline, folder, options, adapter);
   if (options.random_weights || !options.config_file.empty()) return std::nullopt;
   if (!options.plan_only) return TensorFiles::open_model(folder);
   if (folder != options.model) return open_hub_headers(options.model, folder);
@@ -78,14 +94,23 @@ std::optional<TensorFiles> open_weights(const fs::path& folder, const ModelOptio
   return first_weights_file(folder).empty() ? std::nullopt : std::optional(TensorFiles::open_model(folder));
 }
 
-ModelSource open_source(const fs::path& folder, const ModelOptions& options, bool& lacks_head) {
+// It fills in the quantization that the adapter was trained on.
+ModelSource open_source(const fs::path& folder, ModelOptions& options, std::shared_ptr<const StoredAdapter> adapter,
+                        bool& lacks_head) {
   if (!fs::exists(folder / "config.json") && fs::exists(folder / kAdapterConfigFile)) {
     throw InputError("{} is an adapter; give it as --lora, and its base model as --model", options.model);
   }
   Config config =
       with_settings(Config::read(options.config_file.empty() ? folder / "config.json" : fs::path(options.config_file)),
                     options.settings);
-  std::optional<TensorFiles> weights = open_weights(folder, options);
+  if (adapter && options.precision.quantize.empty()) {
+    options.precision = options.precision.as_trained(adapter->record(), is_quantized_checkpoint(config.json()));
+    if (options.precision.quantizes())
+      notice("Quantizing as {}, which the adapter was trained on; --quantize overrides that",
+             options.precision.quantize);
+  }
+  if (adapter && options.is_split() && !adapter->changes_base()) adapter = nullptr;
+  std::optional<TensorFiles> weights = open_weights(folder, options, adapter.get());
   // Embedding models are saved as the decoder alone.
   if (weights && weights->find("embed_tokens.weight") != nullptr) {
     weights->add_prefix("model.");
@@ -96,18 +121,19 @@ ModelSource open_source(const fs::path& folder, const ModelOptions& options, boo
     tied["tie_word_embeddings"] = true;
     config = Config(tied, config.origin());
   }
-  ModelSource source(std::move(config), std::move(weights), options.precision, options.seed);
+  ModelSource source(std::move(config), std::move(weights), options.precision, options.seed, std::move(adapter));
   if (!options.config_file.empty()) source.draw_for_training();
   return source;
 }
 
-void check_same_vocabulary(const fs::path& student_folder, const fs::path& teacher_folder, int64_t student_size,
+void check_same_vocabulary(const TextOptions& student_text, const fs::path& teacher_folder, int64_t student_size,
                            int64_t teacher_size) {
   constexpr const char* kCure = "distillation compares the two token by token, so choose a teacher of the same family";
   if (student_size != teacher_size)
     throw InputError("the teacher has a vocabulary of {} tokens, and the student one of {}; {}", teacher_size,
                      student_size, kCure);
-  const Tokenizer student = Tokenizer::load(student_folder);
+  const std::shared_ptr<const Tokenizer> loaded = ModelText::load(student_text).tokenizer;
+  const Tokenizer& student = *loaded;
   const Tokenizer teacher = Tokenizer::load(teacher_folder);
   for (int32_t id = 0; std::cmp_less(id, std::min(student.size(), teacher.size())); ++id) {
     if (student.bytes_of(id) == teacher.bytes_of(id)) continue;
@@ -123,26 +149,29 @@ Runtime::Runtime(ModelOptions options, std::optional<Config> config)
       threads_(options_.threads > 0 ? static_cast<int>(options_.threads) : os::usable_cores()),
       pools_(open_pools(options_, threads_)),
       folder_(config ? fs::path() : model_folder(options_)),
-      source_(config ? ModelSource(*std::move(config), std::nullopt, options_.precision, options_.seed)
-                     : open_source(folder_, options_, lacks_head_)) {}
+      adapter_(open_stored_adapter(options_)),
+      source_(config ? ModelSource(*std::move(config), std::nullopt, options_.precision, options_.seed, adapter_)
+                     : open_source(folder_, options_, adapter_, lacks_head_)) {
+  if (!options_.precision.quantizes()) options_.precision.quantize.clear();
+  if (options_.pipeline == nullptr) check_own_adapter();
+}
 
-void Runtime::open_adapter(std::optional<double> dropout) {
-  if (options_.lora.empty()) return;
-  const fs::path path = fs::is_regular_file(options_.lora)
-                            ? fs::path(options_.lora)
-                            : resolve_model(options_.lora, ModelFiles::All, options_.on_download);
-  if (const auto newest = RunFolder::newest_checkpoint(path); newest && !StoredAdapter::is_in(path)) {
-    throw InputError(
-        "{} holds no finished adapter. Finish its run with --resume, or use --lora {}; a full fine-tune is given as "
-        "--model",
-        path.string(), newest->string());
-  }
-  if (!options_.is_split()) return source_.open_adapter(path, dropout);
-  const StoredAdapter adapter = StoredAdapter::open(path);
-  adapter.check_fits(projections_of(model()));
-  if (std::ranges::max(adapter.modules(), {}, &StoredAdapter::Module::experts).experts > 0)
+void Runtime::check_base(const StoredAdapter& adapter) const {
+  if (!options_.allow_other_base && can_read_weights()) ferrule::check_base(source_, adapter);
+}
+
+void Runtime::check_own_adapter() const {
+  if (adapter_) check_base(*adapter_);
+}
+
+void Runtime::open_adapter() {
+  if (!adapter_) return;
+  if (options_.is_split() && std::ranges::max(adapter_->modules(), {}, &StoredAdapter::Module::experts).experts > 0)
     throw InputError("{} adapts routed experts, which a split model cannot; merge it with ferrule fuse", options_.lora);
-  request_adapter_ = {path, adapter.highest_rank()};
+  if (source_.stored_adapter() != nullptr) return source_.add_stored_adapter(adapter_->config());
+  adapter_->check_fits(projections_of(model()));
+  request_adapter_ = {fs::is_regular_file(options_.lora) ? options_.lora : adapter_->folder().string(),
+                      adapter_->highest_rank()};
 }
 
 void Runtime::keep_only(LayerSpan layers) {
@@ -156,16 +185,16 @@ double Runtime::bytes_per_s(size_t sample_bytes) {
 }
 
 ModelSource& Runtime::open_teacher(const std::string& model, const std::string& quantize) {
-  const ModelOptions options{.model = model,
-                             .precision = {dtype(), quantize},
-                             .seed = options_.seed + 1,
-                             .random_weights = options_.random_weights,
-                             .plan_only = options_.plan_only,
-                             .on_download = options_.on_download};
+  ModelOptions options{.model = model,
+                       .precision = {dtype(), quantize},
+                       .seed = options_.seed + 1,
+                       .random_weights = options_.random_weights,
+                       .plan_only = options_.plan_only,
+                       .on_download = options_.on_download};
   const fs::path folder = model_folder(options);
   bool lacks_head = false;
-  teacher_.emplace(open_source(folder, options, lacks_head));
-  check_same_vocabulary(folder_, folder, source_.model().vocab_size(), teacher_->model().vocab_size());
+  teacher_.emplace(open_source(folder, options, nullptr, lacks_head));
+  check_same_vocabulary(text_options(), folder, source_.model().vocab_size(), teacher_->model().vocab_size());
   return *teacher_;
 }
 

@@ -11,6 +11,7 @@
 #include "ranks/linked_gpus.h"
 #include "text/model_text.h"
 #include "weights/hub.h"
+#include "weights/staged_output.h"
 
 namespace ferrule {
 
@@ -48,6 +49,13 @@ struct ModelOptions {
   bool is_split() const { return pipeline != nullptr || !described_nodes.empty(); }
 };
 
+// What a training job writes beside its tensors. It is read when the job starts, since the base's folder may be gone
+// by the time of a checkpoint.
+struct ResultFiles {
+  std::vector<PlannedFile> files;
+  AdapterRecord::Metadata metadata;  // of the weights' file
+};
+
 // A model and its devices, on the way from files to a loaded job: open, choose a plan, reserve, load.
 class Runtime {
  public:
@@ -57,7 +65,8 @@ class Runtime {
   const ModelOptions& options() const { return options_; }
   const std::filesystem::path& folder() const { return folder_; }
   TextOptions text_options() const {
-    return {folder_, options_.lora, options_.chat_template, options_.allow_special_tokens};
+    return {folder_, adapter_ ? adapter_->folder() : std::filesystem::path(), options_.chat_template,
+            options_.allow_special_tokens};
   }
   Device& device() { return pools_.device(); }
   ModelSource& source() { return source_; }
@@ -68,9 +77,16 @@ class Runtime {
 
   // Whether the checkpoint is a bare decoder, which may_lack_head let in.
   bool lacks_head() const { return lacks_head_; }
-  // Opens options().lora, if there is one.
-  void open_adapter(std::optional<double> dropout = {});
-  // A split model gets it as a served one does, with each request, so that only rank 0 needs its files.
+  // Adds the matrices of options().lora, if there is one. Its quantization, and any weights that it replaces, are the
+  // model's from the start.
+  void open_adapter();
+  // False in a plan for a model that has not been downloaded.
+  bool can_read_weights() const { return !options_.plan_only || folder_ == options_.model; }
+  // Throws InputError unless the adapter belongs on this model, or the options allow another base. A split model can
+  // tell only once it has its own files.
+  void check_base(const StoredAdapter& adapter) const;
+  void check_own_adapter() const;
+  // A split model gets plain LoRA as a served one does, with each request, so that only rank 0 needs its files.
   struct RequestAdapter {
     std::string path;
     int64_t rank = 0;
@@ -102,6 +118,8 @@ class Runtime {
   Context& reserve();
   void load();
 
+  ResultFiles& result_files() { return result_files_; }
+
   // Empty unless some experts are not on the computing device.
   std::optional<ExpertCounts> expert_counts() const { return placements_.front().experts().counts(); }
 
@@ -119,12 +137,14 @@ class Runtime {
   Pools pools_;
   std::unique_ptr<LinkedGpus> gpus_;
   std::filesystem::path folder_;
+  std::shared_ptr<const StoredAdapter> adapter_;
   bool lacks_head_ = false;
   ModelSource source_;
   std::optional<ModelSource> teacher_;
   std::deque<Placement> placements_;  // the model's, then its teacher's
   size_t peak_bytes_ = 0;
   RequestAdapter request_adapter_;
+  ResultFiles result_files_;
   double bytes_per_s_ = 0;
 };
 

@@ -14,7 +14,6 @@ constexpr int64_t kShortestUsefulContext = 1024;
 constexpr int64_t kContextBesideOffload = 16384;
 
 ModelOptions for_serving(ModelOptions options) {
-  options.lora.clear();
   options.may_lack_head = true;
   return options;
 }
@@ -26,6 +25,7 @@ ServeJob::ServeJob(ServeOptions options)
       runtime_(for_serving(options_.model)),
       wanted_context_(
           std::min(runtime_.max_context(), options_.longest_context > 0 ? options_.longest_context : INT64_MAX)) {
+  runtime_.open_adapter();
   const DType cache_type = GenerationPlan{.quantize_cache = options_.quantize_cache}.cache_type(runtime_.dtype());
   const size_t block_bytes = KvCache::block_bytes(runtime_.model().states(), cache_type);
   if (const auto tiers = tier_options())

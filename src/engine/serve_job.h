@@ -10,7 +10,7 @@
 namespace ferrule {
 
 struct ServeOptions {
-  ModelOptions model;  // its `lora` is not used: requests name their adapters
+  ModelOptions model;  // its `lora` serves all requests; without one, they name their adapters
   int64_t max_sequences = 8;
   // The KV cache gets this many tokens, or as many as fit. 0 asks for a whole context, and for some thousand tokens
   // for each sequence if that is more.

@@ -18,8 +18,9 @@ struct Opening {
   Precision precision;
   uint64_t seed = 0;
   bool may_lack_head = false;
+  std::string adapter;  // set if all ranks load it
 
-  void fields(auto& io) { io(config, hub_id, has_weights, precision, seed, may_lack_head); }
+  void fields(auto& io) { io(config, hub_id, has_weights, precision, seed, may_lack_head, adapter); }
 };
 
 bool can_download(const fs::path& folder) { return !hub_id_of(folder).empty() && hub_is_allowed(); }
@@ -64,6 +65,10 @@ std::optional<Config> adopt_model(Group& group, ModelOptions& options) {
   options.precision = opening.precision;
   options.seed = opening.seed;
   options.may_lack_head = opening.may_lack_head;
+  options.lora = opening.adapter;
+  if (!options.lora.empty() && !fs::exists(options.lora))
+    throw InputError("it lacks {}, an adapter that changes the embedding, the head or whole weights; copy it there",
+                     options.lora);
   options.random_weights = !opening.has_weights;
   const Json config = parse_json(opening.config, "rank 0's config.json");
   if (!opening.has_weights) return Config(config, "rank 0's config.json");
@@ -77,7 +82,8 @@ std::optional<Config> adopt_model(Group& group, ModelOptions& options) {
   return std::nullopt;
 }
 
-std::optional<TensorFiles> agree_on_weights(Group& group, const fs::path& folder, const ModelOptions& options) {
+std::optional<TensorFiles> agree_on_weights(Group& group, const fs::path& folder, const ModelOptions& options,
+                                            const StoredAdapter* adapter) {
   if (!group.leads()) {
     const auto names = group.receive<std::vector<std::string>>(0);
     group.send(0, list_shards(folder, {names.begin(), names.end()}));
@@ -88,8 +94,11 @@ std::optional<TensorFiles> agree_on_weights(Group& group, const fs::path& folder
   const bool only_config =
       !on_hub && weight_files(folder).size() == 1 && !fs::exists(folder / *weight_files(folder).begin());
   const bool has_weights = !options.random_weights && !(options.plan_only && only_config);
+  const fs::path adapter_path = adapter == nullptr                  ? fs::path()
+                                : fs::is_regular_file(options.lora) ? fs::absolute(options.lora)
+                                                                    : fs::absolute(adapter->folder());
   group.send_to_all(Opening{json_text(Config::read(folder / "config.json").json()), hub_id_of(folder), has_weights,
-                            options.precision, options.seed, options.may_lack_head});
+                            options.precision, options.seed, options.may_lack_head, adapter_path.string()});
   if (!has_weights) return std::nullopt;
   const std::vector<Shard> shards = gather_shards(group, folder, on_hub);
   group.send_to_all(shards);

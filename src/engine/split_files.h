@@ -11,7 +11,7 @@ std::optional<Config> adopt_model(Group& group, ModelOptions& options);
 
 // Every rank's next step. On rank 0 it throws InputError if two ranks' copies of a file differ, or none has one.
 std::optional<TensorFiles> agree_on_weights(Group& group, const std::filesystem::path& folder,
-                                            const ModelOptions& options);
+                                            const ModelOptions& options, const StoredAdapter* adapter);
 
 // For each layer, a file that it needs and that this rank neither has nor can download; else an empty name.
 // The embedding counts with the first layer, and the head with the last.

@@ -73,6 +73,7 @@ std::string start_loading(Runtime& runtime, const MemoryPlan& plan) {
   }
   group.send_to_all(Order(LoadOrder{}));
   attach_own_files(runtime);
+  runtime.check_own_adapter();
   std::string identities;
   for (int rank = 1; rank < group.size(); ++rank)
     identities += group.receive<std::string>(rank, Group::Wait::Stoppable);
@@ -88,6 +89,7 @@ void follow_generation(ModelOptions options) {
   options.on_download = nullptr;
   std::optional<Config> config = adopt_model(group, options);
   Runtime runtime(std::move(options), std::move(config));
+  runtime.open_adapter();
   runtime.link_gpus(group, LinkedGpus::Use::Neighbours);
   GenerationPlan shape;
   for (Order order; std::holds_alternative<Question>(order = group.receive<Order>(0, Group::Wait::Idle));) {

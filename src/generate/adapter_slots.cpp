@@ -50,7 +50,13 @@ AdapterSlots::Handle AdapterSlots::open(const std::string& folder) {
   for (const auto& known : opened_) {
     if (known.lock()->identity == identity) return known.lock();
   }
+  if (stored.changes_base()) {
+    throw InputError(
+        "the adapter in {} changes the embedding, the head or whole weights, so it must be loaded with its model",
+        folder);
+  }
   stored.check_fits(projections_of(model_));
+  if (on_open) on_open(stored);
   for (const StoredAdapter::Module& module : stored.modules()) {
     if (module.experts == 0) continue;
     throw InputError(

@@ -42,6 +42,8 @@ class AdapterSlots {
 
   // Asks for A and then B of each module that the model keeps, in the model's order.
   void fill(int64_t slot, const Shapes& shapes, const Values& values);
+  // Called for each adapter that open() has not seen. It refuses one by throwing InputError.
+  std::function<void(const StoredAdapter& adapter)> on_open;
   // Called whenever hold() fills a slot, for the other stages of a pipeline.
   std::function<void(int64_t slot, const Shapes& shapes, const Values& values)> on_fill;
 

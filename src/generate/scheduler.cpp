@@ -44,7 +44,9 @@ Scheduler::Scheduler(Context& context, const Model& model, DType dtype, const Ge
       embeds_only_(options.embeds_only),
       root_(BlockKey().then_text(format_text("{} {} {}", options.identity, on_host_, plan.quantize_cache))),
       pipeline_(context, model, dtype, plan, options.stages),
-      cache_(context.workspace().device(), pipeline_, plan.cache_blocks, options.prefix_cache) {}
+      cache_(context.workspace().device(), pipeline_, plan.cache_blocks, options.prefix_cache) {
+  pipeline_.own_stage().adapters().on_open = options.check_adapter;
+}
 
 void Scheduler::add(uint64_t id, GenerationRequest request) {
   if (waiting_.contains(id) || running_.contains(id)) throw InputError("request {} was given twice", id);

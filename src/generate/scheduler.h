@@ -19,6 +19,7 @@ struct SchedulerOptions {
   std::string identity;  // differs whenever the model's values may, so that its blocks are told from others'
   bool embeds_only = false;
   Pipeline::Stages stages;
+  std::function<void(const StoredAdapter& adapter)> check_adapter;  // see AdapterSlots::on_open
 };
 
 // Runs many requests on one model, in steps that mix chunks of prompts with the next token of every answer.

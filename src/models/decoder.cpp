@@ -44,7 +44,7 @@ class Decoder final : public Model {
   const DecoderSettings& settings() const { return settings_; }
 
   Bundle embed(Context& context, const Batch& batch) const override {
-    return {ops::embedding(context, batch.ids, embedding_->weight, final_norm_->weight.value.dtype), Var{}, Var{}};
+    return {look_up(context, batch, final_norm_->weight.value.dtype), Var{}, Var{}};
   }
 
   Bundle run_layers(Context& context, const Batch& batch, Bundle state, size_t first, size_t last) const override {

@@ -59,6 +59,8 @@ bool Model::belongs_to(LayerSpan layers, std::string_view name) const {
 
 bool Model::belongs_to(LayerSpan layers, const Parameter& parameter) const {
   if (parameter.role == Role::Constant || (&parameter == embedding_ && layers.first == 0)) return true;
+  // The first stage and the last may share an adapter of the embedding.
+  if (parameter.is_adapter() && !layer_of(parameter.slices.front().name)) return true;
   return (&parameter != embedding_ || head_is_tied()) && belongs_to(layers, parameter.slices.front().name);
 }
 
@@ -82,9 +84,15 @@ std::vector<std::string> Model::linear_modules() const {
   return modules;
 }
 
-void Model::add_adapter(const LoraChoice& choose, float dropout) {
+void Model::add_adapter(const LoraChoice& choose, float dropout, const TableChoices& tables) {
   for (Linear& linear : linears_) linear.add_adapter(parameters_, choose, dropout);
   for (Experts& experts : experts_) experts.add_adapter(parameters_, choose);
+  table_adapters_ = {parameters_, tables, vocab_size(), hidden_size(), dropout};
+}
+
+Var Model::look_up(Context& context, const Batch& batch, DType dtype) const {
+  const Var embedded = ops::embedding(context, batch.ids, embedding_->weight, dtype);
+  return ops::adapt_embedding(context, embedded, batch.ids, table_adapters_.embedding());
 }
 
 const Linear* Model::declare_linear(std::vector<Linear::Projection> projections, int64_t inputs,

@@ -11,6 +11,7 @@
 #include "models/config.h"
 #include "models/experts.h"
 #include "models/linear.h"
+#include "models/table_adapters.h"
 #include "ops/attention.h"
 
 namespace ferrule {
@@ -112,7 +113,8 @@ class Model {
   std::vector<std::string> linear_modules() const;
   const std::deque<Linear>& linears() const { return linears_; }
   const std::deque<Experts>& experts() const { return experts_; }
-  void add_adapter(const LoraChoice& choose, float dropout);
+  void add_adapter(const LoraChoice& choose, float dropout, const TableChoices& tables = {});
+  const TableAdapters& table_adapters() const { return table_adapters_; }
 
   static constexpr const char* kEmbeddingName = "model.embed_tokens.weight";
   static constexpr const char* kHeadName = "lm_head.weight";
@@ -131,6 +133,9 @@ class Model {
   // Declares the embedding and the head.
   explicit Model(const Config& config);
 
+  // The embedding's rows for the batch, with any adapter.
+  Var look_up(Context& context, const Batch& batch, DType dtype) const;
+
   Parameter* embedding_;
   size_t layer_count_;
   int64_t max_context_ = 0;
@@ -144,6 +149,7 @@ class Model {
   std::deque<Linear> linears_;
   std::deque<Experts> experts_;
   const Parameter* head_;
+  TableAdapters table_adapters_;
   std::vector<MixerState> states_;
   Routing routing_;
 };

@@ -11,7 +11,8 @@ namespace ferrule {
 
 // One matrix or vector of a model. Its rows may join several tensors of a checkpoint.
 struct Parameter {
-  enum class Role : uint8_t { Matrix, Embedding, Norm, Bias, LoraA, LoraB, Constant, Experts };
+  // LoraColumns is a LoRA matrix that files hold transposed: the embedding's A, which has a row for each token here.
+  enum class Role : uint8_t { Matrix, Embedding, Norm, Bias, LoraA, LoraB, LoraColumns, TokenRows, Constant, Experts };
   struct Slice {
     std::string name;     // in the checkpoint
     int64_t size = 0;     // its rows; of a vector, its elements
@@ -42,7 +43,9 @@ struct Parameter {
   Tensor master;                  // its float32 values, if it is trained
 
   bool is_vector() const { return role == Role::Norm || role == Role::Bias || role == Role::Constant; }
-  bool is_adapter() const { return role == Role::LoraA || role == Role::LoraB; }
+  bool is_adapter() const {
+    return role == Role::LoraA || role == Role::LoraB || role == Role::LoraColumns || role == Role::TokenRows;
+  }
   int64_t rows() const { return is_vector() ? 1 : joined_size(); }
   int64_t cols() const { return is_vector() ? joined_size() : width; }
   int64_t joined_size() const;

@@ -6,9 +6,15 @@
 #include "ops/stack_scope.h"
 
 namespace ferrule::ops {
+namespace {
+
+constexpr auto kHeadDropoutSite = static_cast<uint32_t>(random_key(0, "lm_head"));
+
+}  // namespace
 
 void target_log_probs(Context& context, const Var& hidden, const Weight& head, const HeadTargets& targets,
-                      int64_t chunk_rows, const Tensor& log_probs, const Teacher* teacher) {
+                      int64_t chunk_rows, const Tensor& log_probs, const Teacher* teacher,
+                      const TableAdapter& adapter) {
   const DType dtype = hidden.value.dtype;
   const int64_t vocab = head.rows();
   const int64_t width = head.cols();
@@ -32,6 +38,18 @@ void target_log_probs(Context& context, const Var& hidden, const Weight& head, c
       context.launch(kernel::Map{kernel::Map::Function::Product, rows, {}, rows, 1 / targets.temperature});
   };
 
+  const AdaptedHead adapted(context, stack, adapter, dtype, dtype, largest);
+  // Dropout is keyed by the token, so a LoRA that has it picks its input from a dropped copy of all hidden states.
+  const bool drops = adapter.basis.value && adapter.dropout > 0 && context.dropout_keys;
+  const Tensor lora_rows = drops ? stack.like(picked_rows) : picked_rows;
+  const Tensor dropped = drops ? stack.like(hidden.value) : Tensor{};
+  const Tensor ddropped = drops && dhidden ? stack.like(hidden.value) : Tensor{};
+  const auto drop = [&](const Tensor& x, const Tensor& out) {
+    context.launch(kernel::Dropout{x, context.dropout_keys, kHeadDropoutSite, adapter.dropout, out});
+  };
+  if (dropped) drop(hidden.value, dropped);
+  if (ddropped) context.launch(kernel::Zero{ddropped});
+
   // Even chunks: each reads the whole head, so a short last one would cost as much as a full one.
   const int64_t step = std::min(largest, context.bucket(ceil_div(count, ceil_div(count, largest))));
   for (int64_t first = 0; first < count; first += step) {
@@ -41,7 +59,13 @@ void target_log_probs(Context& context, const Var& hidden, const Weight& head, c
     const Tensor logits = logit_rows.row_range(0, length);
     context.launch(kernel::GatherRows{.table = hidden.value, .indices = rows, .out = picked});
     cool(picked);
+    const Tensor lora_input = lora_rows.row_range(0, length);
+    if (dropped) {
+      context.launch(kernel::GatherRows{.table = dropped, .indices = rows, .out = lora_input});
+      cool(lora_input);
+    }
     multiply(context, picked, head, logits);
+    adapted.forward(picked, lora_input, logits);
     const kernel::TokenLogProbs call{logits, targets.ids.col_range(first, length),
                                      targets.weights ? targets.weights.col_range(first, length) : Tensor{},
                                      log_probs.col_range(first, length)};
@@ -51,22 +75,37 @@ void target_log_probs(Context& context, const Var& hidden, const Weight& head, c
     } else {
       context.launch(call);
     }
+    if (targets.weights) adapted.backward(picked, lora_input, logits);
     if (targets.weights && head.grad) {
       context.launch(kernel::Matmul{.a = logits, .b = picked, .c = head.grad, .transpose_a = true, .accumulate = true});
     }
     if (dhidden) {
       multiply_back(context, logits, head, picked);
+      adapted.add_rows_gradient(picked);
+      if (!dropped) adapted.add_lora_gradient(picked);
       cool(picked);
       context.launch(kernel::ScatterAddRows{.x = picked, .indices = rows, .table = dhidden});
     }
+    if (ddropped) {
+      context.launch(kernel::Zero{lora_input});
+      adapted.add_lora_gradient(lora_input);
+      cool(lora_input);
+      context.launch(kernel::ScatterAddRows{.x = lora_input, .indices = rows, .table = ddropped});
+    }
+  }
+  if (ddropped) {
+    drop(ddropped, ddropped);
+    context.launch(kernel::Add{.a = dhidden, .b = ddropped, .out = dhidden});
   }
   if (dhidden) context.add_gradient(hidden, dhidden);
 }
 
-Tensor logits(Context& context, const Tensor& hidden, const Weight& head) {
+Tensor logits(Context& context, const Tensor& hidden, const Weight& head, const TableAdapter& adapter) {
   check_shape("the head's input", hidden, hidden.dtype, hidden.rows, head.cols());
   const Tensor out = context.lasting(DType::F32, hidden.rows, head.rows());
   multiply(context, hidden, head, out);
+  StackScope stack(context);
+  AdaptedHead(context, stack, adapter, hidden.dtype, out.dtype, hidden.rows).forward(hidden, hidden, out);
   return out;
 }
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "ops/context.h"
+#include "ops/table_adapter.h"
 
 namespace ferrule::ops {
 
@@ -23,9 +23,10 @@ struct Teacher {
 // With weights it also gives `hidden` and `head` the gradient of -sum(weights * log_probs) straight away,
 // while the logits are there; Context::backward() carries it on.
 void target_log_probs(Context& context, const Var& hidden, const Weight& head, const HeadTargets& targets,
-                      int64_t chunk_rows, const Tensor& log_probs, const Teacher* teacher = nullptr);
+                      int64_t chunk_rows, const Tensor& log_probs, const Teacher* teacher = nullptr,
+                      const TableAdapter& adapter = {});
 
 // The float32 logits of the given hidden states.
-Tensor logits(Context& context, const Tensor& hidden, const Weight& head);
+Tensor logits(Context& context, const Tensor& hidden, const Weight& head, const TableAdapter& adapter = {});
 
 }  // namespace ferrule::ops

@@ -91,29 +91,20 @@ bool is_for_prediction(std::string_view tensor, const Config& config, size_t lay
 
 }  // namespace
 
-std::vector<StoredAdapter::Projection> projections_of(const Model& model) {
-  std::vector<StoredAdapter::Projection> projections;
-  for (const Linear& linear : model.linears()) {
-    for (const auto& [module, outputs] : linear.projections())
-      projections.push_back({module, linear.inputs(), outputs});
-  }
-  for (const Experts& experts : model.experts()) {
-    for (const Experts::Projection& projection : experts.projections())
-      projections.push_back({projection.module, projection.inputs, projection.outputs, experts.count()});
-  }
-  return projections;
-}
-
-ModelSource::ModelSource(Config config, std::optional<TensorFiles> weights, const Precision& precision, uint64_t seed)
+ModelSource::ModelSource(Config config, std::optional<TensorFiles> weights, const Precision& precision, uint64_t seed,
+                         std::shared_ptr<const StoredAdapter> adapter)
     : config_(untie_if_needed(std::move(config), weights)),
       weights_(std::move(weights)),
       seed_(seed),
-      model_(make_model(config_,
-                        [this](const std::string& name) { return weights_ && weights_->find(name) != nullptr; })) {
+      model_(
+          make_model(config_, [this](const std::string& name) { return weights_ && weights_->find(name) != nullptr; })),
+      stored_adapter_(std::move(adapter)),
+      base_is_tied_(model_->head_is_tied()) {
   // For its refusal of other quantizers' checkpoints, which would else be refused for a missing tensor.
   configured_format(config_.json(), "", DType::F32);
   if (weights_) {
     open_stored();
+    if (base_is_tied_) stored_[Model::kHeadName] = stored_.at(Model::kEmbeddingName);
     const WeightFormat& embedding = stored_.at(Model::kEmbeddingName).format();
     stored_dtype_ = embedding.quantized() ? stored_.at("model.norm.weight").format().dtype : embedding.dtype;
   } else {
@@ -122,6 +113,7 @@ ModelSource::ModelSource(Config config, std::optional<TensorFiles> weights, cons
         random_reader({"experts", {RandomExperts::kRuns, RandomExperts::kRunValues}, Role::Matrix}, 1));
   }
   dtype_ = precision.dtype.value_or(stored_dtype_);
+  if (stored_adapter_) replace_weights();
   choose_formats(precision);
 }
 
@@ -158,14 +150,15 @@ void ModelSource::open_stored() {
 
 void ModelSource::choose_formats(const Precision& precision) {
   const WeightFormat wanted =
-      precision.quantize.empty() ? WeightFormat{} : parse_weight_format(precision.quantize, stored_dtype_);
+      precision.quantizes() ? parse_weight_format(precision.quantize, stored_dtype_) : WeightFormat{};
   size_t quantized = 0;
   size_t requantized = 0;
   size_t too_narrow = 0;
   for (Parameter& parameter : model_->parameters()) {
     for (Parameter::Slice& slice : parameter.slices) {
       slice.format = {.dtype = parameter.role == Role::Constant || parameter.float32 ? DType::F32 : dtype_};
-      if (parameter.is_vector()) continue;
+      const ReplacedWeights::Replacement* replacement = replaced_.find(slice.name);
+      if (parameter.is_vector() || (replacement != nullptr && replacement->trained)) continue;
       const bool is_table = slice.name == Model::kEmbeddingName || slice.name == Model::kHeadName;
       auto found =
           weights_ ? stored_format(slice) : configured_format(config_.json(), module_of(slice.name), stored_dtype_);
@@ -212,43 +205,11 @@ void ModelSource::draw_for_training() {
   for (Parameter& parameter : model_->parameters()) parameter.random_gain = 1;
 }
 
-void ModelSource::open_adapter(const std::filesystem::path& path, std::optional<double> dropout) {
-  stored_adapter_ = std::make_shared<const StoredAdapter>(StoredAdapter::open(path));
-  stored_adapter_->check_fits(projections_of(*model_));
-
-  const auto choose = [&](const std::string& name) -> std::optional<LoraShape> {
-    const StoredAdapter::Module* module = stored_adapter_->find(name);
-    if (module == nullptr) return std::nullopt;
-    return LoraShape{module->rank, static_cast<float>(module->scale)};
-  };
-  AdapterConfig config = stored_adapter_->config();
-  config.dropout = dropout.value_or(config.dropout);
-  add_adapter(config, choose);
-}
-
-void ModelSource::create_adapter(const AdapterConfig& config) {
-  const auto choose = [&](const std::string& module) -> std::optional<LoraShape> {
-    if (!config.targets(module)) return {};
-    return LoraShape{config.rank, static_cast<float>(config.scale_for(module, config.rank))};
-  };
-  add_adapter(config, choose);
-}
-
-void ModelSource::add_adapter(const AdapterConfig& config, const LoraChoice& choose) {
-  adapter_ = config;
-  model_->add_adapter(choose, static_cast<float>(config.dropout));
-  for (Parameter& parameter : model_->parameters()) {
-    for (Parameter::Slice& slice : parameter.slices) {
-      if (parameter.is_adapter()) slice.format = {.dtype = dtype_};
-    }
-  }
-}
-
 std::set<std::string> ModelSource::shards_for(const Parameter& parameter) const {
   std::set<std::string> shards;
   for (const Parameter::Slice& slice : parameter.slices) {
     const auto stored = stored_.find(slice.name);
-    if (stored == stored_.end()) continue;
+    if (stored == stored_.end() || replacements_.contains(slice.name)) continue;
     for (const StoredMatrix& matrix : stored->second.matrices()) {
       for (const StoredTensor* plane : {matrix.codes, matrix.scales, matrix.biases}) {
         if (plane != nullptr) shards.insert(weights_->shard_of(*plane));
@@ -288,23 +249,15 @@ RowReader ModelSource::reader(const Parameter& parameter, const Parameter::Slice
   if (parameter.role == Role::Constant) {
     return [&parameter](int64_t, const WeightMatrix& target) { encode_rows(parameter.constant.data(), target); };
   }
-  if (const auto stored = stored_.find(slice.name); stored != stored_.end()) {
-    return [&matrix = stored->second, cols = parameter.shape_of(slice).back()](int64_t first_row,
-                                                                               const WeightMatrix& target) {
+  if (const StoredRows* stored = stored_rows(slice.name)) {
+    return [&matrix = *stored, cols = parameter.shape_of(slice).back()](int64_t first_row, const WeightMatrix& target) {
       // A vector may be stored as a matrix.
       matrix.read(first_row,
                   target.cols == cols ? target : unquantized(target.codes.reshaped(target.cols / cols, cols)));
     };
   }
-  if (parameter.is_adapter() && stored_adapter_) {
-    const auto read = parameter.role == Role::LoraA ? &StoredAdapter::read_a_rows : &StoredAdapter::read_b_rows;
-    return [adapter = stored_adapter_, module = stored_adapter_->find(slice.adapted), read](
-               int64_t first_row, const WeightMatrix& target) {
-      std::vector<float> values(static_cast<size_t>(target.rows() * target.cols));
-      (*adapter.*read)(*module, first_row, target.rows(), values.data());
-      encode_rows(values.data(), target);
-    };
-  }
+  if (parameter.role == Role::TokenRows || (parameter.is_adapter() && stored_adapter_))
+    return adapter_reader(parameter, slice);
   if (parameter.role == Role::Experts && random_experts_)
     return std::bind_front(&RandomExperts::read, random_experts_, random_key(seed_, slice.name));
   return random_reader({slice.name, parameter.shape_of(slice), parameter.role}, parameter.random_gain,
@@ -317,15 +270,25 @@ RowReader ModelSource::random_reader(const NamedTensor& tensor, float gain, floa
                      initial_values(seed_, gain * static_cast<float>(config_.number("initializer_range", 0.02)), bias));
 }
 
+const StoredRows* ModelSource::base_rows(const std::string& name) const {
+  const auto stored = stored_.find(name);
+  return stored == stored_.end() ? nullptr : &stored->second;
+}
+
+const StoredRows* ModelSource::stored_rows(const std::string& name) const {
+  const auto replacement = replacements_.find(name);
+  return replacement == replacements_.end() ? base_rows(name) : &replacement->second;
+}
+
 WeightFormat ModelSource::stored_format(const Parameter::Slice& slice) const {
-  const auto stored = stored_.find(slice.name);
-  return stored != stored_.end() ? stored->second.format() : slice.format;
+  const StoredRows* stored = stored_rows(slice.name);
+  return stored != nullptr ? stored->format() : slice.format;
 }
 
 bool ModelSource::is_stored_ready(const Parameter::Slice& slice) const {
-  const auto stored = stored_.find(slice.name);
-  if (stored == stored_.end()) return false;
-  const WeightFormat& format = stored->second.format();
+  const StoredRows* stored = stored_rows(slice.name);
+  if (stored == nullptr) return false;
+  const WeightFormat& format = stored->format();
   return format == slice.format || (!format.quantized() && !slice.format.quantized());
 }
 

@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "models/model.h"
-#include "weights/stored_adapter.h"
+#include "placement/replaced_weights.h"
 #include "weights/stored_rows.h"
 
 namespace ferrule {
@@ -19,25 +19,31 @@ class RandomExperts;
 // How a model is to be held in memory.
 struct Precision {
   std::optional<DType> dtype;  // else the checkpoint's own
-  std::string quantize;        // a name for parse_weight_format; if empty, weights stay as they are stored
+  std::string quantize;        // a name for parse_weight_format; if empty or "none", weights stay as they are stored
   bool layers_only = false;    // spare the embedding and head, as QLoRA does
 
+  bool quantizes() const { return !quantize.empty() && quantize != "none"; }
+  // Unless `quantize` says otherwise, with the quantization that the adapter was trained on.
+  Precision as_trained(const std::optional<AdapterRecord>& record, bool checkpoint_is_quantized) const;
   void fields(auto& io) { io(dtype, quantize, layers_only); }
 };
 
+// What can take a LoRA: projections and experts, and then the embedding and the head.
 std::vector<StoredAdapter::Projection> projections_of(const Model& model);
 
 // A model, its adapter, and where their values come from. Everything that can be wrong with the files is found
 // here, before any device memory is taken. It gives each slice of a parameter its format.
 class ModelSource {
  public:
-  // Without `weights` the values are made from the seed.
-  ModelSource(Config config, std::optional<TensorFiles> weights, const Precision& precision, uint64_t seed);
+  // Without `weights` the values are made from the seed. The weights that `adapter` brings take the place of the
+  // model's, and its matrices come with add_stored_adapter().
+  ModelSource(Config config, std::optional<TensorFiles> weights, const Precision& precision, uint64_t seed,
+              std::shared_ptr<const StoredAdapter> adapter = nullptr);
 
   // Makes random weights fit to be trained from: independent, unrounded and of the config's spread.
   void draw_for_training();
-  // Of PEFT, mlx-lm or pMetal.
-  void open_adapter(const std::filesystem::path& path, std::optional<double> dropout = {});
+  // `config` is its own, perhaps with another dropout, or with token rows that start as the model's.
+  void add_stored_adapter(const AdapterConfig& config);
   // An untrained adapter on the modules that the config's targets name.
   void create_adapter(const AdapterConfig& config);
 
@@ -46,6 +52,13 @@ class ModelSource {
   const Config& config() const { return config_; }
   DType dtype() const { return dtype_; }
   const std::optional<AdapterConfig>& adapter() const { return adapter_; }
+  const StoredAdapter* stored_adapter() const { return stored_adapter_.get(); }
+  const ReplacedWeights& replaced() const { return replaced_; }
+  // Of the checkpoint, whatever an adapter makes of it.
+  bool base_is_tied() const { return base_is_tied_; }
+  // A tensor as the checkpoint has it, and as the adapter has it if that replaces it. Null where values are random.
+  const StoredRows* base_rows(const std::string& name) const;
+  const StoredRows* stored_rows(const std::string& name) const;
   // Whether the config asks for a lookahead head that the checkpoint lacks, and that is then random.
   bool has_new_lookahead_head() const { return new_lookahead_head_; }
   // The quantized formats in use, such as "affine4"; empty if there are none.
@@ -68,6 +81,9 @@ class ModelSource {
  private:
   void open_stored();
   RowReader random_reader(const NamedTensor& tensor, float gain, float bias = 0) const;
+  void replace_weights();
+  TableChoices choose_tables(const AdapterConfig& config, const LoraChoice& choose) const;
+  RowReader adapter_reader(const Parameter& parameter, const Parameter::Slice& slice) const;
   void add_adapter(const AdapterConfig& config, const LoraChoice& choose);
   void choose_formats(const Precision& precision);
 
@@ -82,6 +98,9 @@ class ModelSource {
   bool new_lookahead_head_ = false;
   std::optional<AdapterConfig> adapter_;
   std::shared_ptr<const StoredAdapter> stored_adapter_;
+  ReplacedWeights replaced_;
+  std::map<std::string, StoredRows> replacements_;
+  bool base_is_tied_ = false;
 };
 
 }  // namespace ferrule

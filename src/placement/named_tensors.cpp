@@ -21,8 +21,35 @@ std::optional<InterleavedB> interleaving_of(const NamedTensor& tensor) {
 }
 
 std::vector<int64_t> stored_shape_of(const NamedTensor& tensor) {
+  if (tensor.role == Role::LoraColumns) return {tensor.shape[1], tensor.shape[0]};
   const auto interleaving = interleaving_of(tensor);
   return interleaving ? interleaving->stored_shape() : tensor.shape;
+}
+
+void read_transposed(const StoredTensor& stored, int64_t first, int64_t count, float* target) {
+  const int64_t width = stored.shape[0];
+  const int64_t rows = ceil_div(first + count, width) - first / width;
+  std::vector<float> values(static_cast<size_t>(rows * width));
+  read_columns(stored, first / width, rows, values.data());
+  std::copy_n(&values[first % width], count, target);
+}
+
+// Elements of the transpose of a float32 matrix, which passes through the host a few rows at a time.
+void download_transposed(Device& device, const NamedTensor& tensor, int64_t first, int64_t count, float* target) {
+  const int64_t rows = tensor.shape[0];
+  const int64_t width = tensor.shape[1];
+  const int64_t step = ceil_div<int64_t>(1 << 16, width);
+  std::vector<float> values(static_cast<size_t>(step * width));
+  for (int64_t start = 0; start < rows; start += step) {
+    const int64_t length = std::min(step, rows - start);
+    device.download(values.data(), tensor.view.col_range(start * width, length * width));
+    for (int64_t col = first / rows; col * rows < first + count; ++col) {
+      for (int64_t row = 0; row < length; ++row) {
+        const int64_t place = col * rows + start + row - first;
+        if (place >= 0 && place < count) target[place] = values[row * width + col];
+      }
+    }
+  }
 }
 
 }  // namespace
@@ -31,6 +58,8 @@ ValueSource stored_values(const TensorFiles& files) {
   return [&files](const NamedTensor& tensor, int64_t first, int64_t count, void* target) {
     if (const auto interleaving = interleaving_of(tensor)) {
       interleaving->read(*files.find(tensor.name), first, count, static_cast<float*>(target));
+    } else if (tensor.role == Role::LoraColumns) {
+      read_transposed(*files.find(tensor.name), first, count, static_cast<float*>(target));
     } else {
       files.find(tensor.name)->read(first, count, target, tensor.view.dtype);
     }
@@ -83,6 +112,10 @@ void load_tensors(Device& device, std::span<const NamedTensor> tensors, const Va
 }
 
 void save_tensors(Device& device, std::span<const NamedTensor> tensors, const std::filesystem::path& path) {
+  write_safetensors(path, entries_for(device, tensors), {{"format", "pt"}});
+}
+
+std::vector<TensorToWrite> entries_for(Device& device, std::span<const NamedTensor> tensors) {
   std::vector<TensorToWrite> entries;
   for (const NamedTensor& tensor : tensors) {
     const auto download = [&](int64_t first, int64_t count, void* target) {
@@ -93,9 +126,13 @@ void save_tensors(Device& device, std::span<const NamedTensor> tensors, const st
       entry.produce = [interleaving, download](int64_t first, int64_t count, void* target) {
         interleaving->produce(download, first, count, static_cast<float*>(target));
       };
+    } else if (tensor.role == Role::LoraColumns) {
+      entry.produce = [&](int64_t first, int64_t count, void* target) {
+        download_transposed(device, tensor, first, count, static_cast<float*>(target));
+      };
     }
   }
-  write_safetensors(path, entries, {{"format", "pt"}});
+  return entries;
 }
 
 }  // namespace ferrule

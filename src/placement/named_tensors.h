@@ -23,5 +23,7 @@ void check_stored(const TensorFiles& files, std::span<const NamedTensor> tensors
 
 void load_tensors(Device& device, std::span<const NamedTensor> tensors, const ValueSource& source, int threads);
 void save_tensors(Device& device, std::span<const NamedTensor> tensors, const std::filesystem::path& path);
+// For a file that holds more. The tensors must outlive the entries.
+std::vector<TensorToWrite> entries_for(Device& device, std::span<const NamedTensor> tensors);
 
 }  // namespace ferrule

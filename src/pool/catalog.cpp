@@ -4,8 +4,11 @@
 #include <nlohmann/json.hpp>
 #include <utility>
 
+#include "convert/text_files.h"
 #include "engine/model_defaults.h"
+#include "placement/base_check.h"
 #include "weights/hub.h"
+#include "weights/shards.h"
 
 namespace ferrule::pool {
 namespace {
@@ -53,8 +56,10 @@ ServeError unknown_model(const Listing& listing, const std::string& name) {
 
 }  // namespace
 
-Catalog::Catalog(CatalogOptions options) : options_(std::move(options)) {
-  Listing first{.settings = read_settings(options_.settings_file), .max_context = options_.max_context};
+Catalog::Catalog(CatalogOptions options, ModelOptions flags) : options_(std::move(options)), flags_(std::move(flags)) {
+  Listing first{.settings = read_settings(options_.settings_file),
+                .max_context = options_.max_context,
+                .names_quantization = !flags_.precision.quantize.empty()};
   if (!options_.model.empty()) {
     first.given = is_hub_id(options_.model) ? options_.model : folder_name(options_.model);
     given_.push_back({.id = first.given, .folder = options_.model_folder, .other_name = options_.model});
@@ -98,7 +103,7 @@ void Catalog::scan() {
     if (next.by_id(found.id) == nullptr) next.models.push_back(std::move(found));
   };
   for (const Given& given : given_) {
-    Found& found = next.models.emplace_back(examine(given.id, given.folder));
+    Found& found = next.models.emplace_back(examine(given.id, given.folder, !given.base.empty()));
     if (!given.base.empty()) found.base = given.base;
     if (!given.other_name.empty() && given.other_name != given.id) found.other_names = {given.other_name};
   }
@@ -134,8 +139,8 @@ std::pair<std::shared_ptr<const Listing>, Listing::Match> Catalog::resolve(const
   Listing::Match match = known->look_up(name);
   const auto changed = [](const Found& model) {
     if (!model.is_adapter) return model.fault.has_value();
-    const Found now = examine(model.id, model.folder);
-    return now.fault || now.rank != model.rank;
+    const Found now = examine(model.id, model.folder, true);
+    return now.fault || now.identity != model.identity;
   };
   if (match.model != nullptr && !changed(*match.model)) return {known, match};
 
@@ -150,30 +155,46 @@ std::pair<std::shared_ptr<const Listing>, Listing::Match> Catalog::resolve(const
   throw unknown_model(*known, name);
 }
 
-ServedModel Catalog::describe(const Found& base) {
-  std::shared_ptr<Description> description;
-  {
-    const std::scoped_lock lock(mutex_);
-    const auto now = Clock::now();
-    if (!descriptions_.contains(base.id)) {
-      std::erase_if(descriptions_, [&](const auto& entry) { return now - entry.second.second > kDescriptionLife; });
-      descriptions_[base.id].first = std::make_shared<Description>();
-    }
-    descriptions_[base.id].second = now;
-    description = descriptions_[base.id].first;
+std::shared_ptr<Catalog::Description> Catalog::description_of(const std::string& id) {
+  const std::scoped_lock lock(mutex_);
+  const auto now = Clock::now();
+  if (!descriptions_.contains(id)) {
+    std::erase_if(descriptions_, [&](const auto& entry) { return now - entry.second.second > kDescriptionLife; });
+    descriptions_[id].first = std::make_shared<Description>();
   }
+  descriptions_[id].second = now;
+  return descriptions_[id].first;
+}
+
+Catalog::Text Catalog::text_of(const Found& base) {
+  const std::shared_ptr<Description> description = description_of(base.id);
   const std::scoped_lock lock(description->reading);
   std::error_code gone;  // a worker that is loaded needs no files
-  const fs::file_time_type written = fs::last_write_time(base.folder / "config.json", gone);
-  if (description->folder == base.folder && (gone || description->written == written)) return description->model;
+  const std::string stamp = std::to_string(
+      static_cast<int64_t>(fs::last_write_time(base.folder / "config.json", gone).time_since_epoch().count()));
+  if (description->folder == base.folder && (gone || description->stamp == stamp)) return description->text;
 
-  const ModelText text = ModelText::load({.model = base.folder});
-  if (text.has_template()) text.require_chat();
-  ServedModel model{.tokenizer = text.tokenizer, .chat = text.chat, .stop_ids = text.stop_ids};
-  model.sampling = default_sampling(read_generation_config(base.folder), kFallbackSampling);
+  const TextOptions options{base.folder, {}, flags_.chat_template, flags_.allow_special_tokens};
+  description->text = {ModelText::load(options), default_sampling(read_generation_config(options), kFallbackSampling)};
   description->folder = base.folder;
-  description->written = written;
-  return description->model = model;
+  description->stamp = stamp;
+  return description->text;
+}
+
+Catalog::Text Catalog::text_of(const Found& base, const Found& adapter) {
+  Text of_base = text_of(base);
+  if (text_stamp(adapter.folder).empty()) return of_base;
+  const std::shared_ptr<Description> description = description_of(adapter.id);
+  const std::scoped_lock lock(description->reading);
+  const std::string stamp = text_stamp(adapter.folder) + text_stamp(base.folder);
+  if (description->stamp == stamp) return description->text;
+
+  TextOptions options{base.folder, adapter.folder, flags_.chat_template, flags_.allow_special_tokens};
+  if (uses_models_tokenizer(options)) options.tokenizer = of_base.tokenizer;
+  description->text = {ModelText::load(options), default_sampling(read_generation_config(options), kFallbackSampling)};
+  description->folder = adapter.folder;
+  description->stamp = stamp;
+  return description->text;
 }
 
 std::shared_ptr<const ServedModel> Catalog::find(const std::string& name) {
@@ -182,9 +203,12 @@ std::shared_ptr<const ServedModel> Catalog::find(const std::string& name) {
   const Found& base = found.is_adapter ? *known->by_id(found.base) : found;
   try {
     if (base.fault) throw InputError("{}", *base.fault);
-    auto model = std::make_shared<ServedModel>(describe(base));
+    const Text text = found.is_adapter ? text_of(base, found) : text_of(base);
+    if (text.has_template()) text.require_chat();
+    auto model = std::make_shared<ServedModel>(ServedModel{
+        .tokenizer = text.tokenizer, .chat = text.chat, .stop_ids = text.stop_ids, .sampling = text.sampling});
     model->id = match.profile.empty() ? found.id : found.id + ':' + match.profile;
-    model->vocab_size = base.vocab_size;
+    model->vocab_size = found.vocab_size > 0 ? found.vocab_size : base.vocab_size;
     model->context = known->spec_of(base).context;
     apply_settings(known->settings_of(base.id), *model);
     const Config& settings = known->settings_of(found.id);
@@ -192,7 +216,8 @@ std::shared_ptr<const ServedModel> Catalog::find(const std::string& name) {
     if (!match.profile.empty()) apply_settings(settings.section("profiles").section(match.profile), *model);
     return model;
   } catch (const std::runtime_error& error) {
-    throw ServeError(Kind::Failed, format_text("{} cannot be loaded: {}", base.id, error.what()));
+    throw ServeError(Kind::Failed,
+                     format_text("{} cannot be loaded: {}", base.fault ? base.id : found.id, error.what()));
   }
 }
 
@@ -239,13 +264,24 @@ void Catalog::add_adapter(const std::string& name, const std::string& folder, co
   });
 }
 
+// The worker checks too. This tells whoever names an adapter at once, if all of the base's weights are on this machine.
+void Catalog::check_base(const Found& base, const Found& adapter) const {
+  if (flags_.allow_other_base || flags_.random_weights || base.fault) return;
+  const auto is_here = [&](const std::string& name) { return fs::exists(base.folder / name); };
+  if (!std::ranges::all_of(weight_files(base.folder), is_here)) return;
+  TensorFiles weights = TensorFiles::open_model(base.folder);
+  if (weights.find(Model::kEmbeddingName) == nullptr) return;  // a bare decoder, which only the worker opens
+  ferrule::check_base(ModelSource(Config::read(base.folder / "config.json"), std::move(weights), {}, 0),
+                      StoredAdapter::open(adapter.folder));
+}
+
 void Catalog::give_adapter(const std::string& name, const fs::path& folder, const std::string& base) {
   check_name(name);
   const std::shared_ptr<const Listing> known = listing();
   if (const Found* holder = known->by_name(name); holder != nullptr && !holder->is_adapter) {
     throw InputError("the name '{}' is taken by a model", name);
   }
-  const Found adapter = examine(name, folder);
+  const Found adapter = examine(name, folder, true);
   if (!adapter.is_adapter) throw InputError("{} holds no finished adapter", folder.string());
   if (adapter.fault) throw InputError("{}", *adapter.fault);
   const Found* model = base.empty() ? find_base(known->models, adapter.base) : known->by_name(base);
@@ -254,6 +290,7 @@ void Catalog::give_adapter(const std::string& name, const fs::path& folder, cons
     throw InputError("the base of the adapter {}, '{}', is none of the server's models", name,
                      base.empty() ? adapter.base : base);
   }
+  check_base(*model, adapter);
   std::erase_if(given_, [&](const Given& given) { return given.id == name; });
   given_.push_back({.id = name, .folder = adapter.folder, .base = model->id});
   scan();

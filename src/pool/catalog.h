@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "engine/runtime.h"
 #include "pool/catalog_options.h"
 #include "pool/listing.h"
 
@@ -16,7 +17,8 @@ namespace ferrule::pool {
 // Several threads may use it at once. Apart from the constructor's, its errors are ServeErrors.
 class Catalog {
  public:
-  explicit Catalog(CatalogOptions options);
+  // `flags` are the server's for all models.
+  Catalog(CatalogOptions options, ModelOptions flags);
 
   // Never waits for the disk.
   std::shared_ptr<const Listing> listing() const;
@@ -39,19 +41,26 @@ class Catalog {
     std::string base;  // of an adapter, in place of the one in its config
     std::string other_name;
   };
+  struct Text : ModelText {
+    Sampling sampling;
+  };
   struct Description {
     std::mutex reading;
     std::filesystem::path folder;
-    std::filesystem::file_time_type written;
-    ServedModel model;
+    std::string stamp;
+    Text text;
   };
 
   void scan();
   void publish(Listing listing);
   void give_adapter(const std::string& name, const std::filesystem::path& folder, const std::string& base);
-  ServedModel describe(const Found& base);
+  void check_base(const Found& base, const Found& adapter) const;
+  std::shared_ptr<Description> description_of(const std::string& id);
+  Text text_of(const Found& base);
+  Text text_of(const Found& base, const Found& adapter);
 
   const CatalogOptions options_;
+  const ModelOptions flags_;
   std::mutex changing_;  // held while the disk is read or written
   std::vector<Given> given_;
   std::vector<Found> unserved_;  // adapters that are unfinished, or have no base here

@@ -7,7 +7,9 @@
 #include "core/error.h"
 #include "models/model.h"
 #include "weights/hub.h"
+#include "weights/model_files.h"
 #include "weights/stored_adapter.h"
+#include "weights/stored_matrix.h"
 
 namespace ferrule::pool {
 namespace {
@@ -50,16 +52,25 @@ std::string folder_name(const fs::path& folder) {
   return (plain.has_filename() ? plain : plain.parent_path()).filename().string();
 }
 
-Found examine(std::string id, const fs::path& folder) {
+Found examine(std::string id, const fs::path& folder, bool as_adapter) {
   Found found{.id = std::move(id), .folder = fs::absolute(folder)};
-  found.is_adapter = !has_file(folder, "config.json") && has_file(folder, kAdapterConfigFile);
+  // Some tools save the base's config.json beside an adapter, and an earlier run may have left one.
+  const bool holds_model = has_file(folder, "config.json") && !first_weights_file(folder).empty();
+  found.is_adapter = has_file(folder, kAdapterConfigFile) && (as_adapter || !holds_model);
   try {
     if (found.is_adapter) {
       const StoredAdapter adapter = StoredAdapter::open(folder);
       found.base = adapter.config().base_model;
       found.rank = adapter.highest_rank();
+      found.vocab_size = adapter.vocab_size().value_or(0);
+      found.changes_base = adapter.changes_base();
+      found.identity = adapter.identity();
+      if (const auto& record = adapter.record())
+        found.record = {{.quantized = record->base.quantized}, record->quantize, record->layers_only};
     } else {
-      const std::unique_ptr<Model> model = make_model(Config::read(folder / "config.json"));
+      const Config config = Config::read(folder / "config.json");
+      const std::unique_ptr<Model> model = make_model(config);
+      found.quantized = is_quantized_checkpoint(config.json());
       found.context = model->max_context();
       found.vocab_size = model->vocab_size();
     }
@@ -68,6 +79,19 @@ Found examine(std::string id, const fs::path& folder) {
     found.fault = error.what();
   }
   return found;
+}
+
+std::string text_stamp(const fs::path& folder) {
+  std::string stamp;
+  for (const char* name : {"tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja",
+                           "additional_chat_templates/tool_use.jinja", "generation_config.json"}) {
+    std::error_code absent;
+    const uintmax_t size = fs::file_size(folder / name, absent);
+    if (absent) continue;
+    stamp += format_text("{} {} {}\n", (folder / name).string(), size,
+                         static_cast<int64_t>(fs::last_write_time(folder / name, absent).time_since_epoch().count()));
+  }
+  return stamp;
 }
 
 std::vector<Found> scan_folder(const fs::path& root) {

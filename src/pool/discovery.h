@@ -6,6 +6,8 @@
 #include <string>
 #include <vector>
 
+#include "weights/adapter_record.h"
+
 // Finding models and adapters on disk.
 namespace ferrule::pool {
 
@@ -21,10 +23,18 @@ struct Found {
   size_t disk_bytes = 0;
   int64_t created = 0;               // in seconds since 1970
   std::optional<std::string> fault;  // why it cannot be served
+  bool quantized = false;            // of a model: its checkpoint is
+  // The rest is of an adapter. Its vocab_size is 0 unless it brings an embedding or a head.
+  bool changes_base = false;
+  std::optional<AdapterRecord> record;  // without its samples
+  std::string identity;                 // differs whenever its weights may
 };
 
-// Reads only the config of a model, and the headers of an adapter.
-Found examine(std::string id, const std::filesystem::path& folder);
+// Reads only the config of a model, and the headers of an adapter. A folder that holds both is a model, unless
+// `as_adapter` is set.
+Found examine(std::string id, const std::filesystem::path& folder, bool as_adapter = false);
+// Differs whenever the folder's tokenizer, template or generation settings may. Empty if it has none of them.
+std::string text_stamp(const std::filesystem::path& folder);
 // The folder itself, or else what is in it and in its sub-folders. Each is named as its own folder is, and also by its
 // path from the root.
 std::vector<Found> scan_folder(const std::filesystem::path& root);

@@ -19,8 +19,9 @@ struct Listing {
 
   std::vector<Found> models;  // each adapter's base is among them
   SettingsByModel settings;
-  std::string given;        // the id of --model
-  int64_t max_context = 0;  // --max-context
+  std::string given;                // the id of --model
+  int64_t max_context = 0;          // --max-context
+  bool names_quantization = false;  // --quantize, which then holds for all adapters
 
   const Found* by_id(const std::string& id) const;
   // By id, alias or other name.
@@ -29,8 +30,12 @@ struct Listing {
   Match look_up(const std::string& name) const;
   const Found* default_model() const;
   const Config& settings_of(const std::string& id) const;
-  // Of the model itself, or of an adapter's base.
+  // Of the worker that serves it. Adapters share their base's, unless they change its weights or were trained on
+  // another quantization of it.
   ModelSpec spec_of(const Found& model) const;
+  Variant variant_for(const Found& model) const;
+  // Whether any adapter of this model needs a further worker.
+  bool has_variants(const std::string& base) const;
 };
 
 }  // namespace ferrule::pool

@@ -84,9 +84,10 @@ class ProcessPool final : public LocalPool {
                      os::resident_memory() + os::available_memory())),
         greeting_(encode(options.serve)),
         ranks_(options.ranks),
-        catalog_(options.catalog),
+        catalog_(options.catalog, options.serve.model),
         shared_({.stall_seconds = options.stall_seconds,
-                 .single_model = options.catalog.model_dirs.empty(),
+                 .single_model =
+                     options.catalog.model_dirs.empty() && !catalog_.listing()->has_variants(catalog_.listing()->given),
                  .launch = [this](const std::string& model) { return launch(model); },
                  .server_bytes = os::resident_memory}),
         downloads_([this](const auto& id, const auto& folder) { catalog_.add_download(id, folder); }),
@@ -111,12 +112,13 @@ class ProcessPool final : public LocalPool {
     const std::shared_ptr<const Listing> listing = catalog_.listing();
     const Found* found = listing->look_up(model.id).model;
     if (found == nullptr) throw ServeError(Kind::UnknownModel, format_text("the model {} is gone", model.id));
-    for (Order& order : orders) order.request.adapter = found->is_adapter ? found->folder.string() : "";
+    const bool takes_slot = found->is_adapter && !found->changes_base;
+    for (Order& order : orders) order.request.adapter = takes_slot ? found->folder.string() : "";
     const ModelSpec spec = listing->spec_of(*found);
     auto ticket = std::make_unique<PoolTicket>(shared_, spec.id, orders.size());
     const std::scoped_lock lock(shared_.mutex);
     require_room();
-    ticket->hold(shared_.supervisor.submit(spec, found->rank, ticket->mailbox(), std::move(orders)));
+    ticket->hold(shared_.supervisor.submit(spec, takes_slot ? found->rank : 0, ticket->mailbox(), std::move(orders)));
     return ticket;
   }
 

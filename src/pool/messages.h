@@ -15,6 +15,16 @@ namespace ferrule::pool {
 
 using PoolBytes = std::map<std::string, size_t>;  // by "cpu" or "cuda:N"
 
+// How a worker's weights differ from its model's folder, for the sake of adapters.
+struct Variant {
+  std::string quantize;  // as in Precision; empty for what the flags say
+  bool layers_only = false;
+  std::string adapter;   // the folder of one that changes the base, and so has the worker to itself
+  std::string identity;  // of that adapter's weights
+
+  bool operator==(const Variant&) const = default;
+};
+
 // A worker's first command. It answers with Planned or Failure, and then waits for Load.
 struct Setup {
   std::string model;    // its folder
@@ -23,6 +33,7 @@ struct Setup {
   int64_t adapter_rank = 0;
   bool alone = false;  // no other model is expected to want the device
   PoolBytes taken;     // by the server and its other workers
+  Variant variant;
 };
 struct Load {};
 struct Add {

@@ -18,6 +18,7 @@ struct ModelSpec {
   int64_t adapter_rank = 0;  // the highest among its adapters
   bool pinned = false;
   std::optional<double> ttl_seconds;
+  Variant variant;
 };
 
 // One model, its requests, and the life of its workers, of which it has one at a time.

@@ -39,7 +39,7 @@ Json describe_model(const Listing& listing, const Found& model, const Supervisor
   result["pinned"] = spec.pinned;
   result["default"] = listing.default_model() == &model;
   result["context"] = slot != nullptr && slot->worker() ? slot->context() : spec.context;
-  result["bytes"] = model.is_adapter ? 0 : device_bytes(slot);
+  result["bytes"] = model.is_adapter && !model.changes_base ? 0 : device_bytes(slot);
   result["disk_bytes"] = model.disk_bytes;
   result["created"] = model.created;
   result["last_error"] = text_or_null(model.fault || slot == nullptr ? model.fault : slot->last_error());

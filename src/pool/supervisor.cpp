@@ -35,7 +35,11 @@ uint64_t Supervisor::submit(const ModelSpec& model, int64_t adapter_rank, const 
     const bool outgrown = adapter_rank > worker->setup.adapter_rank || model.context > worker->setup.context;
     const bool may_spread_out =
         worker->squeezed && !slot.busy() && std::ranges::none_of(evictable(slot), &ModelSlot::busy);
-    if (outgrown || may_spread_out) slot.restart();
+    if (model.variant != worker->setup.variant) {
+      slot.drain(next_id_);  // answers that have begun end with the adapter's old weights
+    } else if (outgrown || may_spread_out) {
+      slot.restart();
+    }
   }
   const uint64_t first = next_id_;
   for (size_t index = 0; index < orders.size(); ++index) {
@@ -143,7 +147,8 @@ void Supervisor::start_worker(ModelSlot& slot) {
               .context = model.context,
               .adapter_rank = model.adapter_rank,
               .alone = options_.single_model,
-              .taken = planned_bytes()};
+              .taken = planned_bytes(),
+              .variant = model.variant};
   setup.taken["cpu"] += slot.server_bytes;
   try {
     slot.start(options_.launch(model.id), std::move(setup));

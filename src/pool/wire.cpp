@@ -10,7 +10,7 @@ namespace ferrule {
 
 void fields(auto& io, ModelOptions& v) {
   io(v.device, v.all_gpus, v.offload, v.offload_folder, v.precision, v.max_memory.by_pool(), v.max_context, v.threads,
-     v.seed, v.compile, v.random_weights);
+     v.seed, v.compile, v.random_weights, v.allow_other_base, v.chat_template, v.allow_special_tokens);
 }
 void fields(auto& io, ServeOptions& v) {
   io(v.model, v.max_sequences, v.cache_tokens, v.quantize_cache, v.adapter_slots, v.reuse_prefixes,
@@ -34,7 +34,8 @@ namespace ferrule::pool {
 
 using wire::Length;
 
-void fields(auto& io, Setup& v) { io(v.model, v.device, v.context, v.adapter_rank, v.alone, v.taken); }
+void fields(auto& io, Variant& v) { io(v.quantize, v.layers_only, v.adapter, v.identity); }
+void fields(auto& io, Setup& v) { io(v.model, v.device, v.context, v.adapter_rank, v.alone, v.taken, v.variant); }
 void fields(auto& io, Add& v) { io(v.id, v.order.request, v.order.grammar); }
 void fields(auto& io, Failure& v) { io(v.message, v.lacks_memory, v.needed_bytes, v.available_bytes); }
 void fields(auto& io, Planned& v) {

@@ -103,14 +103,16 @@ class Worker {
       std::unique_lock lock(mutex_);
       grammars_changed_.wait(lock, [&] { return !uncompiled_.empty(); });
       const uint64_t id = uncompiled_.begin()->first;
-      const GrammarSource source = uncompiled_.begin()->second.grammar;
+      const Order& order = uncompiled_.begin()->second;
+      const GrammarSource source = order.grammar;
+      const GenerationRequest asked{.stop_ids = order.request.stop_ids, .adapter = order.request.adapter};
       lock.unlock();
 
       report(Compiling{id});
       Compiled outcome{.id = id};
       std::shared_ptr<const Grammar> grammar;
       try {
-        grammar = job_->compiler().compile(source);
+        grammar = job_->compilers().compiler_for(asked).compile(source);
       } catch (const InputError& error) {
         outcome.error = error.what();
       }

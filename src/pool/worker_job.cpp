@@ -4,7 +4,6 @@
 #include <utility>
 
 #include "backend/open_device.h"
-#include "engine/model_defaults.h"
 #include "ranks/group.h"
 
 namespace ferrule::pool {
@@ -25,12 +24,15 @@ std::string choose_device(const std::string& name, const PoolBytes& taken) {
 WorkerJob::WorkerJob(ServeOptions options, const Setup& setup) : taken_(setup.taken) {
   // These come before the plan, which then counts their memory.
   const std::filesystem::path folder = resolve_model(setup.model, ModelFiles::Description);
-  const int64_t vocab_size = make_model(Config::read(folder / "config.json"))->vocab_size();
-  tokenizer_ = Tokenizer::load(folder);
-  compiler_.emplace(*tokenizer_, vocab_size, ModelText::load({.model = folder}).stop_ids);
-
+  const Variant& variant = setup.variant;
   ModelOptions& model = options.model;
+  int64_t vocab_size = make_model(Config::read(folder / "config.json"))->vocab_size();
+  if (!variant.adapter.empty()) vocab_size = StoredAdapter::open(variant.adapter).vocab_size().value_or(vocab_size);
+  compilers_.emplace(TextOptions{folder, variant.adapter, model.chat_template, model.allow_special_tokens}, vocab_size);
+
   model.model = setup.model;
+  model.lora = variant.adapter;
+  if (!variant.quantize.empty()) model.precision = {model.precision.dtype, variant.quantize, variant.layers_only};
   model.device = choose_device(setup.device.empty() ? model.device : setup.device, setup.taken);
   const bool on_cpu = model.device == "cpu";
   for (const auto& [pool, bytes] : setup.taken) {

@@ -3,6 +3,7 @@
 #include <optional>
 
 #include "engine/serve_job.h"
+#include "pool/grammar_compilers.h"
 #include "pool/messages.h"
 
 namespace ferrule::pool {
@@ -20,14 +21,13 @@ class WorkerJob {
   // With what the server and its other workers hold, so that it compares with the flags.
   MemoryPlan whole_plan() const;
   Planned describe() const;
-  // Another thread may use it while the job runs.
-  GrammarCompiler& compiler() { return *compiler_; }
+  // Another thread may use them while the job runs.
+  GrammarCompilers& compilers() { return *compilers_; }
 
  private:
   PoolBytes taken_;
   PoolBytes limits_;  // of those pools, before that is taken from them
-  std::optional<Tokenizer> tokenizer_;
-  std::optional<GrammarCompiler> compiler_;
+  std::optional<GrammarCompilers> compilers_;
   int64_t max_sequences_ = 0;
   std::optional<ServeJob> job_;
 };

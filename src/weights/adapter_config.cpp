@@ -8,6 +8,7 @@
 #include <cmath>
 #include <memory>
 #include <nlohmann/json.hpp>
+#include <set>
 
 #include "core/error.h"
 #include "core/json.h"
@@ -22,8 +23,8 @@ constexpr size_t kMaxPatterns = 4096;
 constexpr int kMaxMatchSteps = 20'000;
 
 // Written back as they were. They say which modules have tensors, which the tensors show too, or where those came from.
-constexpr std::array<std::string_view, 6> kKept = {"exclude_modules", "layers_to_transform", "layers_pattern",
-                                                   "revision",        "auto_mapping",        "ensure_weight_tying"};
+constexpr std::array<std::string_view, 5> kKept = {"exclude_modules", "layers_to_transform", "layers_pattern",
+                                                   "revision", "auto_mapping"};
 
 // Without effect on a saved adapter for linear layers, or in force only under a setting that is refused.
 constexpr std::array<std::string_view, 7> kWithoutEffect = {"inference_mode", "peft_version",      "fan_in_fan_out",
@@ -119,6 +120,24 @@ bool names_router_or_experts(const Json& name) {
                              [&](const char* ending) { return is_target(name.get<std::string>(), ending); });
 }
 
+std::vector<int32_t> parse_token_ids(const std::string& key, const Json& value) {
+  const auto is_id = [](const Json& id) { return id.is_number_integer() && id >= 0 && id <= INT32_MAX; };
+  require(value.is_array() && std::all_of(value.begin(), value.end(), is_id), key, value, "a list of token ids");
+  auto ids = value.get<std::vector<int32_t>>();
+  require(std::set(ids.begin(), ids.end()).size() == ids.size(), key, value, "free of repeated ids");
+  return ids;
+}
+
+// A list is for the embedding, and an object has a list for each module.
+void parse_token_indices(const std::string& key, const Json& value, AdapterConfig& config) {
+  const Json by_module = value.is_object() ? value : Json{{kEmbeddingModule, value}};
+  for (const auto& [module, ids] : by_module.items()) {
+    const bool is_head = module == kHeadModule;
+    require(is_head || is_target(kEmbeddingModule, module), key, value, "for embed_tokens or lm_head");
+    (is_head ? config.head_tokens : config.embedding_tokens) = parse_token_ids(key, ids);
+  }
+}
+
 // What PEFT matches its lists and patterns against.
 std::string peft_key(const AdapterConfig& config, std::string_view module) {
   return std::string(module) + (is_router(module) && !config.target_parameters.empty() ? ".weight" : "");
@@ -132,9 +151,14 @@ void apply_setting(const std::string& key, const Json& value, AdapterConfig& con
   } else if (key == "lora_dropout") {
     config.dropout = parse_number(key, value);
     require(config.dropout >= 0 && config.dropout < 1, key, value, "at least 0 and below 1");
-  } else if (key == "use_rslora") {
+  } else if (key == "use_rslora" || key == "ensure_weight_tying") {
     require(value.is_boolean(), key, value, "true or false");
-    config.rslora = value.get<bool>();
+    (key == "use_rslora" ? config.rslora : config.ties_tables) = value.get<bool>();
+  } else if (key == "modules_to_save") {
+    require(lists_strings(value), key, value, "a list of strings");
+    config.modules_to_save = value.get<std::vector<std::string>>();
+  } else if (key == "trainable_token_indices") {
+    parse_token_indices(key, value, config);
   } else if (key == "base_model_name_or_path") {
     require(value.is_string(), key, value, "a string");
     config.base_model = value.get<std::string>();
@@ -216,6 +240,14 @@ void AdapterConfig::write(const std::filesystem::path& path) const {
                    {"bias", "none"},
                    {"inference_mode", true}};
   if (!target_parameters.empty()) settings["target_parameters"] = target_parameters;
+  if (!modules_to_save.empty()) settings["modules_to_save"] = modules_to_save;
+  if (ties_tables) settings["ensure_weight_tying"] = true;
+  if (!head_tokens.empty()) {
+    if (!embedding_tokens.empty()) settings["trainable_token_indices"]["embed_tokens"] = embedding_tokens;
+    settings["trainable_token_indices"][kHeadModule] = head_tokens;
+  } else if (!embedding_tokens.empty()) {
+    settings["trainable_token_indices"] = embedding_tokens;
+  }
   for (const auto& [pattern, value] : rank_pattern) settings["rank_pattern"][pattern] = value;
   for (const auto& [pattern, value] : alpha_pattern) settings["alpha_pattern"][pattern] = plain_number(value);
   for (const auto& [key, text] : kept) {

@@ -9,7 +9,13 @@
 
 namespace ferrule {
 
-// PEFT's adapter_config.json, for plain LoRA. Modules are named as in transformers: "model.layers.0.mlp.up_proj".
+constexpr const char* kEmbeddingModule = "model.embed_tokens";
+constexpr const char* kHeadModule = "lm_head";
+
+// Whether it is one of the two modules that have a row for each token.
+inline bool is_table(std::string_view module) { return module == kEmbeddingModule || module == kHeadModule; }
+
+// PEFT's adapter_config.json, for LoRA. Modules are named as in transformers: "model.layers.0.mlp.up_proj".
 struct AdapterConfig {
   std::string base_model;
   int64_t rank = 8;
@@ -25,7 +31,18 @@ struct AdapterConfig {
   std::vector<std::pair<std::string, double>> alpha_pattern;
   // Other settings that were read and are written back, such as layers_to_transform, as JSON text.
   std::vector<std::pair<std::string, std::string>> kept;
+  // Endings of the names of modules that are trained whole.
+  std::vector<std::string> modules_to_save;
+  // PEFT's trainable_token_indices: the tokens whose rows the adapter replaces.
+  std::vector<int32_t> embedding_tokens;
+  std::vector<int32_t> head_tokens;
+  // PEFT's ensure_weight_tying: a tied head follows the embedding's LoRA, or its trained copy.
+  bool ties_tables = false;
 
+  // Whether the head of a model with tied weights takes the embedding's token rows.
+  bool ties_token_rows() const {
+    return !embedding_tokens.empty() && (head_tokens.empty() || head_tokens == embedding_tokens);
+  }
   // Whether one of the two lists names the module, as PEFT would read it.
   bool targets(std::string_view module) const;
   int64_t rank_for(std::string_view module) const;

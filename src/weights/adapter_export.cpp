@@ -18,6 +18,8 @@ namespace {
 
 using Module = StoredAdapter::Module;
 
+constexpr int64_t kPieceValues = int64_t{1} << 18;
+
 // mlx-lm has one rank and one scale for all modules. Zeros fill up a lower rank, and B takes any other scale.
 struct MlxShape {
   int64_t rank = 0;
@@ -74,8 +76,14 @@ void refuse_for_mlx(const Module& module) {
 }  // namespace
 
 uint64_t export_adapter(const StoredAdapter& adapter, AdapterFormat format, std::optional<DType> dtype,
-                        const std::string& base_model, const OutputTarget& target) {
+                        const std::string& base_model, const OutputTarget& target,
+                        std::vector<PlannedFile> companions) {
   const bool for_mlx = format == AdapterFormat::Mlx;
+  if (for_mlx && adapter.changes_base()) {
+    throw InputError(
+        "the adapter changes the embedding, the head or whole weights, which --format mlx-adapter cannot hold; fuse it "
+        "into its model with --format mlx instead");
+  }
   const DType type = dtype.value_or(DType::F32);
   const MlxShape common = common_shape(adapter);
   std::vector<TensorToWrite> tensors;
@@ -85,33 +93,40 @@ uint64_t export_adapter(const StoredAdapter& adapter, AdapterFormat format, std:
       tensors.push_back({module.name + ".lora_a", type, {module.inputs, common.rank}});
       tensors.push_back({module.name + ".lora_b", type, {common.rank, module.outputs}});
     } else {
-      const std::string prefix = "base_model.model." + peft_wrapper(adapter, module);
-      tensors.push_back({prefix + ".lora_A.weight", type, {module.a_rows(), module.inputs}});
-      tensors.push_back({prefix + ".lora_B.weight", type, layout_of_b(module).stored_shape()});
+      const std::string prefix = std::string(kPeftPrefix) + peft_wrapper(adapter, module);
+      const bool embeds = module.name == kEmbeddingModule;
+      tensors.push_back(
+          {prefix + (embeds ? ".lora_embedding_A" : ".lora_A.weight"), type, {module.a_rows(), module.inputs}});
+      tensors.push_back(
+          {prefix + (embeds ? ".lora_embedding_B" : ".lora_B.weight"), type, layout_of_b(module).stored_shape()});
     }
   }
+  for (const StoredTensor* saved : adapter.saved().tensors) tensors.push_back({saved->name, type, saved->shape});
   AdapterConfig config = adapter.config();
   if (!base_model.empty()) config.base_model = base_model;
   if (!config.target_parameters.empty() && config.dropout > 0) {
     notice("PEFT has no dropout with routers or experts, so the adapter's {} becomes 0", config.dropout);
     config.dropout = 0;
   }
-  std::vector<PlannedFile> files;
+  std::vector<PlannedFile> files = std::move(companions);
   const TensorPlaces places =
-      plan_safetensors(for_mlx ? kMlxAdapterFile : kPeftAdapterFile, tensors, for_mlx ? "mlx" : "pt", files);
+      plan_safetensors(for_mlx ? kMlxAdapterFile : kPeftAdapterFile, tensors, for_mlx ? "mlx" : "pt", files,
+                       adapter.record() ? adapter.record()->as_metadata() : AdapterRecord::Metadata());
   files.push_back({kAdapterConfigFile});
 
   StagedOutput output(target, files);
+  const std::filesystem::path config_file = output.staged_path(files.size() - 1);
   if (for_mlx) {
-    write_json_file(output.staged_path(1), mlx_config(adapter, config, common));
+    write_json_file(config_file, mlx_config(adapter, config, common));
   } else {
-    config.write(output.staged_path(1));
+    config.write(config_file);
   }
-  const auto write = [&](const TensorToWrite& tensor, const std::vector<float>& values) {
+  const auto write = [&](const TensorToWrite& tensor, const std::vector<float>& values, int64_t first = 0) {
     if (type == DType::F16) require_float16_range(values, tensor.name);
     std::vector<std::byte> bytes(values.size() * size_of(type));
     convert_floats(values.data(), DType::F32, bytes.data(), type, values.size());
-    output.write_at(places.at(tensor.name), bytes);
+    const auto [file, offset] = places.at(tensor.name);
+    output.write_at({file, offset + first * size_of(type)}, bytes);
   };
   const TensorToWrite* pair = tensors.data();
   for (const Module& module : adapter.modules()) {
@@ -127,8 +142,17 @@ uint64_t export_adapter(const StoredAdapter& adapter, AdapterFormat format, std:
     write(pair[1], module.experts > 0 ? interleaved(b, module) : b);
     pair += 2;
   }
+  for (const StoredTensor* saved : adapter.saved().tensors) {
+    for (int64_t first = 0; first < saved->count(); first += kPieceValues) {
+      std::vector<float> values(static_cast<size_t>(std::min(kPieceValues, saved->count() - first)));
+      saved->read(first, std::ssize(values), values.data(), DType::F32);
+      write({saved->name}, values, first);
+    }
+  }
+  uint64_t bytes = std::filesystem::file_size(config_file);
+  for (const PlannedFile& file : files) bytes += file.size;
   output.commit();
-  return files[0].size + std::filesystem::file_size(target.folder / kAdapterConfigFile);
+  return bytes;
 }
 
 }  // namespace ferrule

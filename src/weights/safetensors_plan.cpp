@@ -19,9 +19,11 @@ uint64_t bytes_of(const TensorToWrite& tensor) {
 }  // namespace
 
 TensorPlaces plan_safetensors(const std::string& name, std::span<const TensorToWrite> tensors,
-                              const std::string& framework, std::vector<PlannedFile>& files) {
+                              const std::string& framework, std::vector<PlannedFile>& files,
+                              std::map<std::string, std::string> metadata) {
+  metadata["format"] = framework;
   const std::vector<const TensorToWrite*> order = in_aligned_order(tensors);
-  PlannedFile file = PlannedFile::whole(name, safetensors_header_bytes(order, {{"format", framework}}));
+  PlannedFile file = PlannedFile::whole(name, safetensors_header_bytes(order, metadata));
   TensorPlaces places;
   for (const TensorToWrite* tensor : order) {
     places[tensor->name] = {files.size(), file.size};

@@ -46,10 +46,12 @@ bool is_same(const fs::path& a, const fs::path& b) {
 
 // What a loader would pick up if it stayed beside another model.
 bool is_model_file(const std::string& name) {
-  constexpr std::array kOthers = {"config.json",    kShardIndexFile, kTemplatesFolder,  kAdapterConfigFile,
-                                  kPeftAdapterFile, kMlxAdapterFile, kPmetalAdapterFile};
-  return (name.starts_with("model") && name.ends_with(".safetensors")) || std::ranges::count(kCompanions, name) > 0 ||
-         std::ranges::count(kOthers, name) > 0;
+  constexpr std::array kOthers = {"config.json",      kShardIndexFile,     kTemplatesFolder,
+                                  kAdapterConfigFile, kPeftAdapterFile,    kMlxAdapterFile,
+                                  kPmetalAdapterFile, "adapter_model.bin", "pytorch_model.bin.index.json"};
+  return (name.starts_with("model") && name.ends_with(".safetensors")) ||
+         (name.starts_with("pytorch_model") && name.ends_with(".bin")) || name.ends_with("_adapters.safetensors") ||
+         std::ranges::count(kCompanions, name) > 0 || std::ranges::count(kOthers, name) > 0;
 }
 
 bool would_replace(const OutputTarget& target, const fs::path& input_folder) {
@@ -69,16 +71,26 @@ PlannedFile PlannedFile::whole(std::string name, std::string contents) {
   return {std::move(name), std::move(contents), size};
 }
 
-std::vector<PlannedFile> companion_files(const fs::path& folder) {
+std::vector<PlannedFile> companion_files(const fs::path& folder,
+                                         const std::function<bool(const std::string& name)>& is_wanted) {
   std::vector<std::string> names(kCompanions.begin(), kCompanions.end());
   for (const fs::path& entry : entries_of(folder / kTemplatesFolder)) {
     if (entry.extension() == ".jinja") names.push_back((kTemplatesFolder / entry.filename()).string());
   }
   std::vector<PlannedFile> files;
   for (const std::string& name : names) {
-    if (fs::is_regular_file(folder / name)) files.push_back(PlannedFile::whole(name, read_file(folder / name)));
+    if (is_wanted(name) && fs::is_regular_file(folder / name))
+      files.push_back(PlannedFile::whole(name, read_file(folder / name)));
   }
   return files;
+}
+
+void remove_model_files(const fs::path& folder) {
+  // The configs go first, so that a power cut leaves nothing that passes for a model.
+  for (const char* config : {"config.json", kAdapterConfigFile}) fs::remove(folder / config);
+  for (const fs::path& entry : entries_of(folder)) {
+    if (is_model_file(entry.filename().string())) fs::remove_all(entry);
+  }
 }
 
 void OutputTarget::check(std::span<const fs::path> input_folders) const {
@@ -170,13 +182,7 @@ void StagedOutput::commit() {
   if (os::stop_requested()) throw Interrupted("stopped; {} was not written", target_.path().string());
   target_.check({});  // something else may have been put there meanwhile
   const fs::path folder = staging_.parent_path();
-  if (target_.only_file.empty()) {
-    // The configs go first and come last, so that a power cut in between leaves nothing that passes for a model.
-    for (const char* config : {"config.json", kAdapterConfigFile}) fs::remove(folder / config);
-    for (const fs::path& entry : entries_of(folder)) {
-      if (is_model_file(entry.filename().string())) fs::remove_all(entry);
-    }
-  }
+  if (target_.only_file.empty()) remove_model_files(folder);
   for (const std::string& name : names_) {
     if (&name == &names_.back()) os::sync_folder(folder);
     fs::create_directories((folder / name).parent_path());

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <optional>
 #include <span>
 #include <string>
@@ -26,8 +27,12 @@ struct FilePlace {
   uint64_t offset = 0;
 };
 
-// The tokenizer, template and generation files that a model's folder has, to be copied.
-std::vector<PlannedFile> companion_files(const std::filesystem::path& folder);
+// The tokenizer, template and generation files that a model's folder has, as far as they are wanted, to be copied.
+std::vector<PlannedFile> companion_files(const std::filesystem::path& folder,
+                                         const std::function<bool(const std::string& name)>& is_wanted);
+
+// Removes the weights, configs, tokenizer and templates of any model or adapter, and leaves all other files.
+void remove_model_files(const std::filesystem::path& folder);
 
 struct OutputTarget {
   std::filesystem::path folder;

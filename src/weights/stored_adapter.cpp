@@ -29,7 +29,8 @@ struct Layout {
   std::string_view b_suffix;
 };
 
-constexpr Layout kPeft = {"PEFT", kPeftAdapterFile, "base_model.model.", ".lora_A.weight", ".lora_B.weight"};
+constexpr Layout kPeft = {"PEFT", kPeftAdapterFile, kPeftPrefix, ".lora_A.weight", ".lora_B.weight"};
+constexpr Layout kPeftEmbedding = {"PEFT", kPeftAdapterFile, kPeftPrefix, ".lora_embedding_A", ".lora_embedding_B"};
 constexpr Layout kMlx = {"mlx-lm", kMlxAdapterFile, "", ".lora_a", ".lora_b"};
 constexpr Layout kPmetal = {"pMetal", kPmetalAdapterFile, "", ".lora_a", ".lora_b"};
 
@@ -138,12 +139,6 @@ void refuse_other_methods(const std::string& tensor, const Layout& layout) {
         "{} and give that as --model",
         tensor, layout.tool);
   }
-  if (has("embed_tokens") || has("lm_head")) {
-    throw InputError(
-        "the tensor {} adapts the embedding or head, which is not supported; merge the adapter into its "
-        "model with {} and give that as --model",
-        tensor, layout.tool);
-  }
 }
 
 void measure(Module& module, const Layout& layout) {
@@ -174,12 +169,18 @@ void measure(Module& module, const Layout& layout) {
   module.outputs = b[row];
 }
 
-std::vector<Module> pair_up(const TensorFiles& files, const Layout& layout) {
+// What is no matrix of LoRA goes to `saved`.
+std::vector<Module> pair_up(const TensorFiles& files, const Layout& layout, const AdapterConfig& config,
+                            SavedWeights& saved) {
+  const auto names_for = [&](const std::string& name) -> const Layout& {
+    return &layout == &kPeft && name.find(kEmbeddingModule) != std::string::npos ? kPeftEmbedding : layout;
+  };
   std::map<std::string, Module> pairs;
   for (const StoredTensor& tensor : files.tensors()) {
     refuse_other_methods(tensor.name, layout);
-    const auto a_of = module_of(tensor.name, layout, layout.a_suffix);
-    const auto name = a_of ? a_of : module_of(tensor.name, layout, layout.b_suffix);
+    const auto a_of = module_of(tensor.name, layout, names_for(tensor.name).a_suffix);
+    const auto name = a_of ? a_of : module_of(tensor.name, layout, names_for(tensor.name).b_suffix);
+    if (!name && &layout == &kPeft && saved.take(tensor, config)) continue;
     if (!name) {
       throw InputError(
           "the tensor {} is no part of plain LoRA as {} saves it, with names that end in {} and {}; merge "
@@ -193,7 +194,7 @@ std::vector<Module> pair_up(const TensorFiles& files, const Layout& layout) {
   std::vector<Module> modules;
   for (auto& [name, module] : pairs) {
     module.name = name;
-    measure(module, layout);
+    measure(module, names_for(name));
     modules.push_back(std::move(module));
   }
   return modules;
@@ -244,6 +245,23 @@ void read_rows(const StoredTensor& tensor, bool transposed, int64_t first_row, i
   }
 }
 
+void check_tables(const SavedWeights& saved, const AdapterConfig& config) {
+  for (const std::string module : {kEmbeddingModule, kHeadModule}) {
+    for (const auto* kind : {&saved.trained, &saved.frozen}) {
+      const auto table = kind->find(module + ".weight");
+      if (table != kind->end() && (table->second->shape.size() != 2 || table->second->count() == 0))
+        throw InputError("the tensor {} {} is no matrix", table->second->name, shape_text(table->second->shape));
+    }
+  }
+  for (const auto& [module, rows] : saved.token_rows) {
+    const bool own_tokens = module == kHeadModule && !config.head_tokens.empty();
+    const int64_t tokens = std::ssize(own_tokens ? config.head_tokens : config.embedding_tokens);
+    if (rows->shape.size() == 2 && rows->shape[0] == tokens) continue;
+    throw InputError("the tensor {} has shape {}, but trainable_token_indices lists {} tokens for it", rows->name,
+                     shape_text(rows->shape), tokens);
+  }
+}
+
 template <class Step>
 auto blaming(const fs::path& file, Step step) {
   try {
@@ -283,8 +301,11 @@ StoredAdapter StoredAdapter::open(const fs::path& folder_or_weights_file) {
                      layout.tool, kAdapterConfigFile, layout.file);
   }
   adapter.origin_ = weights.string();
+  adapter.folder_ = folder;
   adapter.files_ = TensorFiles::open_file(weights);
-  adapter.modules_ = blaming(weights, [&] { return pair_up(adapter.files_, layout); });
+  adapter.modules_ = blaming(weights, [&] { return pair_up(adapter.files_, layout, adapter.config_, adapter.saved_); });
+  adapter.record_ = blaming(weights, [&] { return AdapterRecord::read(adapter.files_.metadata()); });
+  blaming(weights, [&] { check_tables(adapter.saved_, adapter.config_); });
   for (const StoredTensor& tensor : adapter.files_.tensors()) tensor.float_dtype();
   if (&layout == &kPmetal) std::erase_if(adapter.modules_, is_placeholder);
   if (adapter.modules_.empty()) throw InputError("{} holds no LoRA tensors", adapter.origin_);
@@ -303,6 +324,8 @@ StoredAdapter StoredAdapter::open(const fs::path& folder_or_weights_file) {
   } else if (&layout != &kPeft) {
     name_targets(adapter.modules_, &layout == &kPmetal, adapter.config_);
   }
+  // In mlx-lm a tied head is the embedding itself, with its LoRA.
+  if (&layout == &kMlx) adapter.config_.ties_tables = adapter.find(kEmbeddingModule) != nullptr;
   return adapter;
 }
 
@@ -311,10 +334,26 @@ const Module* StoredAdapter::find(std::string_view name) const {
   return found != modules_.end() && found->name == name ? &*found : nullptr;
 }
 
+bool StoredAdapter::changes_base() const {
+  return !saved_.tensors.empty() || !config_.embedding_tokens.empty() || !config_.head_tokens.empty() ||
+         std::ranges::any_of(modules_, is_table, &Module::name);
+}
+
+std::optional<int64_t> StoredAdapter::vocab_size() const {
+  for (const auto* kind : {&saved_.trained, &saved_.frozen}) {
+    for (const std::string module : {kEmbeddingModule, kHeadModule}) {
+      if (const auto table = kind->find(module + ".weight"); table != kind->end()) return table->second->shape[0];
+    }
+  }
+  return std::nullopt;
+}
+
 std::string StoredAdapter::identity() const {
   std::string text = files_.stamp();
   for (const Module& module : modules_) text += format_text("{} ", module.scale);
-  return text;
+  if (!changes_base()) return text;
+  return text +
+         json_text({config_.embedding_tokens, config_.head_tokens, config_.modules_to_save, config_.ties_tables});
 }
 
 void StoredAdapter::read_a(const Module& module, float* target) const {
@@ -340,6 +379,19 @@ void StoredAdapter::read_b_rows(const Module& module, int64_t first_row, int64_t
                                                                                  rows * module.rank, target);
   } else {
     read_rows(*module.b, transposed_, first_row, rows, target);
+  }
+}
+
+void StoredAdapter::read_a_columns(const Module& module, int64_t first, int64_t count, float* target) const {
+  transposed_ ? read_rows(*module.a, false, first, count, target) : read_columns(*module.a, first, count, target);
+}
+
+void read_columns(const StoredTensor& matrix, int64_t first, int64_t count, float* target) {
+  const int64_t rows = matrix.shape[0];
+  std::vector<float> values(static_cast<size_t>(count));
+  for (int64_t row = 0; row < rows; ++row) {
+    matrix.read(row * matrix.shape[1] + first, count, values.data(), DType::F32);
+    for (int64_t col = 0; col < count; ++col) target[col * rows + row] = values[col];
   }
 }
 
@@ -373,7 +425,8 @@ void StoredAdapter::check_fits(std::span<const Projection> projections) const {
     return;
   }
   for (const Projection& projection : projections) {
-    if (find(projection.name) != nullptr) continue;
+    // Some tools list the embedding and head as targets, and then train them whole.
+    if (find(projection.name) != nullptr || is_table(projection.name)) continue;
     const bool is_parameter = projection.experts > 0 || is_router(projection.name);
     for (const std::string& target : is_parameter ? config_.target_parameters : config_.target_modules) {
       if (!is_target(projection.name + (is_router(projection.name) ? ".weight" : ""), target)) continue;

@@ -4,13 +4,15 @@
 #include <cstdint>
 #include <filesystem>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "weights/adapter_config.h"
-#include "weights/safetensors.h"
+#include "weights/adapter_record.h"
+#include "weights/saved_weights.h"
 
 namespace ferrule {
 
@@ -21,7 +23,8 @@ constexpr const char* kPmetalAdapterFile = "lora_weights.safetensors";
 
 class ExpertFactors;
 
-// A LoRA adapter as PEFT, mlx-lm or pMetal saved it, seen in PEFT's terms. A module adds scale * B A x.
+// A LoRA adapter as PEFT, mlx-lm or pMetal saved it, seen in PEFT's terms. A module adds scale * B A x. For the
+// embedding x is the one-hot vector of a token.
 class StoredAdapter {
  public:
   struct Module {
@@ -49,7 +52,7 @@ class StoredAdapter {
     int64_t experts = 0;
   };
 
-  // Throws InputError for anything but plain LoRA on projections.
+  // Throws InputError for other methods than LoRA, and for tensors that are no part of it.
   static StoredAdapter open(const std::filesystem::path& folder_or_weights_file);
   // Whether the folder has an adapter's config.
   static bool is_in(const std::filesystem::path& folder);
@@ -62,6 +65,17 @@ class StoredAdapter {
   // Null if the module is not adapted.
   const Module* find(std::string_view name) const;
 
+  // Where its tokenizer and template lie, if it has any.
+  const std::filesystem::path& folder() const { return folder_; }
+  const TensorFiles& files() const { return files_; }
+  const SavedWeights& saved() const { return saved_; }
+  // Only adapters that Ferrule trained have one.
+  const std::optional<AdapterRecord>& record() const { return record_; }
+  // Whether it changes more than projections, and so cannot be applied to single requests beside others.
+  bool changes_base() const;
+  // The number of tokens in the embedding or head that it brings, if it does.
+  std::optional<int64_t> vocab_size() const;
+
   // Differs whenever its effect may.
   std::string identity() const;
 
@@ -70,16 +84,24 @@ class StoredAdapter {
   void read_b(const Module& module, float* target) const;  // [b_rows, rank]
   void read_a_rows(const Module& module, int64_t first_row, int64_t rows, float* target) const;
   void read_b_rows(const Module& module, int64_t first_row, int64_t rows, float* target) const;
+  // Each column of the embedding's A, which belongs to a token, as a row.
+  void read_a_columns(const Module& module, int64_t first, int64_t count, float* target) const;
 
   // Throws InputError for a module that the model lacks or has in another shape, or a listed target without tensors.
   void check_fits(std::span<const Projection> projections) const;
 
  private:
   std::string origin_;
+  std::filesystem::path folder_;
   TensorFiles files_;
   AdapterConfig config_;
   std::vector<Module> modules_;
+  SavedWeights saved_;
+  std::optional<AdapterRecord> record_;
   bool transposed_ = false;
 };
+
+// Columns of a stored matrix, each as a row of the target.
+void read_columns(const StoredTensor& matrix, int64_t first, int64_t count, float* target);
 
 }  // namespace ferrule

@@ -40,5 +40,8 @@ WeightMatrix allocate_in(Planes& planes, const WeightFormat& format, int64_t row
 // The format that `config` gives the module, such as "model.layers.0.mlp.up_proj", if it is quantized at all.
 // Throws InputError for a quantization that is not supported, such as GPTQ.
 std::optional<WeightFormat> configured_format(const Json& config, const std::string& module, DType float_type);
+inline bool is_quantized_checkpoint(const Json& config) {
+  return configured_format(config, "", DType::F32).has_value();
+}
 
 }  // namespace ferrule

@@ -19,9 +19,11 @@ void read(const std::filesystem::path& folder) {
     adapter.read_a(module, a.data());
     adapter.read_b(module, b.data());
   }
+  require(adapter.vocab_size().value_or(1) > 0, "a table has rows");
   const std::vector<StoredAdapter::Projection> projections = {{"model.layers.0.self_attn.q_proj", 4, 6},
                                                               {"model.layers.0.mlp.up_proj", 4, 8},
                                                               {"model.layers.1.mlp.gate", 4, 2},
+                                                              {kEmbeddingModule, 5, 4},
                                                               {"model.layers.1.mlp.experts.gate_up_proj", 4, 3, 2},
                                                               {"model.layers.1.mlp.experts.down_proj", 3, 4, 2}};
   adapter.check_fits(projections);
@@ -49,6 +51,23 @@ base_model.model.model.layers.0.self_attn.q_proj.lora_B.weight F32 6 2
 base_model.model.model.layers.0.mlp.up_proj.lora_A.weight BF16 3 4
 base_model.model.model.layers.0.mlp.up_proj.lora_B.weight BF16 8 3
 )seed";
+
+constexpr const char* kTables = R"(==> adapter_config.json
+{
+"r": 2,
+"lora_alpha": 4,
+"target_modules": ["embed_tokens"],
+"modules_to_save": ["norm"],
+"trainable_token_indices": {"lm_head": [4, 1]},
+"ensure_weight_tying": false,
+"peft_type": "LORA"}
+==> adapter_model.safetensors tensors
+base_model.model.model.embed_tokens.lora_embedding_A F32 2 5
+base_model.model.model.embed_tokens.lora_embedding_B F32 4 2
+base_model.model.model.embed_tokens.base_layer.weight BF16 5 4
+base_model.model.lm_head.token_adapter.trainable_tokens_delta F32 2 4
+base_model.model.model.norm.weight F32 4
+)";
 
 constexpr const char* kMlx = R"(==> adapter_config.json
 {
@@ -120,7 +139,7 @@ model.layers.1.mlp.switch_mlp.up_proj.lora_b F16 2 3 1
 
 Target adapter_target() {
   return {read,
-          {kPeft, kMlx, kPmetal, kFusedExperts, kSingleExperts, kStackedExperts},
+          {kPeft, kTables, kMlx, kPmetal, kFusedExperts, kSingleExperts, kStackedExperts},
           words_in(R"words("all-linear" "exclude_modules" "modules_to_save" "inference_mode" "pissa" "dora" "full" ".*"
             "(.*)*x" "(?R)" ")(" "(*ACCEPT)" lora_magnitude_vector embed_tokens lm_head m I32 U8 adapter_model.bin)words")};
 }

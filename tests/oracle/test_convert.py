@@ -116,7 +116,7 @@ def test_fusing_into_a_quantized_base_keeps_the_update_or_measures_the_loss(tiny
     assert result["update_lost"] < 0.02
     untouched = "model.layers.1.mlp.down_proj.weight"
     assert torch.equal(weights_of(tmp_path / "out")[untouched], weights_of(base)[untouched])
-    result, said = fuse(quantize="affine4")
+    result, said = fuse(quantize="affine4", force=True)
     assert result["update_lost"] > 0.5
     assert f"lost {result['update_lost']:.0%}" in said
 
@@ -177,12 +177,16 @@ def test_memory_does_not_grow_with_the_model(tiny, tmp_path):
 
 def test_overwrite_replaces_the_model_and_spares_other_files(tiny, tmp_path):
     program.result("convert", model=tiny("llama"), output=tmp_path, max_shard_size="50KB")
-    (tmp_path / "notes.txt").write_text("mine")
+    for name in ("notes.txt", "pytorch_model.bin", "adapter_model.bin", "special_tokens_map.json", "model.gguf"):
+        (tmp_path / name).write_text("mine")
+    (tmp_path / "here").symlink_to(tmp_path)
     before = files_of(tmp_path)
-    assert "--overwrite" in program.refusal("convert", model=tiny("qwen3"), output=tmp_path)["message"]
+    for folder in (tmp_path, tmp_path / "here", tmp_path / "new/..", tmp_path / "new/../here/."):
+        for output in (folder, folder / "model.gguf"):
+            assert "--overwrite" in program.refusal("convert", model=tiny("qwen3"), output=output)["message"]
     assert files_of(tmp_path) == before
     program.result("convert", model=tiny("qwen3"), output=tmp_path, overwrite=True)
-    assert files_of(tmp_path).keys() == {"notes.txt", *files_of(tiny("qwen3"))}
+    assert files_of(tmp_path).keys() == {"notes.txt", "model.gguf", *files_of(tiny("qwen3"))}
 
 
 def test_the_input_is_never_overwritten(tiny, tmp_path):

@@ -170,7 +170,11 @@ def adapter_by_mlx(base, folder, fine_tune_type="lora", **lora):
     return folder
 
 
-@pytest.mark.parametrize("keys", [None, ["self_attn.v_proj", "model.layers.0.mlp.up_proj"]], ids=["all", "some"])
+@pytest.mark.parametrize(
+    "keys",
+    [None, ["self_attn.v_proj", "model.layers.0.mlp.up_proj"], ["model.embed_tokens"]],
+    ids=["all", "some", "embedding"],
+)
 def test_the_adapter_of_mlx_lm_runs_here_and_in_peft(tiny, tmp_path, keys):
     model = tiny("qwen3")
     adapter = adapter_by_mlx(model, tmp_path / "adapter", keys=keys)
@@ -192,7 +196,7 @@ def test_mlx_lm_sees_the_fine_tune_in_a_fused_quantized_model(tiny, tmp_path):
 
     assert missed(quantize="none") < 1e-3
     assert missed() < 0.1
-    assert missed(quantize="affine4") > 0.5
+    assert missed(quantize="affine4", force=True) > 0.5
 
 
 @pytest.mark.parametrize(
@@ -200,7 +204,6 @@ def test_mlx_lm_sees_the_fine_tune_in_a_fused_quantized_model(tiny, tmp_path):
     [
         ({"fine_tune_type": "dora"}, "dora"),
         ({"fine_tune_type": "full"}, "full"),
-        ({"keys": ["model.embed_tokens"]}, "embedding"),
     ],
 )
 def test_other_kinds_of_fine_tune_are_refused(tiny, tmp_path, settings, named):

@@ -209,7 +209,7 @@ def test_a_run_goes_on_past_a_checkpoint_that_cannot_be_written(job):
     job |= {"lr_schedule": "constant", "max_steps": 8, "save_steps": 2}
     program.result("train", **job | {"output": "unbroken"})
     program.result("train", **job | {"max_steps": 4})
-    size = Path("out", ADAPTER).stat().st_size * 3 // 2  # room for the adapter, but not for its moments
+    size = Path("out", ADAPTER).stat().st_size + 4096  # room for the adapter, but not for its moments
     done = program.run(
         "train", **job, resume=True, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))
     )

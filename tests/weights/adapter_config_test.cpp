@@ -32,11 +32,16 @@ TEST_F(AdapterConfigs, SurvivesWritingAndReading) {
                               {"gate.weight"},
                               {{"b", 2}, {"a", 4}},
                               {{"a", 3}},
-                              {{"layers_to_transform", "0"}}};
+                              {{"layers_to_transform", "0"}},
+                              {"norm"},
+                              {7, 2},
+                              {3},
+                              true};
   written.write(path);
   const auto fields = [](const AdapterConfig& c) {
     return std::tie(c.base_model, c.rank, c.alpha, c.dropout, c.rslora, c.target_modules, c.target_parameters,
-                    c.rank_pattern, c.alpha_pattern, c.kept);
+                    c.rank_pattern, c.alpha_pattern, c.kept, c.modules_to_save, c.embedding_tokens, c.head_tokens,
+                    c.ties_tables);
   };
   EXPECT_EQ(fields(AdapterConfig::read(path)), fields(written));
 }
@@ -55,11 +60,11 @@ TEST_F(AdapterConfigs, RefusesWhatWouldChangeTheResult) {
   const std::vector<std::pair<std::string, std::string>> settings = {{"use_dora", "true"},
                                                                      {"bias", R"("all")"},
                                                                      {"lora_bias", "true"},
-                                                                     {"modules_to_save", R"(["lm_head"])"},
+
                                                                      {"init_lora_weights", R"("pissa_niter_4")"},
                                                                      {"task_type", R"("SEQ_CLS")"},
                                                                      {"layer_replication", "[[0,2]]"},
-                                                                     {"trainable_token_indices", "[0]"},
+
                                                                      {"alora_invocation_tokens", "[5]"},
                                                                      {"a_future_variant", "true"}};
   for (const auto& [key, value] : settings) {
@@ -78,6 +83,9 @@ TEST_F(AdapterConfigs, NamesTheFileAndTheBadValue) {
   EXPECT_ERROR(read_with(R"("lora_dropout":1)"), InputError, "'lora_dropout' must be at least 0 and below 1");
   EXPECT_ERROR(read_with(R"("target_modules":[1])"), InputError, "'target_modules' must be");
   EXPECT_ERROR(read_with(R"("rank_pattern":{"q[":4})"), InputError, "the module pattern 'q[' cannot be used");
+  EXPECT_ERROR(read_with(R"("trainable_token_indices":[1,-1])"), InputError, "a list of token ids");
+  EXPECT_ERROR(read_with(R"("trainable_token_indices":[1,1])"), InputError, "repeated ids");
+  EXPECT_ERROR(read_with(R"("trainable_token_indices":{"q_proj":[1]})"), InputError, "embed_tokens or lm_head");
   EXPECT_ERROR(read_text("[]"), InputError, "not a PEFT adapter");
 }
 

@@ -87,13 +87,27 @@ TEST_F(StoredAdapters, RefusesWhatIsNotPlainLoraByName) {
     open(kPeft, kPeftAdapterFile, tensors);
   };
   EXPECT_ERROR(with(kUp + ".lora_magnitude_vector"), InputError, "DoRA");
-  EXPECT_ERROR(with("lm_head.lora_A.weight"), InputError, "embedding or head");
+  EXPECT_ERROR(with("lm_head.lora_A.weight"), InputError, "lacks the tensor base_model.model.lm_head.lora_B");
+  EXPECT_ERROR(with("lm_head.token_adapter.trainable_tokens_delta"), InputError, "lists 0 tokens");
   EXPECT_ERROR(with("model.norm.weight"), InputError, "model.norm.weight is no part");
   EXPECT_ERROR(with("model.layers.0.mlp.up_proj.lora_B.weight"), InputError, "layers.0.mlp.up_proj.lora_A.weight");
   EXPECT_ERROR(open(kPeft, kPeftAdapterFile, peft_pair(kUp, 3)), InputError, "have rank 3");
   EXPECT_ERROR(open(kPeft, kPeftAdapterFile, {}), InputError, "no LoRA tensors");
   EXPECT_ERROR(open(R"({"lora_parameters":{"rank":2}})", kMlxAdapterFile, {}), InputError, "'scale' is missing");
   EXPECT_ERROR(open("[]", kMlxAdapterFile, {}), InputError, "none of PEFT's");
+}
+
+TEST_F(StoredAdapters, TellTrainedCopiesFromFrozenTablesUnderEachOfPeftsNames) {
+  auto tensors = peft_pair(kUp);
+  for (const std::string name : {"lm_head.modules_to_save.default.weight", "lm_head.original_module.weight",
+                                 "model.embed_tokens.token_adapter.base_layer.weight"})
+    tensors.push_back(matrix("base_model.model." + name, 9, 3));
+  const auto adapter = open(R"({"peft_type":"LORA","r":2,"modules_to_save":["lm_head"]})", kPeftAdapterFile, tensors);
+  EXPECT_EQ(adapter.saved().trained.at("lm_head.weight")->name, tensors[2].name);
+  EXPECT_EQ(adapter.saved().frozen.at("lm_head.weight")->name, tensors[3].name);
+  EXPECT_EQ(adapter.saved().frozen.at("model.embed_tokens.weight")->name, tensors[4].name);
+  EXPECT_EQ(adapter.vocab_size(), 9);
+  EXPECT_TRUE(adapter.changes_base());
 }
 
 TEST_F(StoredAdapters, RefusesPickles) {

@@ -76,7 +76,7 @@ void add_model_settings(Table& table, ModelOptions& options) {
       .option("--quantize", "NAME", "Quantize while loading: affine2 to affine8, mxfp4, mxfp8, nvfp4, nf4 or fp4",
               [&](const std::string& name) {
                 if (name != "none") parse_weight_format(name, DType::F32);
-                options.precision.quantize = name == "none" ? "" : name;
+                options.precision.quantize = name;
               })
       .through("quantization");
   table.integer("--max-context", options.max_context, kContextRange, "Tokens of context")

@@ -219,10 +219,12 @@ void TrainingTable::complete() {
   options.settings.batching.records_per_step = options.batch_size * options.accumulation;
   options.settings.batching.seed = options.model.seed;
   if (Precision& precision = options.model.precision; options.quantization != "none") {
-    if (!precision.quantize.empty()) throw InputError("give either --quantize or --quantization, not both");
+    if (precision.quantizes()) throw InputError("give either --quantize or --quantization, not both");
     precision.quantize =
         (options.quantization == "int8" ? "affine8" : options.quantization) + "-g" + options.quantization_block;
     precision.layers_only = true;
+  } else if (precision.quantize.empty() && !options.model.lora.empty() && table.given("--quantization")) {
+    precision.quantize = "none";
   }
 }
 

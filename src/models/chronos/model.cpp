@@ -42,7 +42,7 @@ class Chronos final : public Model {
   }
 
   Bundle embed(Context& context, const Batch& batch) const override {
-    return {ops::embedding(context, batch.ids, embedding_->weight, final_norm_->weight.value.dtype)};
+    return {look_up(context, batch, final_norm_->weight.value.dtype)};
   }
 
   // Layers that loop together run with the first of them.
