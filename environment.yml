@@ -26,6 +26,7 @@ dependencies:
   - expat=2 # parses workbooks
   - lz4-c # these two for compressed Arrow files
   - zstd
+  - zlib # unlike libarchive, it compares the checksum of a .gz
   - mpich=5.0
   - cli11=2.7
   - cpp-httplib=0.43

@@ -51,9 +51,10 @@ class Packager:
             texts = Path(package["extracted_package_dir"]) / "info/licenses"
             if texts.is_dir():
                 shutil.copytree(texts, folder / "third-party" / package["name"])
-        lines.append(
-            "XGrammar, from PyPI, is compiled in: Apache-2.0, with picojson (BSD-2-Clause) and DLPack (Apache-2.0)"
-        )
+        lines += [
+            "XGrammar, from PyPI, is compiled in: Apache-2.0, with picojson (BSD-2-Clause) and DLPack (Apache-2.0)",
+            "nanoarrow, from PyPI, is compiled in: Apache-2.0, with flatcc (Apache-2.0)",
+        ]
         (folder / "THIRD-PARTY").write_text("\n".join(lines) + "\n")
 
     def write_prefix(self, prefix: Path) -> None:

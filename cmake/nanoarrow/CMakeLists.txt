@@ -14,13 +14,15 @@ set(NANOARROW_VERSION_MINOR ${CMAKE_MATCH_2})
 set(NANOARROW_VERSION_PATCH ${CMAKE_MATCH_3})
 configure_file(${own}/nanoarrow_config.h.in nanoarrow/nanoarrow_config.h)
 
-file(GLOB sources ${own}/common/*.c ${own}/ipc/codecs.c ${own}/ipc/decoder.c ${own}/ipc/reader.c
-     ${flatcc}/src/runtime/verifier.c)
-add_library(nanoarrow STATIC ${sources})
-target_include_directories(nanoarrow PRIVATE ${own}/.. ${PROJECT_BINARY_DIR} ${flatcc}/include
-                                             ${CMAKE_INSTALL_PREFIX}/include)
-target_compile_options(nanoarrow PRIVATE -O2 -w)
-target_compile_definitions(nanoarrow PRIVATE NDEBUG NANOARROW_IPC_WITH_LZ4 NANOARROW_IPC_WITH_ZSTD)
+file(GLOB sources ${own}/common/*.c ${own}/ipc/*.c)
+foreach(part builder emitter refmap verifier)
+  list(APPEND sources ${flatcc}/src/runtime/${part}.c)
+endforeach()
+add_library(nanoarrow_ipc STATIC ${sources})
+target_include_directories(nanoarrow_ipc PRIVATE ${own}/.. ${PROJECT_BINARY_DIR} ${flatcc}/include
+                                                 ${CMAKE_INSTALL_PREFIX}/include)
+target_compile_options(nanoarrow_ipc PRIVATE -O2 -w)
+target_compile_definitions(nanoarrow_ipc PRIVATE NDEBUG NANOARROW_IPC_WITH_LZ4 NANOARROW_IPC_WITH_ZSTD)
 
-install(TARGETS nanoarrow DESTINATION lib)
+install(TARGETS nanoarrow_ipc DESTINATION lib)
 install(DIRECTORY ${own} ${PROJECT_BINARY_DIR}/nanoarrow DESTINATION include FILES_MATCHING PATTERN *.h PATTERN *.hpp)

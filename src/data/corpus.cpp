@@ -9,11 +9,20 @@
 
 namespace ferrule {
 
-Corpus::Corpus(std::vector<data::Shard> shards, const Windowing& windowing)
-    : shards_(std::move(shards)),
-      windowing_(windowing),
-      fingerprint_(2 * windowing.length + (windowing.masks_documents ? 1 : 0)) {
+Corpus::Corpus(const Windowing& windowing)
+    : windowing_(windowing), fingerprint_(2 * windowing.length + (windowing.masks_documents ? 1 : 0)) {
   if (windowing.length < 2) throw InputError("--max-seq-len must be at least 2");
+}
+
+Corpus Corpus::stand_in(int64_t length) {
+  constexpr int64_t kWindows = 256;
+  Corpus corpus(Windowing{length});
+  corpus.first_windows_.push_back(kWindows);
+  return corpus;
+}
+
+Corpus::Corpus(std::vector<data::Shard> shards, const Windowing& windowing) : Corpus(windowing) {
+  shards_ = std::move(shards);
   for (const data::Shard& shard : shards_) {
     fingerprint_ = shard.fingerprint(fingerprint_);
     // A last window of one token predicts nothing.
@@ -46,6 +55,11 @@ std::vector<int64_t> Corpus::document_starts(const data::Shard& shard, int64_t f
 }
 
 Record Corpus::window(size_t index) const {
+  if (shards_.empty()) {
+    // The planner holds some steps' windows, but takes their length from window_length().
+    const int64_t length = std::min<int64_t>(windowing_.length, 2048);
+    return {{{std::vector<int32_t>(length), std::vector<uint8_t>(length, 1)}}};
+  }
   const auto after = std::ranges::upper_bound(first_windows_, static_cast<int64_t>(index));
   const data::Shard& shard = shards_[after - first_windows_.begin() - 1];
   const int64_t first = (static_cast<int64_t>(index) - *std::prev(after)) * windowing_.length;

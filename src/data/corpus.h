@@ -18,6 +18,8 @@ class Corpus {
  public:
   // It checks every id.
   Corpus(std::vector<data::Shard> shards, const Windowing& windowing);
+  // Without tokens, for a plan: its memory depends on the windows' length alone.
+  static Corpus stand_in(int64_t length);
 
   size_t windows() const { return static_cast<size_t>(first_windows_.back()); }
   int64_t window_length() const { return windowing_.length; }
@@ -29,6 +31,8 @@ class Corpus {
   std::vector<Record> sample(int64_t tokens) const;
 
  private:
+  explicit Corpus(const Windowing& windowing);
+
   std::vector<int64_t> document_starts(const data::Shard& shard, int64_t first, std::span<const int32_t> ids) const;
 
   std::vector<data::Shard> shards_;

@@ -1,34 +1,47 @@
 #include "data/documents.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "core/error.h"
 #include "data/layouts.h"
 #include "data/record_file.h"
+#include "data/skipped_records.h"
 #include "data/text_reader.h"
 
 namespace ferrule::data {
 
-void for_each_text(const DataSource& source, const DataOptions& options,
-                   const std::function<void(std::span<const std::string>)>& take) {
-  constexpr size_t kBatchBytes = size_t{8} << 20;
+size_t for_each_text(const DataSource& source, const DataOptions& options,
+                     const std::function<void(std::span<const std::string>)>& take) {
+  // A batch's tokens and words take several times its bytes.
+  const size_t batch_bytes = std::min(size_t{8} << 20, options.memory_bytes / 32);
   std::vector<std::string> texts;
   size_t bytes = 0;
-  DataOptions as_corpus = options;
-  as_corpus.text_unit = corpus_unit(options);
-  for_each_record(source, as_corpus, [&](const RawRecord& raw) {
+  bool has_text = false;
+  DataSource corpus = source;
+  corpus.is_corpus = true;
+  DataOptions counting = options;
+  const SkippedRecords skipped(counting);
+  for_each_record(corpus, counting, [&](RawRecord raw) {
     std::string text;
-    const auto read = [&](const Json& record) { text = read_document(record, options); };
-    read_record(source, raw, read, ". --text-column names another field");
-    if (is_blank(text)) return;
-    if (bytes > kBatchBytes) {
-      take(std::exchange(texts, {}));
-      bytes = 0;
+    try {
+      const auto read = [&](const Json& record) { text = read_document(record, options); };
+      read_record(source, std::exchange(raw, {}), read, ". --text-column names another field");
+    } catch (const InputError& error) {
+      if (!counting.on_bad_record) throw;
+      counting.on_bad_record(error.what());
     }
-    bytes += texts.emplace_back(std::move(text)).size();
+    if (is_blank(text)) return;
+    has_text = true;
+    bytes += sizeof(text) + texts.emplace_back(std::move(text)).size();
+    if (bytes <= batch_bytes) return;
+    take(std::exchange(texts, {}));
+    bytes = 0;
   });
-  if (texts.empty()) throw InputError("{} has no text", source.name);
-  take(texts);
+  SkippedRecords::report(source.name, skipped.count());
+  if (!has_text) throw InputError("{} has no text", source.name);
+  if (!texts.empty()) take(texts);
+  return skipped.count();
 }
 
 }  // namespace ferrule::data

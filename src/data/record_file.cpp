@@ -5,127 +5,105 @@
 #include <utility>
 
 #include "core/error.h"
-#include "data/columns.h"
-#include "data/parquet.h"
-#include "data/table.h"
-#include "data/text_reader.h"
+#include "data/formats.h"
+#include "data/formats/arrow.h"
+#include "data/formats/json_records.h"
+#include "data/formats/parquet.h"
+#include "data/formats/plain_text.h"
+#include "data/formats/table.h"
+#include "data/formats/workbook.h"
 #include "text/unicode.h"
 
 namespace ferrule::data {
 namespace {
 
 namespace fs = std::filesystem;
+// The members of an archive or workbook that are wanted, with their indices among the source's files. The empty name
+// stands for a whole file.
+using Members = std::map<std::string, size_t>;
 
-int skip_space(TextReader& reader) {
-  while (reader.peek() == ' ' || reader.peek() == '\t' || reader.peek() == '\n') reader.get();
-  return reader.peek();
-}
+class SourceReader {
+ public:
+  SourceReader(const DataSource& source, const RecordSink& sink) : source_(source), sink_(sink) {}
 
-// Up to the comma or bracket after it. The JSON parser judges the element itself.
-std::string read_element(TextReader& reader) {
-  const size_t line = reader.line();
-  std::string element;
-  size_t depth = 0;
-  bool in_string = false;
-  bool escaped = false;
-  while (in_string || depth > 0 || (reader.peek() != ',' && reader.peek() != ']')) {
-    const int byte = reader.get();
-    if (byte == TextReader::kEnd) throw InputError("{}: not valid JSON: the array is never closed", reader.place(line));
-    element += static_cast<char>(byte);
-    reader.check_size(element.size(), line);
-    if (in_string) {
-      in_string = escaped || byte != '"';
-      escaped = !escaped && byte == '\\';
-    } else if (byte == '{' || byte == '[') {
-      ++depth;
-    } else if ((byte == '}' || byte == ']') && depth > 0) {
-      --depth;
-    } else {
-      in_string = byte == '"';
+  void read(const fs::path& file, const Members& members) const {
+    if (fs::is_directory(file))
+      throw InputError("{} is a folder of token shards, which only pretrain can join with other data", file.string());
+    if (format_of(file) == Format::Workbook && without_compression(file) == file)
+      return read_workbook(file, members, sink_);
+    if (!members.contains("")) return read_archive(file, members);
+    const size_t index = members.at("");
+    if (format_of(file) == Format::Parquet && without_compression(file) == file)
+      return read_parquet(file, sink_of(index));
+    read_stream(index, [&] { return open_decompressed(file); });
+  }
+
+ private:
+  RecordSink sink_of(size_t file) const {
+    return {sink_.options, sink_.columns, [this, file](RawRecord record) {
+              record.file = file;
+              sink_.take(std::move(record));
+            }};
+  }
+
+  // In the archive's own order, which takes one pass.
+  void read_archive(const fs::path& file, Members wanted) const {
+    Archive archive(file);
+    while (const auto name = archive.next_file()) {
+      const auto member = wanted.extract(*name);
+      if (member)
+        read_stream(member.mapped(), [&] { return decompressed((file / *name).string(), archive.contents()); });
     }
+    if (!wanted.empty()) throw InputError("{} holds no {}", file.string(), wanted.begin()->first);
   }
-  return element;
-}
 
-void read_array(TextReader& reader, const TakeRecord& take) {
-  while (reader.get() != ']') {
-    if (skip_space(reader) == ']') continue;
-    const size_t line = reader.line();
-    take({read_element(reader), line});
-  }
-  if (skip_space(reader) != TextReader::kEnd) {
-    throw InputError("{}: text follows the JSON array; give one array, or one object a line",
-                     reader.place(reader.line()));
-  }
-}
+  void read_stream(size_t index, const std::function<ReadBytes()>& open) const {
+    const fs::path& path = source_.files[index];
+    check_readable(path);
+    const RecordSink sink = sink_of(index);
+    const std::optional<TextUnit> unit = sink.options.text_unit;
+    Format format = format_of(path);
+    if (format == Format::Arrow) return read_arrow(path.string(), open(), sink);
+    if (format == Format::Parquet || format == Format::Workbook || format == Format::Archive)
+      throw InputError("{} is packed twice, since its format is packed itself; unpack it first", path.string());
 
-void read_json(TextReader& reader, const TakeRecord& take) {
-  if (skip_space(reader) == '[') return read_array(reader, take);
-  while (auto line = reader.next_line()) {
-    if (line->ends_with('\n')) line->pop_back();
-    if (!is_blank(*line)) take({*std::move(line), reader.line() - 1});
+    TextReader reader(path.string(), open(), sink.options.encoding);
+    if (!unit && folded(without_compression(path).extension().string()) == ".txt") {
+      format = format_of_text(reader, sink.columns);
+    } else if (format == Format::Json || format == Format::Unknown) {
+      format = format_of_records(reader, sink.columns);
+    }
+    if (format == Format::Text)
+      return read_prose(reader, unit.value_or(source_.is_corpus ? TextUnit::Document : TextUnit::Line), sink);
+    format == Format::Table ? read_table(reader, sink) : read_json(reader, sink);
   }
-}
 
-void read_text(TextReader& reader, TextUnit unit, const TakeRecord& take) {
-  constexpr size_t kPieceBytes = size_t{1} << 20;
-  std::string held;
-  size_t first = 1;
-  const auto hand_on = [&] {
-    if (unit != TextUnit::Document && held.ends_with('\n')) held.pop_back();
-    if (!is_blank(held)) take({json_text({{"text", held}}), first});
-    held.clear();
-    first = reader.line();
-  };
-  while (const auto line = reader.next_line()) {
-    const bool ends_paragraph = unit == TextUnit::Paragraph && is_blank(*line);
-    if (!ends_paragraph) held += *line;
-    if (ends_paragraph || unit == TextUnit::Line || held.size() >= kPieceBytes) hand_on();
-  }
-  hand_on();
-}
-
-void read_file_records(const fs::path& path, const DataOptions& options, const TakeRecord& take) {
-  check_readable(path);
-  const Format format = format_of(path);
-  if (format == Format::Parquet) return read_parquet(path, options, take);
-  TextReader reader(path);
-  if (format == Format::Table) return read_table(reader, options, take);
-  format == Format::Text ? read_text(reader, options.text_unit.value_or(TextUnit::Line), take)
-                         : read_json(reader, take);
-}
+  const DataSource& source_;
+  const RecordSink& sink_;
+};
 
 }  // namespace
 
-Format format_of(const fs::path& path) {
-  using enum Format;
-  static const std::map<std::string, Format> formats = {
-      {".jsonl", Json},      {".ndjson", Json},     {".json", Json},      {".csv", Table},      {".tsv", Table},
-      {".parquet", Parquet}, {".txt", Text},        {".md", Text},        {".gz", Unreadable},  {".zst", Unreadable},
-      {".zip", Unreadable},  {".xz", Unreadable},   {".bz2", Unreadable}, {".xls", Unreadable}, {".xlsx", Unreadable},
-      {".ods", Unreadable},  {".arrow", Unreadable}};
-  const auto found = formats.find(folded(path.extension().string()));
-  return found != formats.end() ? found->second : Unknown;
-}
-
-void check_readable(const fs::path& path) {
-  if (format_of(path) != Format::Unreadable) return;
-  throw InputError("{}: {} files are not supported; unpack it, or save it as CSV in UTF-8, JSON Lines or Parquet",
-                   path.string(), path.extension().string());
-}
-
-void for_each_record(const DataSource& source, const DataOptions& options, const TakeRecord& take) {
+void for_each_record(const DataSource& source, const DataOptions& options, const TakeRecord& take, Spelling spelling) {
   for (size_t index = 0; index < source.held.size(); ++index) take({source.held[index], index + 1});
-  for (size_t index = 0; index < source.files.size(); ++index) {
-    read_file_records(source.files[index], options, [&](RawRecord record) {
-      record.file = index;
-      take(std::move(record));
-    });
+  const RecordSink sink{options, Columns(options, spelling), take};
+  const SourceReader reader(source, sink);
+  for (size_t index = 0; index < source.files.size();) {
+    const fs::path file = container_of(source.files[index]);
+    Members members;
+    for (; index < source.files.size() && container_of(source.files[index]) == file; ++index) {
+      const fs::path& path = source.files[index];
+      // One that comes again was given twice, and is read twice.
+      if (!members.emplace(path == file ? "" : path.lexically_relative(file).string(), index).second) break;
+    }
+    reader.read(file, members);
   }
 }
 
 std::string place_of(const fs::path& file, size_t line) {
-  return format_text("{} {} {}", file.string(), format_of(file) == Format::Parquet ? "row" : "line", line);
+  const Format format = format_of(file);
+  const bool has_rows = format == Format::Parquet || format == Format::Arrow || format == Format::Workbook;
+  return format_text("{} {} {}", file.string(), has_rows ? "row" : "line", line);
 }
 
 std::string place_of(const DataSource& source, size_t file, size_t line) {
@@ -136,12 +114,14 @@ Json parse_record(std::string_view json, const std::string& origin) {
   if (json.size() > kMaxRecordBytes) {
     throw InputError("{}: the record is larger than {}; split it", origin, format_bytes(kMaxRecordBytes));
   }
-  if (text::valid_utf8_length(json) < json.size()) throw InputError("{}: not UTF-8; save the file as UTF-8", origin);
-  if (json == "{") {
-    throw InputError("{}: a record spans several lines; give one object a line, or one JSON array", origin);
+  try {
+    check_utf8(json);
+  } catch (const InputError& error) {
+    throw InputError("{}: {}", origin, error.what());
   }
   try {
-    return parse_json(json, origin);
+    const std::string finite = with_finite_numbers(json);
+    return parse_json(finite.empty() ? json : finite, origin);
   } catch (const InputError& error) {
     // The parser counts lines from the start of the record, which would contradict the file's.
     const std::string message = text::replaced(error.what(), "error at line 1, ", "error at ");

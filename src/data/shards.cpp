@@ -6,20 +6,14 @@
 #include <nlohmann/json.hpp>
 
 #include "core/error.h"
-#include "core/files.h"
-#include "core/log.h"
-#include "core/parallel.h"
+#include "core/json.h"
 #include "core/process.h"
-#include "data/documents.h"
-#include "data/example_encoder.h"
 
 namespace ferrule::data {
 namespace {
 
 namespace fs = std::filesystem;
 
-constexpr const char* kManifest = "shards_manifest.json";
-constexpr int kFormatVersion = 1;
 constexpr int64_t kScannedIds = 1 << 18;
 
 fs::path sibling(fs::path file, const char* extension) { return file.replace_extension(extension); }
@@ -27,16 +21,16 @@ fs::path sibling(fs::path file, const char* extension) { return file.replace_ext
 size_t id_bytes_in(const fs::path& folder) {
   fs::path place = fs::absolute(folder);
   for (int level = 0; level < 3; ++level, place = place.parent_path()) {
-    if (!fs::exists(place / kManifest)) continue;
-    const Json manifest = read_json_file(place / kManifest);
+    if (!fs::exists(place / kShardManifest)) continue;
+    const Json manifest = read_json_file(place / kShardManifest);
     const Json type = manifest.is_object() ? manifest.value("dtype", Json("uint16")) : Json();
     if (const Json version = type.is_null() ? Json() : manifest.value("format_version", Json());
-        version > kFormatVersion) {
+        version > kShardFormatVersion) {
       throw InputError("{} has format_version {}, so a newer Ferrule wrote it; this one reads {}. Upgrade it",
-                       (place / kManifest).string(), json_text(version), kFormatVersion);
+                       (place / kShardManifest).string(), json_text(version), kShardFormatVersion);
     }
     if (type != "uint16" && type != "uint32")
-      throw InputError("{}: 'dtype' must be uint16 or uint32", (place / kManifest).string());
+      throw InputError("{}: 'dtype' must be uint16 or uint32", (place / kShardManifest).string());
     return type == "uint16" ? sizeof(uint16_t) : sizeof(uint32_t);
   }
   return sizeof(uint16_t);
@@ -90,53 +84,6 @@ void add_answers(const Shard& shard, size_t max_length, Dataset& dataset) {
     dataset.dropped += sequence.ids.empty() ? 1 : 0;
     if (!sequence.ids.empty()) dataset.records.push_back({{std::move(sequence)}, static_cast<size_t>(index) + 1});
   }
-}
-
-// Differs whenever the tokens may.
-std::string name_of_source(const DataSource& corpus, const fs::path& tokenizer_folder, const DataOptions& options) {
-  Json held = Json::array();
-  for (const std::string& record : corpus.held) held.push_back(XXH3_64bits(record.data(), record.size()));
-  Json source = {kFormatVersion,           options.text_column,  options.text_columns,
-                 options.column_separator, corpus_unit(options), held};
-  for (const fs::path& file : corpus.files) {
-    if (!fs::is_regular_file(file) && fs::exists(file)) throw InputError("{} is not a regular file", file.string());
-    source.push_back(os::File(file, os::File::Mode::Read).stamp());
-  }
-  for (const char* name : {"tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"})
-    source.push_back(fs::exists(tokenizer_folder / name) ? read_file(tokenizer_folder / name) : "");
-  const std::string text = json_text(source);
-  return format_text("{:016x}", XXH3_64bits(text.data(), text.size()));
-}
-
-void write_shard(const DataSource& corpus, const Tokenizer& tokenizer, const DataOptions& options,
-                 const fs::path& folder) {
-  const auto stop = tokenizer.eos_id();
-  if (!stop) throw InputError("the tokenizer has no stop token; set eos_token in its tokenizer_config.json");
-  const bool wide = tokenizer.size() > UINT16_MAX;
-  AtomicFile ids(folder / "tokens.bin");
-  AtomicFile offsets(folder / "tokens.idx");
-  int64_t total = 0;
-  offsets.write(std::as_bytes(std::span(&total, 1)));
-  for_each_text(corpus, options, [&](std::span<const std::string> texts) {
-    std::vector<std::vector<int32_t>> encoded(texts.size());
-    parallel_tasks(texts.size(), options.threads, [&](size_t index) {
-      std::vector<int32_t>& own = encoded[index] = tokenizer.encode(texts[index], true);
-      if (own.empty() || own.back() != *stop) own.push_back(*stop);
-      check_ids(own, tokenizer, options.vocab_size);
-    });
-    std::vector<int32_t> all;
-    std::vector<int64_t> ends;
-    for (const std::vector<int32_t>& own : encoded) {
-      all.insert(all.end(), own.begin(), own.end());
-      ends.push_back(total += std::ssize(own));
-    }
-    const std::vector<uint16_t> narrow(all.begin(), all.end());
-    ids.write(wide ? std::as_bytes(std::span(all)) : std::as_bytes(std::span(narrow)));
-    offsets.write(std::as_bytes(std::span(ends)));
-  });
-  ids.commit();
-  offsets.commit();
-  write_json_file(folder / kManifest, {{"format_version", kFormatVersion}, {"dtype", wide ? "uint32" : "uint16"}});
 }
 
 }  // namespace
@@ -216,18 +163,6 @@ Dataset load_answer_shards(const fs::path& folder, const DataOptions& options) {
   if (dataset.records.empty()) throw InputError("the shards in {} have nothing to train on", folder.string());
   dataset.fingerprint = fingerprint_of(dataset.records);
   return dataset;
-}
-
-fs::path tokenize_once(const DataSource& corpus, const fs::path& tokenizer_folder, const DataOptions& options,
-                       const fs::path& cache) {
-  fs::path folder = cache / name_of_source(corpus, tokenizer_folder, options);
-  if (fs::exists(folder / kManifest)) return folder;
-  const Tokenizer tokenizer = Tokenizer::load(tokenizer_folder);
-  const os::File lock =
-      lock_folder(folder, format_text("another process is tokenizing into {}; wait for it", folder.string()));
-  notice("Tokenizing {} into {}", corpus.name, folder.string());
-  write_shard(corpus, tokenizer, options, folder);
-  return folder;
 }
 
 }  // namespace ferrule::data

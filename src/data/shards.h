@@ -11,6 +11,9 @@
 // shards_manifest.json, beside them or up to two folders above, the type of the ids.
 namespace ferrule::data {
 
+constexpr const char* kShardManifest = "shards_manifest.json";
+constexpr int kShardFormatVersion = 1;
+
 // Nothing is mapped, so a file that shrinks is an error and not a SIGBUS.
 class Shard {
  public:
@@ -44,10 +47,5 @@ std::vector<Shard> open_shards(const std::filesystem::path& folder, size_t vocab
 
 // Records whose trained tokens follow the prompt lengths in NAME.plen, or are marked in NAME.lmask.
 Dataset load_answer_shards(const std::filesystem::path& folder, const DataOptions& options);
-
-// The folder in `cache` that holds a corpus as the tokenizer in that folder encodes it. It is written, whole or not at
-// all, only if these very files have not been tokenized before. Each text ends with the tokenizer's stop token.
-std::filesystem::path tokenize_once(const DataSource& corpus, const std::filesystem::path& tokenizer_folder,
-                                    const DataOptions& options, const std::filesystem::path& cache);
 
 }  // namespace ferrule::data

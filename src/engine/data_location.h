@@ -8,7 +8,7 @@
 
 namespace ferrule {
 
-// Finds the files that a path or a hub id stands for, and downloads those that are missing.
+// Finds the files that paths or hub ids stand for, and downloads those that are missing.
 struct DataLocation {
   // Which split of a folder or of a hub's data set is meant, unless `split` says.
   enum class Use : uint8_t { Training, Validation, Test };
@@ -17,11 +17,13 @@ struct DataLocation {
   std::filesystem::path output;    // of the job; what lies in it is never read as data
   std::string subset;
   std::string split;
-  bool is_corpus = false;  // then a folder is read whole, unless it is in mlx-lm's layout
+  bool is_corpus = false;  // then a folder is read whole, unless all its names are those of splits
   DownloadProgress on_download;
+  std::vector<std::filesystem::path> further_outputs;  // files or folders that the job writes elsewhere
 
+  // It says which files of a folder it leaves out.
   DataSource find(Use use) const;
-  // Its validation split, if it has one.
+  // The validation splits of those that have one.
   std::optional<DataSource> own_validation() const;
 };
 

@@ -16,7 +16,7 @@ struct SplitOptions {
   bool overwrite = false;
 };
 // Deals the records out at random to a folder in mlx-lm's layout, where they keep their order. Returns each file's
-// count.
+// count. It deletes nothing, and refuses a folder where another file would pass for a part of this split.
 std::array<size_t, 3> split_dataset(const DataSource& source, const DataOptions& data, const SplitOptions& options);
 
 }  // namespace ferrule

@@ -4,7 +4,10 @@
 
 #include "core/log.h"
 #include "data/corpus.h"
+#include "data/token_cache.h"
+#include "engine/reading_memory.h"
 #include "engine/records.h"
+#include "ranks/group.h"
 
 namespace ferrule {
 namespace {
@@ -19,6 +22,8 @@ struct Sources {
 Sources find_sources(const TrainOptions& options) {
   DataLocation location = options.dataset;
   location.is_corpus = options.settings.objective.stage == Stage::Pretraining;
+  location.output = options.output;
+  location.further_outputs = {options.metrics_copy, options.corpus.shards};
   const bool is_held = !options.records.empty();
   if (is_held && !(location.subset + location.split).empty())
     throw InputError("--subset and --split are for a folder or a hub id, not for a list of records");
@@ -41,25 +46,37 @@ Sources find_sources(const TrainOptions& options) {
   return sources;
 }
 
-std::shared_ptr<const Corpus> open_corpus(Runtime& runtime, const TrainOptions& options, const DataSource& source,
-                                          int64_t length) {
+DataOptions corpus_options(Runtime& runtime, const TrainOptions& options) {
   DataOptions data = options.data;
   data.vocab_size = static_cast<size_t>(runtime.model().vocab_size());
   data.threads = runtime.threads();
-  const fs::path cache =
-      options.corpus.shards.empty() ? fs::path(options.output) / "shards" : fs::path(options.corpus.shards);
-  const fs::path shards =
-      data::holds_shards(source) ? source.files.front() : data::tokenize_once(source, runtime.folder(), data, cache);
-  const Windowing windowing{length, options.corpus.masks_documents, Tokenizer::load(runtime.folder()).eos_id()};
-  auto corpus = std::make_shared<const Corpus>(data::open_shards(shards, data.vocab_size), windowing);
-  notice("{}: {} tokens in {} windows of {}", source.name, corpus->tokens(), corpus->windows(), length);
-  return corpus;
+  data.memory_bytes = memory_for_reading(runtime);
+  return data;
 }
 
-// Memory depends on the windows' length alone.
-Dataset stand_in_corpus(int64_t length) {
-  constexpr size_t kWindows = 256;
-  return {std::vector<Record>(kWindows, {{{std::vector<int32_t>(length), std::vector<uint8_t>(length, 1)}}})};
+// How the job names its corpus, which stays the same when the files change.
+std::string label_of(const std::vector<std::string>& paths, const std::string& subset, const std::string& split) {
+  std::string label = subset + '\n' + split;
+  for (const std::string& path : paths) label += '\n' + (fs::exists(path) ? fs::canonical(path).string() : path);
+  return label;
+}
+
+std::shared_ptr<const Corpus> open_corpus(Runtime& runtime, data::TokenCache& cache, const DataSource& source,
+                                          const std::string& label, const Windowing& windowing) {
+  DataSource text = source;
+  text.files.clear();
+  std::vector<fs::path> folders;
+  for (const fs::path& file : source.files) (data::holds_shards(file) ? folders : text.files).push_back(file);
+  if (folders.empty() || !text.files.empty()) folders.push_back(cache.tokenize_once(text, label));
+  std::vector<data::Shard> shards;
+  for (const fs::path& folder : folders) {
+    cache.keep(folder);
+    std::ranges::move(data::open_shards(folder, static_cast<size_t>(runtime.model().vocab_size())),
+                      std::back_inserter(shards));
+  }
+  auto corpus = std::make_shared<const Corpus>(std::move(shards), windowing);
+  notice("{}: {} tokens in {} windows of {}", source.name, corpus->tokens(), corpus->windows(), windowing.length);
+  return corpus;
 }
 
 TrainData read_corpora(Runtime& runtime, const TrainOptions& options) {
@@ -67,17 +84,28 @@ TrainData read_corpora(Runtime& runtime, const TrainOptions& options) {
                                                       : std::min<int64_t>(runtime.max_context(), 2048);
   TrainData data{.max_seq_len = static_cast<size_t>(length)};
   if (options.model.plan_only) {
-    data.train = stand_in_corpus(length);
+    data.train.corpus = std::make_shared<const Corpus>(Corpus::stand_in(length));
     if (!options.eval_dataset.empty() || !options.eval_split.empty()) data.evaluation = data.train;
     return data;
   }
   const auto [train, evaluation] = find_sources(options);
   data.name = train.name;
-  data.train.corpus = open_corpus(runtime, options, train, length);
+  const bool owns_cache = options.corpus.shards.empty();
+  data::TokenCache cache(owns_cache ? fs::path(options.output) / "shards" : fs::path(options.corpus.shards),
+                         runtime.folder(), corpus_options(runtime, options));
+  const Windowing windowing{length, options.corpus.masks_documents, Tokenizer::load(runtime.folder()).eos_id()};
+  const DataLocation& asked = options.dataset;
+  data.train.corpus = open_corpus(runtime, cache, train, label_of(asked.paths, asked.subset, asked.split), windowing);
   data.train.fingerprint = data.train.corpus->fingerprint();
-  if (evaluation)
+  if (evaluation) {
+    const std::string label = label_of(options.eval_dataset.empty() ? asked.paths : std::vector{options.eval_dataset},
+                                       asked.subset, "evaluation " + options.eval_split);
     data.evaluation =
-        Dataset{open_corpus(runtime, options, *evaluation, length)->sample(options.corpus.evaluation_tokens)};
+        Dataset{open_corpus(runtime, cache, *evaluation, label, windowing)->sample(options.corpus.evaluation_tokens)};
+  }
+  // The first rank reads before the others, so it removes nothing that they have open.
+  if (options.replicas == nullptr || options.replicas->leads())
+    owns_cache ? cache.remove_unused() : cache.remove_outdated();
   return data;
 }
 

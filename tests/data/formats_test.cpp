@@ -5,6 +5,7 @@
 
 #include "core/error.h"
 #include "core/os.h"
+#include "data/formats/cell_text.h"
 #include "data/record_file.h"
 #include "data/splits.h"
 #include "support/expect_error.h"
@@ -134,29 +135,205 @@ TEST_F(Formats, ALineEndMayStraddleTwoReads) {
   }
 }
 
+TEST_F(Formats, ObjectsMayTakeAnyLinesOrLieInAWrapper) {
+  EXPECT_TRUE(rc::check([&] {
+    const auto punctuation = [] { return any_text("[]{},:\"\\\n a"); };
+    Json records = Json::array();
+    std::string text;
+    const int indent = *rc::gen::element(-1, 0, 2);
+    for (int count = *rc::gen::inRange(1, 6); count > 0; --count) {
+      records.push_back({{punctuation(), Json::array({Json{{"text", 1}}, Json::object()})}, {"text", punctuation()}});
+      text += records.back().dump(indent) + *rc::gen::element("\n", "", ",\n", " \n\n");
+    }
+    RC_ASSERT(read("a.jsonl", text) == records);
+    const Json wrapper = {
+        {"version", punctuation()}, {"authors", {{{"name", "a"}}}}, {"data", records}, {"more", {1, 2}}};
+    RC_ASSERT(read("a.json", wrapper.dump(indent)) == records);
+    RC_ASSERT(read("a.txt", wrapper.dump(indent)) == records);
+  }));
+  EXPECT_EQ(read("a.json", "```json\n// Two\n[{\"text\": \"a\"},\n{\"text\": \"b\"},]\n```\n").size(), 2);
+  EXPECT_THAT(lines, ElementsAre(3, 4));
+  EXPECT_ERROR(read("a.json", R"({"train": [{"text": "a"}], "test": [{"text": "b"}]})"), InputError,
+               "both 'train' and 'test' hold data");
+  EXPECT_ERROR(read("a.json", R"({"data": [{"text": "a"}, {"text": "b"})"), InputError, "the array is never closed");
+}
+
+TEST_F(Formats, ALineThatIsCutTakesNoOtherWithIt) {
+  const std::string whole = R"({"messages": [{"role": "user", "content": "a \" b"}, {"n": 1}], "x": {}})";
+  for (size_t length = 1; length < whole.size(); ++length) {
+    os::File(folder / "a.jsonl", os::File::Mode::Replace).write(whole + '\n' + whole.substr(0, length) + '\n' + whole);
+    Names records;
+    for_each_record(DataSource::of_file(folder / "a.jsonl"), options,
+                    [&](const RawRecord& raw) { records.push_back(raw.json); });
+    EXPECT_THAT(records, ElementsAre(whole, whole.substr(0, length), whole));
+  }
+}
+
+TEST_F(Formats, AnyTextIsReadOrRefused) {
+  EXPECT_TRUE(rc::check([&] {
+    std::string text;
+    for (const char* piece : *rc::gen::container<std::vector<const char*>>(rc::gen::element<const char*>(
+             "{", "}", "[", "]", "\"text\"", "\"data\"", ":", ",", "\n", "\t", "|", "\"", "\\", "input", "\xFF", "//")))
+      text += piece;
+    const std::filesystem::path path = folder / *rc::gen::element("a.json", "a.txt", "a.csv");
+    os::File(path, os::File::Mode::Replace).write(text);
+    try {
+      for_each_record(DataSource::of_file(path), options, [](const RawRecord& raw) { RC_ASSERT(raw.line > 0U); });
+    } catch (const InputError& error) {
+      RC_ASSERT(std::string_view(error.what()).starts_with(path.string()));
+    }
+  }));
+}
+
+TEST(Records, HaveNullForWhatIsNoNumber) {
+  EXPECT_EQ(parse_record(R"({"a": NaN, "b": [-Infinity, Infinity], "NaN": "\" NaN"})", "a").dump(),
+            R"({"a":null,"b":[null,null],"NaN":"\" NaN"})");
+}
+
+TEST_F(Formats, ATxtFileIsReadAsWhatItHolds) {
+  const Json pair = Json::parse(R"([{"question": "a", "answer": "b"}])");
+  for (const char* text : {"Question\tAnswer\r\na\tb\r\n", "Export\n\nquestion;answer\na;b", "question, answer\na, b\n",
+                           "| Question | Answer |\n|---|:--|\n| a | b |\n", R"({"question": "a", "answer": "b"})"})
+    EXPECT_EQ(read("a.txt", text), pair) << text;
+  for (const char* prose :
+       {"Question, answer, and so on.\nThat is how it went.\nAll day.\n",
+        "Roses are red, they say\nViolets are blue, or grey\nSo, there\n", "\tIndented.\n\tAlso.\n\tAnd this.\n",
+        "[Intro]\n{soft} music\n", "int a;\nint b;\nint c;\n", "Context\nIt began.\n", "One line, only.\n",
+        "Problem: x\nSolution: y\n", "Usage\nCall it so:\n{\"text\": \"a\"}\nThat is all.\n"})
+    EXPECT_EQ(read("a.txt", prose).size(), std::ranges::count(std::string_view(prose), '\n')) << prose;
+  for (const char* unclear : {"Frage\tAntwort\na\tb\n", "q,a\n1,2\n3,4\n", "{\"q\": 1}\n{\"q\": 2}\n"})
+    EXPECT_ERROR(read("a.txt", unclear), InputError, "--sample-by");
+  options.text_unit = TextUnit::Line;
+  EXPECT_EQ(read("a.txt", "question\tanswer\n").dump(), R"([{"text":"question\tanswer"}])");
+}
+
+TEST_F(Formats, AnEncodingIsMarkedOrNamed) {
+  using namespace std::string_literals;
+  // A pair of surrogates, at each place around the end of a read.
+  for (size_t length = 32764; length < 32770; ++length) {
+    std::string text = "\xFF\xFE";
+    for (size_t i = 0; i < length; ++i) text += "a\0"s;
+    EXPECT_EQ(read("a.txt", text + "\x3D\xD8\x00\xDE"s)[0]["text"], std::string(length, 'a') + "😀");
+  }
+  EXPECT_ERROR(read("a.txt",
+                    "\xFF\xFE"
+                    "a\0\n\0b"s),
+               InputError, "line 2: not UTF-16LE");
+  EXPECT_ERROR(read("a.txt", "a\0b\0"s), InputError, "--encoding utf-16le");
+  EXPECT_ERROR(read("a.txt", "a\ncaf\xE9"), InputError,
+               "line 2: not UTF-8; save the file as UTF-8, or name its encoding");
+  options.encoding = "cp1252";
+  EXPECT_EQ(read("a.txt", "caf\xE9 \x80")[0]["text"], "café €");
+  EXPECT_EQ(read("a.txt",
+                 "\xEF\xBB\xBF"
+                 "café")[0]["text"],
+            "café");
+  options.encoding = "utf-16";
+  EXPECT_ERROR(read("a.txt", "a\0b\0"s), InputError, "give --encoding utf-16le or utf-16be");
+  options.encoding = "klingon";
+  EXPECT_ERROR(read("a.txt", "a"), InputError, "--encoding klingon is not known");
+}
+
+TEST_F(Formats, ABadRowCanBeLeftOutUnlessItMayHideOthers) {
+  Names errors;
+  options.on_bad_record = [&](const std::string& error) { errors.push_back(error.substr(error.find("line"), 6)); };
+  EXPECT_EQ(read("a.csv", "prompt,completion\na,b\nc,d,e\n\"f\" g,h\n\xE9,i\nj,k\n").size(), 2);
+  EXPECT_THAT(errors, ElementsAre("line 3", "line 4", "line 5"));
+  EXPECT_ERROR(read("a.csv", "prompt,completion\na,\"b\nc,d\n"), InputError, "line 2: a quote is never closed");
+}
+
+TEST_F(Formats, ARecordThatDoesNotFitIsRefusedWithTheFigures) {
+  options.memory_bytes = 6 << 20;
+  for (const auto& [name, before, after] : {std::tuple("a.jsonl", "{\"text\":\"", "\"}"),
+                                            {"a.json", "[{\"text\":\"", "\"}]"},
+                                            {"a.csv", "text\n", ""},
+                                            {"b.csv", "text\n\"", "\""},
+                                            {"a.txt", "", ""}}) {
+    EXPECT_EQ(read(name, before + std::string(1'000'000, 'a') + after).size(), 1);
+    EXPECT_ERROR(read(name, before + std::string(2 << 20, 'a') + after), MemoryError,
+                 "a record of 2.0 MiB takes about 12.0 MiB to read, and 6.0 MiB are left");
+  }
+}
+
+TEST(Cells, ShowNumbersAsExcelDoes) {
+  for (const auto& [value, code, shown] : std::vector<std::tuple<double, std::string_view, std::string_view>>{
+           {4, "", "4"},
+           {0.1 + 0.2, "General", "0.3"},
+           {-12345678901, "General", "-12345678901"},
+           {0.00001, "", "0.00001"},
+           {1e21, "", "1E+21"},
+           {0.125, "0%", "13%"},
+           {0.125, "0.00%", "12.50%"},
+           {1.005, "0.00", "1.01"},
+           {501, "00000", "00501"},
+           {2.5, "0.0#", "2.5"},
+           {1234567.891, "#,##0.00", "1,234,567.89"},
+           {-5, "\"$\"#,##0.00_);[Red]\\(\"$\"#,##0.00\\)", "($5.00)"},
+           {12.5, "#,##0.00\\ [$€-407]", "12.50 €"},
+           {3, "0 \"days\"", "3 days"},
+           {0.5, "# ?/?", "0.5"},
+           {7, "@", "7"},
+           {1500, "0.00E+00", "1500"},
+           {46027, "m/d/yy", "2026-01-05"},
+           {46027.5, "yyyy\\-mm\\-dd\\ hh:mm:ss", "2026-01-05 12:00:00"},
+           {1, "[$-409]d\\-mmm;@", "1900-01-01"},
+           {0.75, "h:mm AM/PM", "18:00"},
+           {1.5, "[h]:mm:ss", "36:00:00"}})
+    EXPECT_EQ(number_text(value, code, false), shown) << code;
+  EXPECT_EQ(number_text(0, builtin_format(14), true), "1904-01-01");
+  EXPECT_EQ(unescaped_text("a_x000D_\nb_x005F_x000D__xD83D__xDE00__x12"), "a\nb_x000D_😀_x12");
+}
+
+TEST(Cells, TakeAnyFormatAndAnyEscape) {
+  EXPECT_TRUE(rc::check([] {
+    const double value = *rc::gen::element(0.0, -0.4, 1e-7, 46027.25, -1e14, 1e300);
+    const std::string shown = number_text(value, any_text("0#?.,%;\"\\[]$-_*hmyE/ "), false);
+    RC_ASSERT(shown.find_first_of("0123456789I") != std::string::npos || shown.find("inf") != std::string::npos);
+    const std::string text = unescaped_text(any_text("_xD80") + "_x" + any_text("D8C0").substr(0, 4) + '_');
+    RC_ASSERT(text::valid_utf8_length(text) == text.size());
+  }));
+}
+
 Names files(const Names& names, const std::string& split, const std::string& subset = "") {
   return Splits(names, subset, "set").files_of(Names{split});
 }
 
+Names trained(const Names& names) { return Splits(names, "", "set").training_files(); }
+
 TEST(SplitNames, SayWhichFilesBelongTogether) {
-  const Names mlx = {"README.md", "test.jsonl", "Train.jsonl", "train_small.jsonl", "valid.jsonl"};
-  EXPECT_THAT(files(mlx, "train"), ElementsAre("Train.jsonl"));
+  const Names mlx = {"all.csv", "test.jsonl", "Train.jsonl", "train_small.jsonl", "valid.jsonl"};
+  EXPECT_THAT(trained(mlx), ElementsAre("Train.jsonl"));
   EXPECT_THAT(files(mlx, "validation"), ElementsAre("valid.jsonl"));
   const Names hub = {"main/test-00000-of-00001.parquet", "main/train-00001-of-00002.parquet",
                      "main/train-00000-of-00002.parquet", "other/train-00000-of-00001.parquet"};
   EXPECT_THAT(files(hub, "train", "main"), ElementsAre(hub[2], hub[1]));
-  EXPECT_THAT(files({"dev/a.csv", "train/b.csv", "train/c.csv"}, "train"), ElementsAre("train/b.csv", "train/c.csv"));
-  EXPECT_THAT(files({"dataset_infos.json", "latest.json", ".hidden/a.json"}, "train"), ElementsAre("latest.json"));
-  EXPECT_THAT(files({"train_gen-0.json", "train_sft-0.json"}, "train_sft"), ElementsAre("train_sft-0.json"));
+  EXPECT_THAT(trained({"dev/a.csv", "train/b.csv", "train/blood-test.csv"}),
+              ElementsAre("train/b.csv", "train/blood-test.csv"));
+  const Names series = {"train_gen-0-of-1.json", "train_sft-0-of-1.json"};
+  EXPECT_THAT(files(series, "train_sft"), ElementsAre(series[1]));
+  EXPECT_THAT(trained({"c4-train.0.json.gz", "c4-validation.0.json.gz", "c4.json.gz"}),
+              ElementsAre("c4-train.0.json.gz"));
 
-  EXPECT_ERROR(files(hub, "train"), InputError, "choose one of main, other with --subset");
+  EXPECT_ERROR(trained(hub), InputError, "choose one of main, other with --subset");
   EXPECT_ERROR(files(hub, "train", "mian"), InputError, "no subset 'mian'; its folders are main, other");
   EXPECT_ERROR(files(hub, "valid"), InputError, "no split 'valid'");
-  EXPECT_ERROR(files({"train.csv", "train.json"}, "train"), InputError, "several formats");
-  EXPECT_ERROR(files({"train_gen-0.json", "train_sft-0.json"}, "train"), InputError,
-               "train_gen, train_sft with --split");
-  EXPECT_ERROR(files({"train.json.gz"}, "train"), InputError, ".gz files are not supported");
-  EXPECT_ERROR(files({"load.py"}, "train"), InputError, "holds no .jsonl");
+  EXPECT_ERROR(trained({"train.csv", "train.json"}), InputError, "several formats");
+  EXPECT_ERROR(trained({"a.jsonl", "a.jsonl.gz"}), InputError, "several formats");
+  EXPECT_ERROR(trained({"a.jsonl", "notes.txt"}), InputError, "several formats");
+  EXPECT_ERROR(trained(series), InputError, "train_gen, train_sft with --split");
+  EXPECT_ERROR(trained({"train.xls"}), InputError, ".xls files are not supported");
+}
+
+TEST(SplitNames, DropNoFileForAWordInAnothersName) {
+  for (const char* other : {"driver-training.jsonl", "blood-test.csv", "dev-notes.jsonl", "train.jsonl",
+                            "old/eval-tips.jsonl", "train_2.jsonl"})
+    EXPECT_THAT(trained({"january.jsonl", "february.jsonl", other}),
+                ::testing::UnorderedElementsAre("january.jsonl", "february.jsonl", other));
+  EXPECT_THAT(trained({"driver-training.csv", "january.csv", "test_set.csv", "valid.csv"}),
+              ElementsAre("driver-training.csv", "january.csv"));
+  EXPECT_THAT(trained({"a_test.csv", "a_train.csv", "january.csv"}), ElementsAre("a_train.csv", "january.csv"));
+  EXPECT_THAT(trained({"train_a.csv", "train_b.csv", "my_test.csv"}), ElementsAre("train_a.csv", "train_b.csv"));
+  EXPECT_THAT(files({"january.jsonl", "train.jsonl"}, "train"), ElementsAre("train.jsonl"));
 }
 
 }  // namespace

@@ -1,10 +1,10 @@
-#include "data/parquet.h"
+#include "data/formats/parquet.h"
 
 #include <nlohmann/json.hpp>
 
 #include "core/error.h"
-#include "data/columns.h"
-#include "data/duckdb.h"
+#include "data/formats/duckdb.h"
+#include "data/formats/typed_rows.h"
 
 namespace ferrule::data {
 namespace {
@@ -22,20 +22,31 @@ std::string literal_pattern(const fs::path& path) {
   return pattern;
 }
 
-void for_each_row(const fs::path& path, const std::function<void(std::string_view json)>& take) {
+void for_each_row(const fs::path& path, size_t memory_bytes, const std::function<void(std::string_view json)>& take) {
   Owned config("destroy_config");
   Owned database("close");
   Owned connection("disconnect");
   bool started = call("create_config", &config.value) == 0;
-  for (const auto& [name, value] :
-       {std::pair{"autoinstall_known_extensions", "false"}, {"autoload_known_extensions", "false"}, {"threads", "1"}})
+  for (const auto& [name, value] : {std::pair{"autoinstall_known_extensions", "false"},
+                                    {"autoload_known_extensions", "false"},
+                                    {"threads", "1"},
+                                    {"temp_directory", ""}})
     started = started && call("set_config", config.value, name, value) == 0;
+  if (memory_bytes < SIZE_MAX)
+    started =
+        started && call("set_config", config.value, "memory_limit", format_text("{}B", memory_bytes).c_str()) == 0;
   if (!started || call("open_ext", nullptr, &database.value, config.value, nullptr) != 0 ||
       call("connect", database.value, &connection.value) != 0)
     throw Error("DuckDB, which reads {}, does not start", path.string());
 
   const auto refuse = [&](const char* reason) {
     const std::string_view text = reason != nullptr ? reason : "it is damaged";
+    if (text.starts_with("Out of Memory")) {
+      throw MemoryError(format_text("{} takes more than the {} that are left for reading; write it with smaller pages, "
+                                    "or raise --max-memory. {}",
+                                    path.string(), format_bytes(memory_bytes), text.substr(0, text.find('\n'))),
+                        std::max(memory_bytes, memory_bytes + 1), memory_bytes);
+    }
     throw InputError("{} cannot be read as Parquet: {}", path.string(), text.substr(0, text.find('\n')));
   };
   Owned statement("destroy_prepare");
@@ -56,18 +67,9 @@ void for_each_row(const fs::path& path, const std::function<void(std::string_vie
   if (const auto* reason = call<const char*>("result_error", &result.value)) refuse(reason);
 }
 
-// All rows have the fields of any, so a null stands for none. A template would print it among a tool's arguments.
-void drop_nulls(Json& value) {
-  if (!value.is_structured()) return;
-  for (auto item = value.begin(); item != value.end();) {
-    drop_nulls(*item);
-    item = item->is_null() && value.is_object() ? value.erase(item) : std::next(item);
-  }
-}
-
 }  // namespace
 
-void read_parquet(const fs::path& path, const DataOptions& options, const TakeRecord& take) {
+void read_parquet(const fs::path& path, const RecordSink& sink) {
   if (fs::exists(path) && !fs::is_regular_file(path))
     throw InputError("{} is not a regular file, which Parquet must be", path.string());
   const os::File readable(path, os::File::Mode::Read);
@@ -76,19 +78,9 @@ void read_parquet(const fs::path& path, const DataOptions& options, const TakeRe
   } catch (const Error& error) {
     throw InputError("{}: Parquet needs DuckDB's library, which does not load: {}", path.string(), error.what());
   }
-  std::vector<std::string> names;
-  size_t number = 0;
-  for_each_row(path, [&](std::string_view json) {
-    if (os::stop_requested()) throw Interrupted("stopped while reading {}", path.string());
-    Json row = parse_record(json, place_of(path, ++number));
-    if (number == 1) {
-      for (const auto& field : row.items()) names.push_back(field.key());
-      Columns(options).standardize(names, path.string());
-    }
-    Json record = Json::object();
-    for (auto name = names.begin(); Json& value : row) drop_nulls(record[*name++] = std::move(value));
-    take({json_text(record), number});
-  });
+  TypedRows rows(path.string(), sink);
+  for_each_row(path, sink.options.memory_bytes,
+               [&](std::string_view json) { rows.add(json.size(), [&] { return parse_record(json, "its value"); }); });
 }
 
 }  // namespace ferrule::data
