@@ -303,9 +303,9 @@ def test_a_run_never_reads_its_own_output(tiny, tmp_path, stage, output):
     write_jsonl(tmp_path / "a.jsonl", [{"text": "hello world. " * 9}] * 8)
     job = {"model": tiny("llama"), "device": "cpu", "dataset": tmp_path, "max_seq_len": 32, "lr_schedule": "constant"}
     for steps in (1, 2):
-        own = {"output": tmp_path / output, "log_metrics": tmp_path / "copy.jsonl"}
+        own = {"output": tmp_path / output, "log_metrics": tmp_path / output / "copy.jsonl"}
         assert program.result(stage, **job, **own, resume=True, max_steps=steps)["steps"] == steps
-    (tmp_path / "copy.jsonl").unlink()
+    own["log_metrics"].unlink()
     assert program.result("dataset", "validate", dataset=tmp_path, stage=stage)["records"] == 8
 
 

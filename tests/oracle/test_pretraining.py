@@ -98,6 +98,42 @@ def test_text_is_tokenized_once_and_read_in_pieces(tiny, tmp_path):
     assert "line 21601: 'text' is missing" in program.refusal("pretrain", **job, overwrite=True)["message"]
 
 
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_the_token_cache_keeps_no_stale_copy(tiny, tmp_path, is_shared):
+    cache = tmp_path / ("cache" if is_shared else "out/shards")
+    write_shard(cache / "my/own", [5, 6], "uint16")
+    job = {"model": tiny("llama"), "device": "cpu", "max_seq_len": 32, "max_steps": 1, "output": tmp_path / "out"}
+    job |= {"shards": cache if is_shared else None, "overwrite": True, "eval_dataset": tmp_path / "valid.txt"}
+    job["eval_dataset"].write_text(TEXTS[0])
+    for name, text in [("a.txt", TEXTS[1]), ("b.txt", TEXTS[2]), ("b.txt", TEXTS[3]), ("b.txt", TEXTS[4])]:
+        (tmp_path / name).write_text(text)
+        program.result("pretrain", **job, dataset=tmp_path / name)
+    tokenizer = AutoTokenizer.from_pretrained(tiny("llama"))
+    kept = [tokenizer.decode(numpy.fromfile(path, "uint16"), True) for path in cache.glob("*/tokens.bin")]
+    assert sorted(kept) == sorted([TEXTS[0], TEXTS[4], *TEXTS[1 : 1 + is_shared]])
+    assert (cache / "my/own/part0.bin").exists()
+
+
+def test_corpora_are_joined_and_bad_records_counted(tiny, tmp_path):
+    lines = [json.dumps({"text": text}) for text in TEXTS]
+    (tmp_path / "a.txt").write_text("\n".join([*lines[:9], '{"text": "cut', '{"txet": "a"}', *lines[9:]]))
+    shards = write_shard(tmp_path / "ready/pretrain/train", [5] * 100, "uint16")
+    job = {"model": tiny("llama"), "device": "cpu", "max_seq_len": 32, "max_steps": 1, "output": tmp_path / "out"}
+    job |= {"dataset": [tmp_path / "a.txt", shards], "overwrite": True}
+    for _ in range(2):
+        said = program.run("pretrain", **job, skip_bad_records=True).stderr
+        assert "2 bad records were skipped" in said
+        assert f": {len(stream_of(tiny('llama'))) + 100} tokens in" in said
+    assert "a.txt line 10: not valid JSON" in program.refusal("pretrain", **job)["message"]
+
+
+def test_a_plan_for_long_windows_holds_none(tiny, tmp_path):
+    job = {"model": tiny("llama", max_position_embeddings=1 << 20), "device": "cpu", "dataset": tmp_path / "a.txt"}
+    # Whether it fits is up to the machine.
+    line = ["sh", "-c", '"$@" || [ $? = 3 ]', "sh", *program.command("plan", "pretrain", **job, max_seq_len=10**6)]
+    assert program.peak_seen_from_outside(line, "cpu") < 200 << 20
+
+
 def test_a_stray_id_in_a_shard_is_refused_with_the_range(tiny, tmp_path):
     folder = write_shard(tmp_path / "shards/pretrain/train", [5] * 300_000 + [6399, 7], "uint16")
     error = program.refusal("pretrain", model=tiny("llama"), dataset=folder, output=tmp_path / "out")
