@@ -104,7 +104,9 @@ struct ChatTemplate::Parts {
         named_tokens(text::TokenizerConfig::read(config_folder).named_tokens),
         reasons(mentions(found, text::kThinkOpen) || mentions(found, text::kThinkClose)) {
     if (found.contains("tool_use")) with_tools.emplace(found.at("tool_use"));
-    const auto fits = [&](const text::Markup& markup) { return mentions(found, markup.signature); };
+    const auto fits = [&](const text::Markup& markup) {
+      return mentions(found, markup.signature) && mentions(found, markup.second_signature);
+    };
     call_format = std::ranges::find_if(text::markups(), fits)->format;  // the last has an empty signature
     for (const char* name : {"default", "tool_use"}) {
       if (found.contains(name)) sources[name] = found.at(name).text;

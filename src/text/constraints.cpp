@@ -36,8 +36,9 @@ Expression answer_within(const Json& schema, Rules& rules) {
 
 // Text in which the parser finds neither a call nor reasoning.
 Expression plain_text(const text::Markup& markup, const ReplyShape& shape, Rules& rules) {
-  std::vector<std::string_view> markers = {markup.block_open};
-  if (markup.pads_values) markers.push_back(markup.name_open);
+  std::vector<std::string_view> markers;
+  if (!markup.block_open.empty()) markers.push_back(markup.block_open);
+  if (markup.pads_values || markup.names_outside) markers.push_back(markup.name_open);
   if (shape.may_reason) markers.push_back(text::kThinkOpen);
   Expression anything = rules.bytes_without(markers);
   if (markup.format != CallFormat::Llama3) return anything;

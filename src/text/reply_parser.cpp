@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <nlohmann/json.hpp>
+#include <span>
 #include <utility>
 
 #include "core/error.h"
@@ -44,7 +45,9 @@ struct ReplyParser::State {
     tools = offered;
     for (const text::Tool& tool : text::list_tools(tools)) schemas.emplace(tool.name, tool.parameters);
     if (schemas.empty()) return;
-    calls = markup.is_json() ? make_json_call_reader(markup, schemas) : make_xml_call_reader(markup, schemas);
+    calls = markup.names_outside ? make_named_call_reader(markup)
+            : markup.is_json()   ? make_json_call_reader(markup, schemas)
+                                 : make_xml_call_reader(markup, schemas);
   }
 
   std::vector<ReplyPiece> read() {
@@ -83,17 +86,48 @@ struct ReplyParser::State {
     return true;
   }
 
+  // From the first call on, reasoning is held back. A call before </think> was only drafted, but a model may also end
+  // its turn with calls and never close the reasoning, and an agent would halt without them.
   bool read_reasoning() {
+    const std::string_view opener = markup.block_open.empty() ? markup.name_open : markup.block_open;
     Probe closed = reply.probe().only_if(false);
-    for (; seek("<"); ++reply.at) {
+    for (; seek("<["); ++reply.at) {
       closed = reply.probe().literal(text::kThinkClose);
       if (closed.match() != Match::No) break;
+      const Match opens = reply.probe().only_if(calls != nullptr).literal(opener).match();
+      if (opens == Match::Undecided) break;
+      if (opens == Match::Yes) drafts.push_back(reply.at);
     }
-    emit_up_to(Kind::Reasoning, start_of_run(reply.at, "\n"));
-    if (closed.match() != Match::Yes) return false;
+    const bool is_closed = closed.match() == Match::Yes;
+    if (!is_closed && reply.ended && take_drafts()) return false;
+    const bool holds_back = !is_closed && !reply.ended && !drafts.empty();
+    emit_up_to(Kind::Reasoning, start_of_run(holds_back ? drafts.front() : reply.at, "\n"));
+    if (!is_closed) return false;
     reply.at = closed.at();
     enter(Phase::Content, "\r\n");
     return true;
+  }
+
+  // Takes the longest ending of the reasoning that is nothing but whole calls.
+  bool take_drafts() {
+    constexpr size_t kMostTried = 64;  // each try reads the rest of the text
+    for (const size_t start : std::span(drafts).last(std::min(drafts.size(), kMostTried))) {
+      State ending({.format = markup.format, .may_reason = false}, tools);
+      ending.reply.text = reply.text.substr(start);
+      ending.reply.ended = true;
+      const std::vector<ReplyPiece> pieces = ending.read();
+      const auto is_whole = [](const ReplyPiece& piece) {
+        Json arguments;
+        return piece.kind == Kind::CallName ||
+               (piece.kind == Kind::CallArguments && text::try_parse_json(piece.text, arguments));
+      };
+      if (pieces.empty() || ending.reply.in_arguments || !std::ranges::all_of(pieces, is_whole)) continue;
+      emit_up_to(Kind::Reasoning, start_of_run(start, "\n"));
+      reply.pieces.insert(reply.pieces.end(), pieces.begin(), pieces.end());
+      enter(Phase::Content, "");
+      return true;
+    }
+    return false;
   }
 
   bool read_content() {
@@ -159,6 +193,7 @@ struct ReplyParser::State {
   std::string_view padding;  // characters still to drop at the start of the stretch
   size_t stretch = 0;        // where the current reasoning or content began
   size_t emitted = 0;
+  std::vector<size_t> drafts;  // where calls start in the reasoning
   bool has_content = false;
   bool has_called = false;
 };

@@ -11,9 +11,20 @@
 namespace ferrule {
 
 // How a model writes tool calls.
-enum class CallFormat : uint8_t { None, Qwen3, Qwen3Coder, Llama3, MiniMax, Glm };
+enum class CallFormat : uint8_t {
+  None,
+  Qwen3,
+  Qwen3Coder,
+  Llama3,
+  MiniMax,
+  Glm,
+  Mistral,
+  MistralList,
+  DeepSeek3,
+  DeepSeek31
+};
 
-// "none", "qwen3", "qwen3_coder", "llama3", "minimax" or "glm". Throws InputError for any other.
+// By the names in docs/tools.md, or "none". Throws InputError for any other.
 CallFormat parse_call_format(std::string_view name);
 std::string_view call_format_name(CallFormat format);
 

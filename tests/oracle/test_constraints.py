@@ -1,15 +1,21 @@
 """Constrained decoding against a JSON Schema validator and Python's regular expressions."""
 
+import datetime
+import email.headerregistry
+import ipaddress
 import json
 import random
 import re
+import uuid
 
 import jsonschema
+import pydantic
 import pytest
 from text_support import Probe, Refused
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-FORMATS = ["qwen3", "qwen3_coder", "llama3", "minimax", "glm"]
+FORMATS = ["qwen3", "qwen3_coder", "llama3", "minimax", "glm", "mistral", "mistral_list", "deepseek_v3", "deepseek_v31"]
+DEEPSEEK = [f"<｜tool▁{name}｜>" for name in ("calls▁begin", "call▁begin", "sep", "call▁end", "calls▁end")]
 MARKERS = "<think> </think> <tool_call> </tool_call> <arg_key> </arg_key> <arg_value> </arg_value>".split()
 # Tokens that reach over the end of one part of a grammar into the next.
 STRADDLING = ["\n</parameter>\n", "</parameter>", "</function>", '",', '"}', '":', '{"', "},", "]}", "\\n", "12"]
@@ -23,7 +29,7 @@ def ask(tmp_path_factory):
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_tokens(MARKERS + STRADDLING)
-    tokenizer.add_special_tokens(["<|end|>", "<|start|>", "<|python_tag|>"])
+    tokenizer.add_special_tokens(["<|end|>", "<|start|>", "<|python_tag|>", "[TOOL_CALLS]", "[ARGS]", *DEEPSEEK])
     tokenizer.save(str(folder / "tokenizer.json"))
     (folder / "tokenizer_config.json").write_text('{"eos_token": "<|end|>"}')
     favoured = tokenizer.encode(" ".join([*MARKERS, *STRADDLING, '" } ] , \\ < / 0 9 .', "<|end|>"])).ids
@@ -54,7 +60,7 @@ DEFINITIONS = {"$defs": {"a tree": TREE, "name": STRING}}
 SCHEMAS = [
     (True, [None, 1.5e-7, "é😀\n", [[], {"a": [True]}]]),
     ({"type": "object"}, [{}, {"a": 1, "": {"b": None}}]),
-    (STRING | {"format": "date", "description": "d", "title": "t", "default": 1, "x-own": 1}, ["", '"\\\x01<a>']),
+    (STRING | {"format": "password", "description": "d", "title": "t", "default": 1, "x-own": 1}, ["", '"\\\x01<a>']),
     (STRING | {"minLength": 2, "maxLength": 5}, ["ab", "a\nb", "ééééé"]),
     (STRING | {"minLength": 3, "maxLength": 3}, ["abc"]),
     (STRING | {"minLength": 1}, ["<b>x</b>"]),
@@ -101,8 +107,61 @@ def test_answers_fit_the_schema(ask, schema, valid):
     assert all(accepted(ask, texts, schema=schema))
 
 
-def tool(name, parameters=None):
-    return {"type": "function", "function": {"name": name, "parameters": parameters}}
+FORMATTED = {
+    "date": (
+        datetime.date.fromisoformat,
+        ["2031-05-03", "2024-02-29", "2000-02-29"],
+        ["2031-02-29", "1900-02-29", "2031-04-31"],
+    ),
+    "time": (datetime.time.fromisoformat, ["23:59:59.5+01:00"], ["24:00:00Z", "12:00"]),
+    "date-time": (datetime.datetime.fromisoformat, ["2031-05-03T09:30:00Z"], ["2031-05-03"]),
+    "duration": (pydantic.TypeAdapter(datetime.timedelta).validate_python, ["P1DT12H", "PT90S"], ["P", "1 day"]),
+    "uuid": (uuid.UUID, [str(uuid.UUID(int=7))], ["7"]),
+    "email": (
+        lambda text: email.headerregistry.Address(addr_spec=text),
+        ["a.b+c@my-host.example"],
+        ["a@b", "a..b@c.de"],
+    ),
+    "hostname": (lambda text: text.encode("idna"), ["www.example.org", "localhost"], ["-a.b", "a b"]),
+    "ipv4": (ipaddress.IPv4Address, ["192.0.2.255"], ["192.0.2.256", "01.2.3.4"]),
+    "ipv6": (ipaddress.IPv6Address, ["::1", "2001:db8::8a2e:370:7334", "1:2:3:4:5:6:7:8"], ["1::2::3", "1:2"]),
+    "uri": (pydantic.AnyUrl, ["https://example.org:8080/a%20b?c=d#e"], ["example.org", "https://a b"]),
+}
+
+
+@pytest.mark.parametrize("name", FORMATTED)
+def test_formats_are_enforced(ask, name):
+    parse, valid, invalid = FORMATTED[name]
+    schema = {"type": "string", "format": name}
+    for walk in walks(ask, 12, schema=schema):
+        # Any count of years is a valid duration, though Python's end sooner.
+        parse(re.sub(r"\d+", "1", text) if (text := json.loads(walk["content"])) and name == "duration" else text)
+    found = accepted(
+        ask, [json.dumps(text) for text in valid + invalid], schema=schema | {"minLength": 1, "maxLength": 2083}
+    )
+    assert found == [True] * len(valid) + [False] * len(invalid)
+    most = 200 if name == "uri" else 255 if name == "hostname" else 64
+    assert all(len(json.loads(walk["content"])) <= most for walk in walks(ask, 6, schema=schema | {"maxLength": most}))
+
+
+@pytest.mark.parametrize("form", ["qwen3", "qwen3_coder"])
+def test_a_tool_that_is_not_strict_is_loosened(ask, form):
+    for hard, valid in [
+        ({"type": "string", "pattern": r"^(?!\.)\p{L}+$"}, "abc"),
+        ({"type": "array", "items": INTEGER, "uniqueItems": True}, [1, 2]),
+        ({"type": "integer", "multipleOf": 5}, 10),
+        ({"type": "object", "patternProperties": {"^x": INTEGER}, "additionalProperties": False}, {"x1": 1}),
+        ({"oneOf": [record([], a=INTEGER), record([], b=INTEGER)]}, {"a": 1}),
+    ]:
+        texts = [written(form, "f", arguments) for arguments in ({"x": valid, "y": 1}, {"x": valid})]
+        loose = tool("f", record(x=hard, y=INTEGER), strict=False)
+        assert accepted(ask, texts, format=form, tools=[loose]) == [True, False]
+        with pytest.raises(Refused, match="tool 'f'"):
+            accepted(ask, texts, format=form, tools=[tool("f", record(x=hard, y=INTEGER))])
+
+
+def tool(name, parameters=None, strict=True):
+    return {"type": "function", "function": {"name": name, "parameters": parameters, "strict": strict}}
 
 
 def written(form, name, arguments):
@@ -112,6 +171,15 @@ def written(form, name, arguments):
             {"name": name, "arguments" if form == "qwen3" else "parameters": arguments}, ensure_ascii=False
         )
         return f"<tool_call>\n{call}\n</tool_call>" if form == "qwen3" else call
+    text = json.dumps(arguments, ensure_ascii=False)
+    inside = (
+        f"function{DEEPSEEK[2]}{name}\n```json\n{text}\n```" if form == "deepseek_v3" else name + DEEPSEEK[2] + text
+    )
+    if form.startswith("deepseek"):
+        return "".join([*DEEPSEEK[:2], inside, *DEEPSEEK[3:]])
+    if form.startswith("mistral"):
+        listed = f'[{{"name": "{name}", "arguments": {text}}}]'
+        return "[TOOL_CALLS]" + (f"{name}[ARGS]{text}" if form == "mistral" else listed)
     opener, entry, closer = {
         "qwen3_coder": (
             "<tool_call>\n<function={}>\n",

@@ -112,7 +112,7 @@ def check(server, folder, template, dataset):
     assert [text for text in ["high_water", "Brest!", "Cork!", SAID[4], SAID[6]] if text not in answers] == []
     assert [text for text in [*SAID[:4], SAID[5]] if text in answers] == []
     if "You can use these tools:" in last_prompt:
-        return "tools described"
+        return "tools described" if "<tool_response>" in last_prompt else "own format, tools described"
     assert last_prompt == as_transformers_renders(template, messages[:-1])
     return "own format" if messages is TOGETHER else "own format, a turn for each call"
 
@@ -144,8 +144,9 @@ def test_published_templates(tiny, tmp_path):
                 outcomes["failed"].append(f"{name}: {error!r}"[:600])
     print({outcome: len(names) for outcome, names in outcomes.items()}, "refused:", outcomes["refused"])
     assert not outcomes["failed"], "\n".join(outcomes["failed"])
-    assert {"qwen3", "qwen2_5", "qwen3_coder", "glm4moe"} <= set(outcomes["own format"])
+    assert {"qwen3", "qwen2_5", "qwen3_coder", "glm4moe", "mistral_large_4"} <= set(outcomes["own format"])
     assert "llama3_1" in outcomes["own format, a turn for each call"]
+    assert "deepseekv3" in outcomes["own format, tools described"]
     assert {"smollm2", "gemma", "llama3", "phi3"} <= set(outcomes["tools described"])
 
 

@@ -24,7 +24,7 @@ using enum CallFormat;
 using testing::parse_reply;
 using testing::ParsedReply;
 
-constexpr std::array kFormats = {Qwen3, Qwen3Coder, Llama3, MiniMax, Glm};
+constexpr std::array kFormats = {Qwen3, Qwen3Coder, Llama3, MiniMax, Glm, Mistral, MistralList, DeepSeek3, DeepSeek31};
 
 const Json& tools() {
   static const Json list = Json::parse(R"([
@@ -53,6 +53,15 @@ std::string written(CallFormat format, const std::string& name, const Json& argu
   if (format == Llama3) return format_text(R"({{"name": "{}", "parameters": {}}})", name, arguments.dump());
   if (format == Qwen3) {
     return format_text("<tool_call>\n{{\"name\": \"{}\", \"arguments\": {}}}\n</tool_call>", name, arguments.dump());
+  }
+  if (format == Mistral) return format_text("[TOOL_CALLS]{}[ARGS]{}", name, arguments.dump());
+  if (format == MistralList)
+    return format_text(R"([TOOL_CALLS] [{{"name": "{}", "arguments": {}}}])", name, arguments.dump());
+  if (format == DeepSeek3 || format == DeepSeek31) {
+    const std::string inside = format == DeepSeek3
+                                   ? format_text("function<｜tool▁sep｜>{}\n```json\n{}\n```", name, arguments.dump())
+                                   : format_text("{}<｜tool▁sep｜>{}", name, arguments.dump());
+    return "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>" + inside + "<｜tool▁call▁end｜><｜tool▁calls▁end｜>";
   }
   std::string body;
   for (const auto& [key, value] : arguments.items()) {
@@ -147,7 +156,7 @@ TEST(ReplyParser, BareValuesAreTypedByTheSchema) {
   for (const auto& [key, bare, json] : std::vector<std::array<std::string, 3>>{
            {"text", "12", R"("12")"},      {"text", " null ", R"(" null ")"},  {"text", "", R"("")"},
            {"count", " 12\n", "12"},       {"count", "many", R"("many")"},     {"flag", "True", "true"},
-           {"list", "[1, 2]", "[1, 2]"},   {"list", "['a']", R"("['a']")"},    {"maybe", "null", "null"},
+           {"list", "[1, 2]", "[1, 2]"},   {"list", "['a']", R"(["a"])"},      {"maybe", "null", "null"},
            {"maybe", "true", R"("true")"}, {"maybe", "[]", R"("[]")"},         {"either", "{}", "{}"},
            {"either", "{a}", R"("{a}")"},  {"either", "7", R"("7")"},          {"code", "007", R"("007")"},
            {"code", "7", R"("7")"},        {"level", "1", R"("1")"},           {"level", "2", "2"},
@@ -179,6 +188,49 @@ TEST(ReplyParser, ReadsTheSlipsThatModelsMake) {
   EXPECT_EQ(
       parse({MiniMax}, R"(<minimax:tool_call><invoke name="f"></invoke> <invoke name="now"></invoke>)").calls.size(),
       2);
+}
+
+TEST(ReplyParser, MendsPythonsLiteralsAndStrayBackslashes) {
+  for (const auto& [wrong, right] : std::vector<std::pair<std::string, std::string>>{
+           {R"(['it\'s', "a 'b'", 'say "c"', '\xe9'])", R"(["it's", "a 'b'", "say \"c\"", "\u00e9"])"},
+           {"[{'dry': True, 'at': None, 'True': (1, False,),},]", R"([{"dry": true, "at": null, "True": [1, false]}])"},
+           {R"(["D:\data\users\u00e9 \d+\n\\"])", R"(["D:\\data\\users\u00e9 \\d+\n\\"])"},
+           {"[\"a\nb\"]", R"(["a\nb"])"}}) {
+    const ParsedReply expected = call("f", "{\"list\": " + right + '}');
+    EXPECT_EQ(parse({Qwen3Coder}, written(Qwen3Coder, "f", {{"list", wrong}})), expected);
+    EXPECT_EQ(parse({Qwen3}, R"(<tool_call>{"name": "f", "arguments": {"list": )" + wrong + "}}</tool_call>"),
+              expected);
+    EXPECT_EQ(parse({Mistral}, "[TOOL_CALLS]f[ARGS]{'list': " + wrong + '}'), expected);
+  }
+  EXPECT_EQ(parse({Qwen3}, "<tool_call>{'name': 'f', 'arguments': {'flag': True}}</tool_call>"),
+            call("f", R"({"flag":true})"));
+  EXPECT_EQ(parse({Glm}, written(Glm, "f", {{"text", "['a']"}})), call("f", R"({"text": "['a']"})"));
+}
+
+TEST(ReplyParser, ReadsSeveralCallsOfMistralAndDeepSeek) {
+  const ParsedReply two = {.content = "So.", .calls = {{"f", "{}"}, {"now", "{}"}}};
+  EXPECT_EQ(
+      parse({MistralList},
+            R"(So.[TOOL_CALLS][{"name": "f", "arguments": {}, "id": "abcdefghi"}, {"name": "now", "arguments": {}}])"),
+      two);
+  EXPECT_EQ(parse({Mistral}, "So.[TOOL_CALLS]f[CALL_ID]abcdefghi[ARGS]{}[TOOL_CALLS]now[ARGS]{}"), two);
+  EXPECT_EQ(
+      parse(
+          {DeepSeek3},
+          "So.<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>function<｜tool▁sep｜>f\n```json\n{}\n```<｜tool▁call▁end｜>\n"
+          "<｜tool▁call▁begin｜>function<｜tool▁sep｜>now\n```json\n{}\n```<｜tool▁call▁end｜><｜tool▁calls▁end｜>"),
+      two);
+}
+
+TEST(ReplyParser, WholeCallsThatEndOpenReasoningCount) {
+  for (const CallFormat format : {Qwen3, Qwen3Coder, MiniMax, Glm, Mistral, MistralList, DeepSeek3, DeepSeek31}) {
+    const std::string one = written(format, "now", Json::object());
+    EXPECT_EQ(parse({format}, "<think>Not " + one + ", but:\n\n" + one + '\n' + one + '\n'),
+              (ParsedReply{.reasoning = "Not " + one + ", but:", .calls = {{"now", "{}"}, {"now", "{}"}}}));
+    const std::string other = written(format, "f", {{"text", "so far"}});
+    for (const std::string& thought : {one + " perhaps", other.substr(0, other.find(" far"))})
+      EXPECT_EQ(parse({format}, "<think>" + thought), ParsedReply{.reasoning = thought});
+  }
 }
 
 TEST(ReplyParser, WhatIsNotACallStaysAsItIs) {

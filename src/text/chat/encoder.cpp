@@ -19,12 +19,13 @@ std::vector<Repairs> candidate_repairs(const Conversation& conversation) {
   const bool has_opening = messages.front().role == "system";
   const bool has_late = std::ranges::count(messages, "system", &ChatMessage::role) > (has_opening ? 1 : 0);
   std::vector<Repairs> candidates;
-  for (const bool plain : {false, true}) {
-    if (plain && !has_tools) break;
+  using enum Repairs::Tools;
+  for (const Repairs::Tools tools : {AsGiven, Described, SpelledOut}) {
+    if ((tools == Described && !conversation.tools) || (tools == SpelledOut && !has_tools)) continue;
     for (const bool alternate : {false, true}) {
-      candidates.push_back({.plain_tools = plain, .alternate = alternate});
-      if (has_late) candidates.push_back({.plain_tools = plain, .late_instructions = true, .alternate = alternate});
-      if (has_opening || plain) candidates.push_back({plain, has_late, true, alternate});
+      candidates.push_back({.tools = tools, .alternate = alternate});
+      if (has_late) candidates.push_back({.tools = tools, .late_instructions = true, .alternate = alternate});
+      if (has_opening || tools != AsGiven) candidates.push_back({tools, has_late, true, alternate});
     }
   }
   return candidates;
@@ -32,10 +33,11 @@ std::vector<Repairs> candidate_repairs(const Conversation& conversation) {
 
 // Calls `use` with the repaired conversation, which is a copy only if there is something to repair.
 template <class Use>
-std::string with_repairs(const Conversation& prepared, const Repairs& repairs, const Use& use) {
+std::string with_repairs(const Conversation& prepared, const Repairs& repairs, CallFormat format, const Use& use) {
   if (repairs == Repairs{}) return use(prepared);
   Conversation repaired = prepared;
-  if (repairs.plain_tools) text::spell_out_tools(repaired);
+  if (repairs.tools == Repairs::Tools::Described) text::describe_tools(repaired, format);
+  if (repairs.tools == Repairs::Tools::SpelledOut) text::spell_out_tools(repaired);
   if (repairs.late_instructions) text::give_late_instructions_to_user(repaired.messages);
   if (repairs.opening_instructions) text::give_opening_instructions_to_user(repaired.messages);
   if (repairs.alternate) text::alternate_roles(repaired.messages);
@@ -91,6 +93,7 @@ Conversation ChatEncoder::prepare(Conversation conversation) const {
   text::link_results(messages);
   text::join_opening_instructions(messages);
   if (!traits.native_tools) text::spell_out_tools(conversation);
+  if (!traits.lists_tools) text::describe_tools(conversation, chat_template().call_format());
   if (!traits.several_calls) text::separate_calls(messages);
   if (!traits.text_beside_calls) text::separate_text_from_calls(messages);
   if (traits.alternates) text::alternate_roles(messages);
@@ -103,13 +106,15 @@ ChatPrompt ChatEncoder::render(const Conversation& prepared, bool add_generation
   for (const Repairs& repairs : candidate_repairs(prepared)) {
     try {
       ChatPrompt prompt{.repairs = repairs};
-      prompt.text = with_repairs(prepared, repairs, [&](const Conversation& conversation) {
-        const std::string missing = renderer_.find_missing(conversation, add_generation_prompt);
-        if (!missing.empty()) refuse_missing(missing);
-        return renderer_.render(conversation, add_generation_prompt);
-      });
+      prompt.text =
+          with_repairs(prepared, repairs, chat_template().call_format(), [&](const Conversation& conversation) {
+            const std::string missing = renderer_.find_missing(conversation, add_generation_prompt);
+            if (!missing.empty()) refuse_missing(missing);
+            return renderer_.render(conversation, add_generation_prompt);
+          });
       prompt.shape = chat_template().reply_shape(prompt.text);
-      if (repairs.plain_tools || !renderer_.traits().native_tools) prompt.shape.format = CallFormat::Qwen3;
+      if (repairs.tools == Repairs::Tools::SpelledOut || !renderer_.traits().native_tools)
+        prompt.shape.format = CallFormat::Qwen3;
       return prompt;
     } catch (const InputError& error) {
       if (first_failure.empty()) first_failure = error.what();
@@ -120,15 +125,15 @@ ChatPrompt ChatEncoder::render(const Conversation& prepared, bool add_generation
 
 std::string ChatEncoder::render_with(const Conversation& prepared, const Repairs& repairs,
                                      bool add_generation_prompt) const {
-  return with_repairs(prepared, repairs, [&](const Conversation& conversation) {
+  return with_repairs(prepared, repairs, chat_template().call_format(), [&](const Conversation& conversation) {
     return renderer_.render(conversation, add_generation_prompt);
   });
 }
 
 void ChatEncoder::check_answer(const Conversation& prepared, const Repairs& repairs) const {
-  const std::string missing = with_repairs(prepared, repairs, [&](const Conversation& conversation) {
-    return renderer_.find_missing(conversation, false, true);
-  });
+  const std::string missing =
+      with_repairs(prepared, repairs, chat_template().call_format(),
+                   [&](const Conversation& conversation) { return renderer_.find_missing(conversation, false, true); });
   if (!missing.empty()) refuse_missing(missing);
 }
 

@@ -18,7 +18,9 @@ namespace ferrule {
 
 // How a conversation was reshaped so that the template shows all of it. See text/chat/repairs.h.
 struct Repairs {
-  bool plain_tools = false;
+  enum class Tools : uint8_t { AsGiven, Described, SpelledOut };
+
+  Tools tools = Tools::AsGiven;
   bool late_instructions = false;
   bool opening_instructions = false;
   bool alternate = false;

@@ -10,6 +10,7 @@
 #include "core/random.h"
 #include "text/added_tokens.h"
 #include "text/chat/fields.h"
+#include "text/json_values.h"
 #include "text/unicode.h"
 
 namespace ferrule::text {
@@ -30,8 +31,9 @@ Json message_json(const ChatMessage& message, const TemplateTraits& traits) {
   if (!message.name.empty()) json["name"] = message.name;
   if (!message.call_id.empty()) json["tool_call_id"] = id(message.call_id);
   for (const ToolCall& call : message.calls) {
-    Json function = {{"name", call.name},
-                     {"arguments", traits.arguments_as_text ? Json(call.arguments) : parse_arguments(call.arguments)}};
+    Json arguments = parse_arguments(call.arguments);
+    if (traits.arguments_as_text) arguments = spaced_json(arguments);
+    Json function = {{"name", call.name}, {"arguments", std::move(arguments)}};
     json["tool_calls"].push_back({{"id", id(call.id)}, {"type", "function"}, {"function", std::move(function)}});
   }
   if (!message.extras.empty()) json.update(parse_json(message.extras, "a message"));
@@ -164,8 +166,8 @@ void Renderer::find_traits() {
 
 void Renderer::find_tool_traits() {
   const Json tools = Json::array({{{"function", {{"name", "f"}}}}});
-  if (!shows_all({{said("user")}, std::make_shared<const Json>(tools)})) return;
   const TemplateTraits without_tools = traits_;
+  traits_.lists_tools = shows_all({{said("user")}, std::make_shared<const Json>(tools)});
   for (const char* role : {"tool", "ipython", "observation", "function"}) {
     for (const int choice : {0, 1, 2}) {
       traits_.result_role = role;

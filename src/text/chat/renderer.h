@@ -13,8 +13,9 @@ struct TemplateTraits {
   bool content_as_parts = false;  // it prints only content that is a list, as those of some vision models do
   bool alternates = false;        // it rejects two neighbours of one role
 
-  // It shows tools, calls and results, in a format that we can parse in a reply. The rest holds only then.
+  // It shows calls and results, in a format that we can parse in a reply. The rest holds only then.
   bool native_tools = false;
+  bool lists_tools = true;  // DeepSeek's leave that to the system message
   std::string result_role = "tool";
   bool arguments_as_text = false;
   bool short_ids = false;  // of nine letters and digits, as Mistral's demand

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "core/error.h"
+#include "text/reply/markup.h"
 
 namespace ferrule::text {
 namespace {
@@ -14,6 +15,20 @@ namespace {
 using Messages = std::vector<ChatMessage>;
 
 bool is_system(const ChatMessage& message) { return message.role == "system"; }
+
+std::string example_call(const Markup& markup) {
+  if (!markup.arguments_key.empty()) {
+    const std::string call = format_text(R"({{"name": NAME, "{}": OBJECT}})", markup.arguments_key);
+    if (markup.lists_calls) return format_text("{}[{}]", markup.block_open, call);
+    return markup.block_close.empty() ? call : format_text("{}\n{}\n{}", markup.block_open, call, markup.block_close);
+  }
+  const std::string arguments =
+      markup.names_outside
+          ? "OBJECT"
+          : format_text("{}KEY{}{}VALUE{}", markup.key_open, markup.key_close, markup.value_open, markup.value_close);
+  return format_text("{}{}NAME{}{}{}{}", markup.block_open, markup.name_open, markup.name_close, arguments,
+                     markup.call_close, markup.block_close);
+}
 
 void append_paragraph(std::string& text, std::string_view paragraph) {
   if (!text.empty() && !paragraph.empty()) text += "\n\n";
@@ -56,13 +71,16 @@ void spell_out_tools(Conversation& conversation) {
                .content = format_text("<tool_response>\n{}\n</tool_response>", message.content),
                .number = message.number};
   }
+  describe_tools(conversation, CallFormat::Qwen3);
+}
+
+void describe_tools(Conversation& conversation, CallFormat format) {
+  Messages& messages = conversation.messages;
   const auto tools = std::exchange(conversation.tools, nullptr);
   if (!tools) return;
   std::string guide = "You can use these tools:\n";
   for (const Json& tool : *tools) guide += json_text(tool.at("function")) + '\n';
-  guide +=
-      "To use one, write the following, then wait for its result:\n"
-      "<tool_call>\n{\"name\": NAME, \"arguments\": OBJECT}\n</tool_call>";
+  guide += "To use one, write the following, then wait for its result:\n" + example_call(markup_of(format));
   messages.insert(std::ranges::find_if_not(messages, is_system), {.role = "system", .content = guide});
   join_opening_instructions(messages);
 }

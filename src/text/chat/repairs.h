@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "text/chat/conversation.h"
+#include "text/reply_parser.h"
 
 // Ways to reshape a conversation for a template that would reject it, or leave a part of it out. None loses any text.
 namespace ferrule::text {
@@ -10,6 +11,8 @@ namespace ferrule::text {
 // Gives each call an id, and each result the id and name of its call.
 void link_results(std::vector<ChatMessage>& messages);
 
+// The tools become a part of the opening system message, which shows how to call one in that format.
+void describe_tools(Conversation& conversation, CallFormat format);
 // Tools, calls and results become plain text in Qwen3's format.
 void spell_out_tools(Conversation& conversation);
 

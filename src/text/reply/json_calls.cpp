@@ -2,60 +2,28 @@
 
 #include "text/json_values.h"
 #include "text/reply/call_reader.h"
+#include "text/reply/loose_json.h"
 
 namespace ferrule::text {
 namespace {
 
 using Kind = ReplyPiece::Kind;
 
-// Finds the end of a JSON object without judging what is in it.
-class ObjectScanner {
- public:
-  // Copies what has come, with raw line breaks and tabs in strings escaped. True at the end of the object, or at a
-  // marker that shows that it will have none.
-  bool scan(Reply& reply, std::string& copy) {
-    for (; reply.at < reply.text.size(); ++reply.at) {
-      const char letter = reply.text[reply.at];
-      if (!in_string_ && letter == '<') return true;
-      if (in_string_ && !escaped_ && static_cast<uint8_t>(letter) < ' ') {
-        copy += json_escaped({&letter, 1});
-        continue;
-      }
-      copy += letter;
-      if (in_string_) {
-        in_string_ = escaped_ || letter != '"';
-        escaped_ = !escaped_ && letter == '\\';
-      } else if (letter == '"') {
-        in_string_ = true;
-      } else if (letter == '{') {
-        ++depth_;
-      } else if (letter == '}' && --depth_ == 0) {
-        ++reply.at;
-        return true;
-      }
-    }
-    return false;
-  }
-
- private:
-  size_t depth_ = 0;
-  bool in_string_ = false;
-  bool escaped_ = false;
-};
-
 // Reads {"name": ..., "arguments": {...}}. In that order the arguments stream; any other object is judged when whole.
 class JsonCallReader final : public CallReader {
  public:
   JsonCallReader(const Markup& markup, const ToolSchemas& tools)
-      : markup_(markup), tools_(tools), unmarked_(markup.block_close.empty()) {}
+      : markup_(markup), tools_(tools), unmarked_(markup.format == CallFormat::Llama3) {}
 
-  std::string_view first_characters() const override { return unmarked_ ? "<{;" : "<"; }
+  std::string_view first_characters() const override { return unmarked_ ? "<{;" : markup_.lists_calls ? "[," : "<"; }
 
   Match begin(Reply& reply, bool leads) override {
     const Probe here = reply.probe();
     const Probe bare = here.only_if(unmarked_ && leads);
-    const Probe start =
-        here.literal(markup_.block_open).otherwise(bare.only_if(has_called_).literal(";")).otherwise(bare).blank();
+    Probe opened = here.literal(markup_.block_open);
+    if (markup_.lists_calls)
+      opened = opened.tag("[").otherwise(opened).otherwise(here.only_if(in_list_ && leads).literal(","));
+    const Probe start = opened.otherwise(bare.only_if(has_called_).literal(";")).otherwise(bare).blank();
     const Probe brace = start.literal("{");
     const Probe first = key(brace, "type").tag("\"function\"").tag(",").otherwise(brace);
 
@@ -64,11 +32,14 @@ class JsonCallReader final : public CallReader {
     if (named.match() == Match::Yes && !is_callable(name)) return Match::No;
     const Probe arguments = arguments_key(named.tag(",")).blank();
     const Probe streamed = arguments.before(arguments.literal("{"));
-    const Probe found = streamed.otherwise(start.before(key(first, "name").otherwise(arguments_key(first))));
+    const Probe in_python =
+        brace.only_if(!unmarked_).tag("'name'").otherwise(brace.only_if(!unmarked_).tag("'arguments'"));
+    const Probe found =
+        streamed.otherwise(start.before(key(first, "name").otherwise(arguments_key(first)).otherwise(in_python)));
     if (found.match() != Match::Yes) return found.match();
 
     reply.at = found.at();
-    scanner_ = {};
+    json_ = {};
     object_.clear();
     state_ = streamed.match() == Match::Yes ? State::Arguments : State::Whole;
     if (state_ == State::Arguments) start_call(reply, name);
@@ -77,21 +48,27 @@ class JsonCallReader final : public CallReader {
 
   Outcome read(Reply& reply) override {
     if (state_ == State::Whole) {
-      if (!scanner_.scan(reply, object_) && !reply.ended) return Outcome::NeedsText;
+      if (!json_.copy_object(reply, object_) && !reply.ended) return Outcome::NeedsText;
       if (!emit_whole(reply)) return Outcome::NotACall;
     } else if (state_ == State::Arguments) {
       std::string piece;
-      reply.in_arguments = !scanner_.scan(reply, piece);
+      reply.in_arguments = !json_.copy_object(reply, piece);
       reply.emit(Kind::CallArguments, piece);
       if (reply.in_arguments) return reply.ended ? Outcome::Done : Outcome::NeedsText;
     }
     state_ = State::Closers;
-    // Models miscount the last braces.
+    std::string_view id;
     Probe after = reply.probe();
+    if (markup_.lists_calls)
+      after = key(after.tag(","), "id").tag("\"").word("\"\n", id).literal("\"").otherwise(after);
+    // Models miscount the last braces.
     for (const std::string_view closer : {std::string_view("}"), std::string_view("}"), markup_.block_close}) {
       if (!closer.empty()) after = after.tag(closer).otherwise(after);
     }
+    const Probe list_end = after.only_if(markup_.lists_calls).tag("]");
+    after = list_end.otherwise(after);
     if (after.match() == Match::Undecided) return Outcome::NeedsText;
+    in_list_ = list_end.match() == Match::No;
     reply.at = after.at();
     return Outcome::Done;
   }
@@ -131,8 +108,9 @@ class JsonCallReader final : public CallReader {
   const ToolSchemas& tools_;
   bool unmarked_;
   bool has_called_ = false;
+  bool in_list_ = false;
   State state_ = State::Whole;
-  ObjectScanner scanner_;
+  LooseJson json_;
   std::string object_;
 };
 

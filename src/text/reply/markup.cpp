@@ -53,6 +53,40 @@ constexpr std::array kMarkups = {
            .block_open = "<|python_tag|>",
            .arguments_key = "parameters",
            .trims_content = true},
+    Markup{.format = CallFormat::Mistral,
+           .name = "mistral",
+           .signature = "[TOOL_CALLS]",
+           .second_signature = "[ARGS]",
+           .name_open = "[TOOL_CALLS]",
+           .name_close = "[ARGS]",
+           .names_outside = true,
+           .tokens = {"[TOOL_CALLS]", "[ARGS]", "[CALL_ID]"}},
+    Markup{.format = CallFormat::MistralList,
+           .name = "mistral_list",
+           .signature = "[TOOL_CALLS]",
+           .block_open = "[TOOL_CALLS]",
+           .arguments_key = "arguments",
+           .lists_calls = true},
+    Markup{.format = CallFormat::DeepSeek3,
+           .name = "deepseek_v3",
+           .signature = "<｜tool▁sep｜>",
+           .second_signature = "```json",
+           .block_open = "<｜tool▁calls▁begin｜>",
+           .block_close = "<｜tool▁calls▁end｜>",
+           .name_open = "<｜tool▁call▁begin｜>function<｜tool▁sep｜>",
+           .name_close = "\n```json\n",
+           .call_close = "\n```<｜tool▁call▁end｜>",
+           .names_outside = true},
+    Markup{.format = CallFormat::DeepSeek31,
+           .name = "deepseek_v31",
+           .signature = "<｜tool▁sep｜>",
+           .block_open = "<｜tool▁calls▁begin｜>",
+           .block_close = "<｜tool▁calls▁end｜>",
+           .name_open = "<｜tool▁call▁begin｜>",
+           .name_close = "<｜tool▁sep｜>",
+           .call_close = "<｜tool▁call▁end｜>",
+           .names_outside = true,
+           .tokens = {"<｜tool▁call▁begin｜>", "<｜tool▁sep｜>"}},
     Markup{.format = CallFormat::None, .name = "none"},
 };
 
@@ -66,7 +100,7 @@ bool is_marker(std::string_view text) {
   const auto has_it = [&](const Markup& markup) {
     const std::array markers = {markup.block_open, markup.block_close, markup.call_close, markup.key_open,
                                 markup.key_close,  markup.value_open,  markup.value_close};
-    return std::ranges::find(markers, text) != markers.end();
+    return std::ranges::count(markers, text) + std::ranges::count(markup.tokens, text) > 0;
   };
   return text == kThinkOpen || text == kThinkClose || (!text.empty() && std::ranges::any_of(kMarkups, has_it));
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <span>
 #include <string_view>
 
@@ -14,7 +15,8 @@ constexpr std::string_view kThinkClose = "</think>";
 struct Markup {
   CallFormat format = CallFormat::None;
   std::string_view name;
-  std::string_view signature;  // what only its chat templates hold, of those that follow it in markups()
+  std::string_view signature;         // what only its chat templates hold, of those that follow it in markups()
+  std::string_view second_signature;  // which they hold too
 
   std::string_view block_open, block_close;
   std::string_view arguments_key;  // where a call is a JSON object
@@ -25,7 +27,11 @@ struct Markup {
   bool trims_content = false;  // its templates strip the text before a call; others add one line break to it
   bool pads_values = false;    // a value has a line to itself, and is spelled by Python's str()
 
-  bool is_json() const { return !arguments_key.empty(); }
+  bool names_outside = false;              // the name stands between markers, and the arguments follow it as JSON
+  bool lists_calls = false;                // the calls are the elements of one JSON list
+  std::array<std::string_view, 3> tokens;  // special tokens that are only a part of one of the markers above
+
+  bool is_json() const { return !arguments_key.empty() || names_outside; }
 };
 
 std::span<const Markup> markups();

@@ -90,7 +90,9 @@ std::vector<Tool> list_tools(const Json& tools) {
     const Json* name = member(function, "name");
     if (!name || !name->is_string()) continue;
     const Json* parameters = member(function, "parameters");
-    list.push_back({name->get_ref<const std::string&>(), parameters && !parameters->is_null() ? parameters : nullptr});
+    const Json* strict = member(function, "strict");
+    list.push_back({name->get_ref<const std::string&>(), parameters && !parameters->is_null() ? parameters : nullptr,
+                    strict && *strict == true});
   }
   return list;
 }

@@ -12,6 +12,7 @@ namespace ferrule::text {
 struct Tool {
   std::string_view name;
   const Json* parameters;  // null if it has none
+  bool strict = false;
 };
 
 // Views into a list in the layout of OpenAI's chat completions. Entries without a name are left out.

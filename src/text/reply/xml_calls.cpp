@@ -4,6 +4,7 @@
 
 #include "text/json_values.h"
 #include "text/reply/call_reader.h"
+#include "text/reply/loose_json.h"
 #include "text/reply/tools.h"
 #include "text/unicode.h"
 
@@ -55,7 +56,9 @@ class ValueWriter {
       if (python_spelling_ && text == python) text = json;
     }
     Json value;
-    if (!try_parse_json(text, value)) return std::nullopt;
+    // Where a string would do too, only exact JSON is taken for something else.
+    if (!try_parse_json(text, value))
+      return allows(kString) || !allows(kArray | kObject) ? std::nullopt : LooseJson::mend(text);
     // What fits the schema neither way stays as the model meant it.
     if (allows(kString) && (value.is_string() || !allows(type_of(value)))) return std::nullopt;
     return text;

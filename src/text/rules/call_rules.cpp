@@ -79,6 +79,9 @@ class TaggedArguments {
       }
       return choice(listed);
     }
+    if (!variant.format.empty())
+      return texts_of_format(variant.format, variant.length, rules_,
+                             [](const Characters& set) { return set.expression(); });
     const Characters bracket = Characters::of("<");
     if (variant.pattern) {
       // A wide class would let the value run over its closing tag.
@@ -124,6 +127,10 @@ Expression call_of(const Tool& tool, const Markup& markup, Rules& rules) {
   }
   const Expression arguments = rules.named(choice(forms));
   if (arguments.empty()) throw InputError("no object satisfies its parameters");
+  if (markup.names_outside) {
+    return sequence({literal(format_text("{}{}{}", markup.name_open, tool.name, markup.name_close)), arguments,
+                     literal(markup.call_close)});
+  }
   if (markup.is_json()) {
     return sequence(
         {literal(format_text(R"({{"name": "{}", "{}": )", tool.name, markup.arguments_key)), arguments, literal("}")});
@@ -132,13 +139,32 @@ Expression call_of(const Tool& tool, const Markup& markup, Rules& rules) {
                    arguments, literal(markup.call_close)});
 }
 
+// A tool that is not strict must fail no request, so it gets the closest schema that can be enforced.
+Expression loose_call_of(Tool tool, const Markup& markup, Rules& rules) {
+  if (tool.strict || tool.parameters == nullptr) return call_of(tool, markup, rules);
+  const Json& given = *tool.parameters;
+  const Json any_object = {{"type", "object"}};
+  for (const Json& parameters : {given, loosened(given, false), loosened(given, true)}) {
+    tool.parameters = &parameters;
+    try {
+      Rules trial;  // a failure leaves half of its rules behind
+      call_of(tool, markup, trial);
+    } catch (const InputError&) {
+      continue;
+    }
+    return call_of(tool, markup, rules);
+  }
+  tool.parameters = &any_object;
+  return call_of(tool, markup, rules);
+}
+
 }  // namespace
 
 Expression calls_of(const std::vector<Tool>& tools, const Markup& markup, bool parallel, Rules& rules) {
   std::vector<Expression> calls;
   for (const Tool& tool : tools) {
     try {
-      calls.push_back(call_of(tool, markup, rules));
+      calls.push_back(loose_call_of(tool, markup, rules));
     } catch (const InputError& error) {
       throw InputError("tool '{}': {}", tool.name.substr(0, kMaxRun), error.what());
     }
@@ -146,6 +172,13 @@ Expression calls_of(const std::vector<Tool>& tools, const Markup& markup, bool p
   Expression call = rules.named(choice(calls));
   // Llama 3's templates take one call a turn.
   if (markup.format == CallFormat::Llama3) return sequence({maybe(literal(markup.block_open)), call});
+
+  const auto list = [&](const Expression& separator) {
+    return parallel ? sequence({call, repeated(sequence({separator, call}), {})}) : call;
+  };
+  if (markup.lists_calls)
+    return sequence({literal(markup.block_open), "[ ]?", literal("["), list(literal(", ")), literal("]")});
+  if (markup.names_outside) return sequence({literal(markup.block_open), list("[\\n]?"), literal(markup.block_close)});
 
   const auto several = [&](const Expression& one) {
     return parallel ? sequence({one, repeated(sequence({gap(markup), one}), {})}) : one;

@@ -106,6 +106,8 @@ Expression JsonRules::any_characters() {
 }
 
 Expression JsonRules::string_content(const Variant& variant) {
+  if (!variant.format.empty())
+    return texts_of_format(variant.format, variant.length, rules_, [&](const Characters& set) { return spell(set); });
   if (variant.pattern) {
     return texts_with_match(*variant.pattern, variant.length, rules_,
                             [&](const Characters& set) { return spell(set); });

@@ -284,4 +284,14 @@ Expression texts_with_match(std::string_view pattern, Count length, Rules& rules
   return choice(alternatives);
 }
 
+Expression texts_of_format(std::span<const StringFormat> format, Count length, Rules& rules, const Spelling& spell) {
+  for (const StringFormat& form : format) {
+    if (length.contains(form.length.least) && length.contains(form.length.most))
+      return rules.named(texts_with_match(form.pattern, {}, rules, spell));
+  }
+  const StringFormat& shortest = format.back();
+  throw InputError("the format '{}' can be enforced only if 'minLength' and 'maxLength' allow {} to {} characters",
+                   shortest.name, shortest.length.least, shortest.length.most);
+}
+
 }  // namespace ferrule::text

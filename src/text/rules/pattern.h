@@ -3,6 +3,7 @@
 #include <functional>
 #include <string_view>
 
+#include "text/rules/formats.h"
 #include "text/rules/rules.h"
 
 // Regular expressions as JavaScript and JSON Schema write them. Both functions throw InputError that names any syntax
@@ -16,5 +17,8 @@ using Spelling = std::function<Expression(const Characters&)>;
 Expression whole_matches(std::string_view pattern, Rules& rules, const Spelling& spell);
 // The texts of a given length in which the pattern is found.
 Expression texts_with_match(std::string_view pattern, Count length, Rules& rules, const Spelling& spell);
+
+// The same for a format.
+Expression texts_of_format(std::span<const StringFormat> format, Count length, Rules& rules, const Spelling& spell);
 
 }  // namespace ferrule::text

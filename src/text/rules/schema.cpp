@@ -93,6 +93,7 @@ class Expander {
     std::vector<Variant> variants(1);
     for (const Json* schema : schemas) apply(*schema, variants, 0);
     for (Variant& variant : variants) {
+      if (variant.values || variant.pattern) variant.format = {};
       if (!variant.values) continue;
       std::erase_if(*variant.values, [&](const Json* value) { return !may_admit(variant, *value); });
       variant.types = 0;
@@ -207,6 +208,8 @@ class Expander {
         throw InputError("more than one 'pattern' cannot be enforced on a string");
       variant.pattern = text;
     }
+    if (const Json* format = member(schema, "format"); format && format->is_string() && variant.format.empty())
+      variant.format = find_string_format(format->get_ref<const std::string&>());
     narrow_range(schema, variant.range);
     narrow_count(schema, "minLength", "maxLength", variant.length);
     narrow_count(schema, "minItems", "maxItems", variant.item_count);
@@ -304,6 +307,34 @@ Schemas Variant::of_item(size_t index) const {
     if (schema) schemas.push_back(schema);
   }
   return schemas;
+}
+
+Json loosened(const Json& schema, bool further) {
+  if (!schema.is_structured()) return schema;
+  Json loose(schema.type());
+  if (schema.is_array()) {
+    for (const Json& item : schema) loose.push_back(loosened(item, further));
+    return loose;
+  }
+  const auto is_one_of = [](std::string_view name, std::initializer_list<std::string_view> names) {
+    return std::ranges::count(names, name) > 0;
+  };
+  for (const auto& [name, value] : schema.items()) {
+    const bool is_unsupported = std::ranges::count(kUnsupported, name, &std::pair<std::string_view, Types>::first) > 0;
+    const bool is_doubtful = is_one_of(name, {"pattern", "format", "propertyNames", "minProperties", "maxProperties"});
+    if (is_unsupported || (further && is_doubtful)) continue;
+    if (is_one_of(name, {"properties", "$defs", "definitions"}) && value.is_object()) {
+      Json& named = loose[name] = Json::object();
+      for (const auto& [key, part] : value.items())
+        named.get_ref<Json::object_t&>().emplace_back(key, loosened(part, further));
+    } else if (is_one_of(name, {"enum", "const", "default", "examples"})) {
+      loose[name] = value;
+    } else if (name != "oneOf" || !schema.contains("anyOf")) {
+      loose[name == "oneOf" ? "anyOf" : name] = loosened(value, further);
+    }
+  }
+  if (schema.contains("patternProperties")) loose["additionalProperties"] = true;
+  return loose;
 }
 
 std::vector<Variant> variants_of(const Schemas& schemas, const Json& root, Rules& rules) {

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "text/json_values.h"
+#include "text/rules/formats.h"
 #include "text/rules/numbers.h"
 #include "text/rules/rules.h"
 
@@ -27,6 +28,7 @@ struct Variant {
   Count item_count;
   Count property_count;
   std::optional<std::string_view> pattern;
+  std::span<const StringFormat> format;  // empty beside a pattern or listed values, which say more
   bool describes_items = false;
   bool describes_properties = false;
   Schemas parts;
@@ -46,5 +48,9 @@ struct Variant {
 // Throws InputError that names any keyword that is malformed, or that would change what is valid and is not enforced.
 // References start at `root`, and the work is charged to `rules`.
 std::vector<Variant> variants_of(const Schemas& schemas, const Json& root, Rules& rules);
+
+// The schema without the keywords that can never be enforced and, if `further`, those that cannot always. All that was
+// valid still is.
+Json loosened(const Json& schema, bool further);
 
 }  // namespace ferrule::text
