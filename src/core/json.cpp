@@ -1,5 +1,7 @@
 #include "core/json.h"
 
+#include <algorithm>
+#include <charconv>
 #include <nlohmann/json.hpp>
 
 #include "core/error.h"
@@ -35,12 +37,40 @@ struct Reader final : nlohmann::json_sax<Json> {
   JsonBuilder document;
 };
 
+// Which half of a surrogate pair the escape at `at` spells: 1 for the first, 2 for the second, and 0 for any other
+// text.
+int surrogate_half(std::string_view text, size_t at) {
+  const std::string_view escape = text.substr(std::min(at, text.size()), 6);
+  unsigned code = 0;
+  if (escape.size() < 6 || !escape.starts_with("\\u") ||
+      std::from_chars(&escape[2], &escape[2] + 4, code, 16).ptr != &escape[2] + 4)
+    return 0;
+  return code < 0xD800 || code > 0xDFFF ? 0 : code < 0xDC00 ? 1 : 2;
+}
+
+// JavaScript cuts strings between the halves of an emoji, and JSON allows the half that is left. It becomes U+FFFD.
+// Empty if there is none.
+std::string without_lone_surrogates(std::string_view text) {
+  std::string mended;
+  for (size_t at = text.find('\\'); at != std::string_view::npos; at = text.find('\\', at + 2)) {
+    const int half = surrogate_half(text, at);
+    if (half == 1 && surrogate_half(text, at + 6) == 2) {
+      at += 6;
+    } else if (half != 0) {
+      if (mended.empty()) mended = text;
+      mended.replace(at + 2, 4, "fffd");
+    }
+  }
+  return mended;
+}
+
 }  // namespace
 
 Json parse_json(std::string_view text, std::string_view origin) {
   try {
     Reader reader;
-    Json::sax_parse(text, &reader);
+    const std::string mended = without_lone_surrogates(text);
+    Json::sax_parse(mended.empty() ? text : std::string_view(mended), &reader);
     return reader.document.take();
   } catch (const InputError& error) {
     throw InputError("{}: {}", origin, error.what());

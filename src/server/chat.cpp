@@ -56,14 +56,36 @@ Chat start_chat(const Fields& body, const ServedModel& model) {
   return chat;
 }
 
-std::string read_content(const Fields& holder, const char* name, std::initializer_list<std::string_view> text_types) {
+std::string read_content(const Fields& holder, const char* name, std::initializer_list<std::string_view> text_types,
+                         Unseen unseen) {
   if (holder.is_text(name)) return holder.text(name);
   if (holder.has(name) && !holder.required(name).is_array()) holder.refuse(name, "must be a string or a list of parts");
   std::string content;
-  for (const Fields& part : holder.objects(name)) {
-    append_line(content, part.text(part.one_of("type", text_types) == "refusal" ? "refusal" : "text"));
-  }
+  for (const Fields& part : holder.objects(name)) append_line(content, read_part(part, text_types, unseen));
   return content;
+}
+
+std::string read_part(const Fields& part, std::initializer_list<std::string_view> text_types, Unseen unseen) {
+  const std::string type = part.text_or("type", std::string(*text_types.begin()));
+  if (std::ranges::count(text_types, type) > 0) return part.text(type == "refusal" ? "refusal" : "text");
+  if (type == "tool_reference") return format_text("[The tool {} can now be used.]", part.text("tool_name"));
+  const Fields source = type == "document" ? part.object("source") : part;
+  if (type == "search_result" || (type == "document" && (source.has("content") || source.text_or("type") == "text"))) {
+    std::string text;
+    for (const char* label : {"title", "source", "context"}) {
+      if (part.is_text(label)) append_line(text, part.text(label));
+    }
+    append_line(text, source.has("content") ? read_content(source, "content", {"text"}, unseen) : source.text("data"));
+    return text;
+  }
+  if (unseen == Unseen::Refused) part.one_of("type", text_types);
+  const bool is_image = type.find("image") != std::string::npos || type.find("screenshot") != std::string::npos;
+  return format_text("[{} was here, which the model cannot see.]",
+                     is_image ? "An image" : "Content of the type " + excerpt(type));
+}
+
+void allow_tools(Chat& chat, const std::vector<std::string>& names) {
+  std::erase_if(chat.tools, [&](const Tool& tool) { return std::ranges::count(names, tool.name) == 0; });
 }
 
 Tool read_tool(const Fields& definition, const char* schema) {

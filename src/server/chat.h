@@ -45,8 +45,15 @@ struct Chat {
 
 // A chat with only the fields that all APIs share.
 Chat start_chat(const Fields& body, const ServedModel& model);
-// The field is a string, or a list of parts that are all text.
-std::string read_content(const Fields& holder, const char* name, std::initializer_list<std::string_view> text_types);
+// What becomes of a part that the model cannot take, such as an image. A client sends its history again in each turn,
+// so to refuse an old part would end the conversation for good; it becomes a note instead.
+enum class Unseen : uint8_t { Refused, Noted };
+// The field is a string, or a list of parts.
+std::string read_content(const Fields& holder, const char* name, std::initializer_list<std::string_view> text_types,
+                         Unseen unseen = Unseen::Noted);
+std::string read_part(const Fields& part, std::initializer_list<std::string_view> text_types, Unseen unseen);
+// Keeps only these tools.
+void allow_tools(Chat& chat, const std::vector<std::string>& names);
 // `schema` is this API's name for the parameters.
 Tool read_tool(const Fields& definition, const char* schema);
 // "none" hides the tools, which is the only sure way to have none called; "required" forces a call.

@@ -27,20 +27,26 @@ std::string read_role(const Fields& fields) {
   }
 }
 
-ChatMessage read_message(const Fields& fields) {
-  fields.refuse_unsupported({"audio"});
+ChatMessage read_message(const Fields& fields, bool is_last) {
   ChatMessage message{
       .role = read_role(fields), .call_id = fields.text_or("tool_call_id"), .name = fields.text_or("name")};
   const Json* content = fields.find("content");
   const bool is_json_result = message.role == "tool" && content != nullptr && text::is_json_result(*content);
-  message.content = is_json_result ? text::spaced_json(*content) : read_content(fields, "content", {"text", "refusal"});
+  message.content = is_json_result ? text::spaced_json(*content)
+                                   : read_content(fields, "content", {"text", "refusal"},
+                                                  is_last && message.role == "user" ? Unseen::Refused : Unseen::Noted);
+  if (fields.has("audio")) append_line(message.content, "[Audio was here, which the model cannot hear.]");
   if (fields.is_text("refusal")) append_line(message.content, fields.text("refusal"));
   for (const char* name : ChatTemplate::kReasoningFields) {
     if (message.reasoning.empty() && fields.is_text(name)) message.reasoning = fields.text(name);
   }
   for (const Fields& call : fields.objects("tool_calls")) {
-    call.one_of("type", {"function"});
-    message.calls.push_back(read_call(call.object("function"), call.text_or("id")));
+    if (call.one_of("type", {"function", "custom"}) == "function") {
+      message.calls.push_back(read_call(call.object("function"), call.text_or("id")));
+    } else {
+      const Fields custom = call.object("custom");
+      message.calls.push_back({call.text_or("id"), custom.text("name"), json_text({{"input", custom.text("input")}})});
+    }
   }
   if (fields.has("function_call")) message.calls.push_back(read_call(fields.object("function_call"), ""));
   return message;
@@ -54,8 +60,13 @@ void read_tools(const Fields& body, Chat& chat) {
   chat.parallel_calls = body.flag("parallel_tool_calls").value_or(true);
   if (body.has("tool_choice") && !body.is_text("tool_choice")) {
     const Fields choice = body.object("tool_choice");
-    choice.one_of("type", {"function"});
-    return require_tool(chat, choice.object("function").text("name"));
+    if (choice.one_of("type", {"function", "allowed_tools"}) == "function")
+      return require_tool(chat, choice.object("function").text("name"));
+    const Fields allowed = choice.object("allowed_tools");
+    std::vector<std::string> names;
+    for (const Fields& tool : allowed.objects("tools")) names.push_back(tool.object("function").text_or("name"));
+    allow_tools(chat, names);
+    return set_tool_mode(chat, allowed.one_of("mode", {"auto", "required"}));
   }
   set_tool_mode(chat, body.one_of("tool_choice", {"auto", "none", "required"}));
 }
@@ -77,10 +88,15 @@ class ChatWriter final : public ChoicesWriter {
         ended_(job.orders.size()) {}
 
   void begin(std::string& out) override {
-    for (size_t choice = 0; choice < calls_.size(); ++choice) write_opening(choice, out);
+    for (size_t choice = 0; choice < calls_.size(); ++choice)
+      write_delta({.choice = choice}, R"({"role":"assistant","content":""})", nullptr, out);
   }
 
-  void keep_alive(std::string& out) override { write_opening(std::ranges::find(ended_, false) - ended_.begin(), out); }
+  // Without the role, since SDKs join all that they get of it.
+  void keep_alive(std::string& out) override {
+    const auto choice = static_cast<size_t>(std::ranges::find(ended_, false) - ended_.begin());
+    write_delta({.choice = choice}, R"({"content":""})", nullptr, out);
+  }
 
   void add(const Event& event, const Reply& reply, std::string& out) override {
     if (event.kind == Event::Kind::End) {
@@ -94,10 +110,6 @@ class ChatWriter final : public ChoicesWriter {
   }
 
  private:
-  void write_opening(size_t choice, std::string& out) const {
-    write_delta({.choice = choice}, R"({"role":"assistant","content":""})", nullptr, out);
-  }
-
   void add_to_call(const Event& event, const Block& block, std::string& out) {
     size_t& index = calls_[event.choice];
     if (event.kind == Event::Kind::Close) {
@@ -149,7 +161,7 @@ Chat read_openai_chat(const Fields& body, const ServedModel& model) {
   Chat chat = start_chat(body, model);
   body.required("messages");
   const std::vector<Fields> messages = body.objects("messages");
-  for (const Fields& message : messages) chat.messages.push_back(read_message(message));
+  for (const Fields& message : messages) chat.messages.push_back(read_message(message, &message == &messages.back()));
   chat.continues_last = body.flag("continue_final_message").value_or(false) ||
                         (!messages.empty() && (messages.back().flag("partial") == true ||  //
                                                messages.back().flag("prefix") == true));

@@ -1,4 +1,5 @@
 // Anthropic's POST /v1/messages and /v1/messages/count_tokens.
+#include <algorithm>
 #include <array>
 #include <nlohmann/json.hpp>
 #include <utility>
@@ -19,38 +20,62 @@ std::string read_system(const Fields& body) {
 }
 
 // Results become messages of their own, ahead of the text that came with them.
-void read_message(const Fields& fields, std::vector<ChatMessage>& messages) {
+void read_message(const Fields& fields, bool is_last, std::vector<ChatMessage>& messages) {
   fields.required("role");
   ChatMessage message{.role = fields.one_of("role", {"user", "assistant", "system"})};
   if (fields.is_text("content")) {
     message.content = fields.text("content");
     return messages.push_back(std::move(message));
   }
-  bool has_results = false;
+  const size_t before = messages.size();
   for (const Fields& block : fields.objects("content")) {
-    const std::string type = message.role == "assistant"
-                                 ? block.one_of("type", {"text", "thinking", "redacted_thinking", "tool_use"})
-                                 : block.one_of("type", {"text", "tool_result"});
-    if (type == "text") append_line(message.content, block.text("text"));
-    if (type == "thinking") append_line(message.reasoning, block.text_or("thinking"));
-    if (type == "tool_use") {
+    const std::string type = block.text_or("type", "text");
+    if (type == "thinking") {
+      append_line(message.reasoning, block.text_or("thinking"));
+    } else if (type == "tool_use" && message.role == "assistant") {
       message.calls.push_back({block.text_or("id"), block.text("name"), json_text(block.object("input").json())});
+    } else if (type == "tool_result" && message.role != "assistant") {
+      const bool failed = block.flag("is_error") == true || block.text_or("status") == "failed";
+      messages.push_back({.role = "tool",
+                          .content = (failed ? "Error: " : "") + read_content(block, "content", {"text"}),
+                          .call_id = block.text_or("tool_use_id")});
+    } else if (type == "compaction") {
+      append_line(message.content, block.text_or("content"));
+    } else if (type != "redacted_thinking" && type != "tool_addition" && type != "tool_removal") {
+      append_line(message.content, read_part(block, {"text"}, is_last ? Unseen::Refused : Unseen::Noted));
     }
-    if (type != "tool_result") continue;
-    const char* mark = block.flag("is_error").value_or(false) ? "Error: " : "";
-    messages.push_back({.role = "tool",
-                        .content = mark + read_content(block, "content", {"text"}),
-                        .call_id = block.text_or("tool_use_id")});
-    has_results = true;
   }
-  if (!has_results || !message.content.empty()) messages.push_back(std::move(message));
+  const bool says_nothing = message.content.empty() && (messages.size() > before || message.role == "system");
+  if (!says_nothing) messages.push_back(std::move(message));
+}
+
+// A system message may add a tool, or withdraw one.
+void change_tools(const Fields& message, Chat& chat, std::vector<Tool>& withdrawn) {
+  for (const Fields& block : message.is_text("content") ? std::vector<Fields>() : message.objects("content")) {
+    const std::string type = block.text_or("type");
+    if (type != "tool_addition" && type != "tool_removal") continue;
+    const Fields tool = block.object("tool");
+    const bool is_new = tool.one_of("type", {"tool_reference", "tool_definition"}) == "tool_definition";
+    const std::string name = (is_new ? tool.object("definition") : tool).text("name");
+    const bool adds = type == "tool_addition" && !is_new;
+    std::vector<Tool>& from = adds ? withdrawn : chat.tools;
+    if (const auto found = std::ranges::find(from, name, &Tool::name); found != from.end()) {
+      if (!is_new) (adds ? chat.tools : withdrawn).push_back(std::move(*found));
+      from.erase(found);
+    }
+    if (is_new) chat.tools.push_back(read_tool(tool.object("definition"), "input_schema"));
+  }
 }
 
 void read_tools(const Fields& body, Chat& chat) {
   for (const Fields& tool : body.objects("tools")) {
+    // All tools are shown, so the model has no need to search for them.
+    if (tool.text_or("type").starts_with("tool_search_tool")) continue;
     tool.one_of("type", {"custom"});
     chat.tools.push_back(read_tool(tool, "input_schema"));
   }
+  std::vector<Tool> withdrawn;
+  for (const Fields& message : body.objects("messages")) change_tools(message, chat, withdrawn);
   const Fields choice = body.object("tool_choice");
   chat.parallel_calls = !choice.flag("disable_parallel_tool_use").value_or(false);
   const std::string type = choice.one_of("type", {"auto", "any", "tool", "none"});
@@ -63,7 +88,9 @@ void read_thinking(const Fields& body, Chat& chat) {
   chat.thinking_by_default = false;
   if (!body.has("thinking")) return;
   const Fields thinking = body.object("thinking");
-  chat.thinking = thinking.one_of("type", {"enabled", "adaptive", "disabled"}) != "disabled";
+  const std::string type = thinking.one_of("type", {"enabled", "adaptive", "disabled", "between_tools"});
+  chat.thinking =
+      type == "between_tools" ? !chat.messages.empty() && chat.messages.back().role == "tool" : type != "disabled";
   if (thinking.has("budget_tokens")) chat.thinking_budget = thinking.integer("budget_tokens", 0);
 }
 
@@ -75,8 +102,13 @@ Chat read_chat(const Fields& body, const ServedModel& model) {
   }
   const std::vector<Fields> messages = body.objects("messages");
   if (messages.empty()) body.refuse("messages", "must have at least one message");
-  for (const Fields& message : messages) read_message(message, chat.messages);
-  chat.continues_last = chat.messages.back().role == "assistant";
+  const auto is_user = [](const Fields& message) { return message.text_or("role") == "user"; };
+  const auto after_last_user = std::find_if(messages.rbegin(), messages.rend(), is_user).base();
+  for (auto message = messages.begin(); message != messages.end(); ++message) {
+    if (message < after_last_user && message->text_or("clear_at") == "next_user_message") continue;
+    read_message(*message, message + 1 == messages.end(), chat.messages);
+  }
+  chat.continues_last = !chat.messages.empty() && chat.messages.back().role == "assistant";
   read_tools(body, chat);
   read_thinking(body, chat);
   return chat;

@@ -60,14 +60,20 @@ void read_tool_choice(const Fields& body, Chat& chat) {
   chat.parallel_calls = body.flag("parallel_tool_calls").value_or(true);
   if (body.has("tool_choice") && !body.is_text("tool_choice")) {
     const Fields choice = body.object("tool_choice");
-    choice.one_of("type", {"function", "custom"});
-    return require_tool(chat, called_name(choice));
+    if (choice.one_of("type", {"function", "custom", "allowed_tools"}) != "allowed_tools")
+      return require_tool(chat, called_name(choice));
+    std::vector<std::string> names;
+    for (const Fields& tool : choice.objects("tools")) {
+      if (tool.has("name")) names.push_back(called_name(tool));
+    }
+    allow_tools(chat, names);
+    return set_tool_mode(chat, choice.one_of("mode", {"auto", "required"}));
   }
   set_tool_mode(chat, body.one_of("tool_choice", {"auto", "none", "required"}));
 }
 
-std::string read_text(const Fields& holder, const char* name) {
-  return read_content(holder, name, {"input_text", "output_text", "text", "refusal"});
+std::string read_text(const Fields& holder, const char* name, Unseen unseen = Unseen::Noted) {
+  return read_content(holder, name, {"input_text", "output_text", "text", "refusal"}, unseen);
 }
 
 // Reasoning, text and calls come as separate items, but templates want them in one message.
@@ -76,14 +82,19 @@ ChatMessage& assistant_turn(std::vector<ChatMessage>& messages) {
   return messages.back();
 }
 
-void read_item(const Fields& item, std::vector<ChatMessage>& messages) {
-  const std::string type = item.one_of("type", {"message", "reasoning", "function_call", "function_call_output",
-                                                "custom_tool_call", "custom_tool_call_output", "web_search_call"});
-  if (type == "message") {
+void read_item(const Fields& item, bool is_last, ResponsesInput& input) {
+  std::vector<ChatMessage>& messages = input.chat.messages;
+  const std::string type =
+      item.one_of("type", {"message", "reasoning", "function_call", "function_call_output", "custom_tool_call",
+                           "custom_tool_call_output", "web_search_call", "additional_tools"});
+  if (type == "additional_tools") {
+    read_tools(item, "", input);
+  } else if (type == "message") {
     item.required("role");
     const std::string role = item.one_of("role", {"user", "assistant", "system", "developer"});
     if (role == "assistant") return append_line(assistant_turn(messages).content, read_text(item, "content"));
-    messages.push_back({.role = role == "user" ? "user" : "system", .content = read_text(item, "content")});
+    messages.push_back({.role = role == "user" ? "user" : "system",
+                        .content = read_text(item, "content", is_last ? Unseen::Refused : Unseen::Noted)});
   } else if (type == "reasoning") {
     std::string text = read_content(item, "content", {"reasoning_text", "text"});
     if (text.empty()) text = read_content(item, "summary", {"summary_text"});
@@ -108,15 +119,16 @@ ResponsesInput read_responses_input(const Fields& body, const ServedModel& model
   body.one_of("truncation", {"disabled"});
   ResponsesInput input{.chat = start_chat(body, model)};
   std::vector<ChatMessage>& messages = input.chat.messages;
+  read_tools(body, "", input);
   if (std::string instructions = body.text_or("instructions"); !instructions.empty()) {
     messages.push_back({.role = "system", .content = std::move(instructions)});
   }
   if (body.required("input").is_string()) {
     messages.push_back({.role = "user", .content = body.text("input")});
   } else {
-    for (const Fields& item : body.objects("input")) read_item(item, messages);
+    const std::vector<Fields> items = body.objects("input");
+    for (const Fields& item : items) read_item(item, &item == &items.back(), input);
   }
-  read_tools(body, "", input);
   read_tool_choice(body, input.chat);
   set_effort(input.chat, body.object("reasoning").text_or("effort"));
   return input;

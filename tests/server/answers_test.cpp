@@ -192,7 +192,7 @@ TEST_F(Streams, KeepAliveWhileQueuedAndWhileTextIsHeldBack) {
   options_.keep_alive_seconds = 0.005;
   options_.limits.acceptance_seconds = 0;
   for (const char* route : kChatRoutes) {
-    const std::string sign = pick(route, R"({"role":"assistant","content":""})", "event: response.in_progress", "ping");
+    const std::string sign = pick(route, R"("delta":{"content":""})", "event: response.in_progress", "ping");
     pool_.change([](Script& script) { script = {.answer = "@" + kQwenCall, .accepts = false, .pause_after = 9}; });
     Client client(port());
     client.request("POST", route, json_text(request_for(route, with_tool(route), true)));

@@ -83,6 +83,49 @@ TEST_F(Prompts, GiveALateSystemMessageToTheUserIfTheTemplateWillNotShowIt) {
   }
 }
 
+TEST_F(Prompts, HaveANoteInPlaceOfWhatTheModelCannotSee) {
+  const std::string note = "[An image was here, which the model cannot see.]";
+  const std::pair<const char*, const char*> histories[] = {
+      {kChat,
+       R"({"messages": [{"role": "user", "content": [{"type": "image_url"}]}, {"role": "tool", "content": [{"type": "image_url"}]}]})"},
+      {kResponses,
+       R"({"input": [{"role": "user", "content": [{"type": "input_image"}]}, {"type": "function_call_output", "output": [{"type": "input_image"}]}]})"},
+      {kMessages, R"({"messages": [{"role": "user", "content": [{"type": "image"}]},
+          {"role": "user", "content": [{"type": "tool_result", "content": [{"type": "image"}]}]}]})"}};
+  for (const auto& [route, history] : histories)
+    EXPECT_THAT(prompt_of(route, history), HasSubstr("[user]" + note + "[tool]" + note + "[assistant]"));
+  EXPECT_THAT(prompt_of(kMessages, R"({"messages": [{"role": "user", "content": [{"type": "tool_result", "content": [
+      {"type": "tool_reference", "tool_name": "g"}, {"type": "document", "title": "T", "source": {"type": "text", "data": "D"}},
+      {"type": "search_result", "source": "S", "title": "U", "content": [{"type": "text", "text": "half \ud83d, whole \ud83d\ude00 \\ud83d"}]}]}]}]})"),
+              HasSubstr("[tool][The tool g can now be used.]\nT\nD\nU\nS\nhalf \xEF\xBF\xBD, whole 😀 \\ud83d["));
+}
+
+TEST_F(Prompts, TakeTheOlderFunctionCallsAndResultsInJson) {
+  EXPECT_EQ(
+      prompt_of(
+          kChat,
+          R"({"messages": [{"role": "user", "content": "Q"}, {"role": "assistant", "function_call": {"name": "f", "arguments": "{}"}},
+                                              {"role": "function", "content": {"r":1}}]})"),
+      R"([user]Q[assistant]f{}[tool f]{"r": 1}[assistant])");
+}
+
+TEST_F(Prompts, ShowTheToolsThatAreAllowedAndAdded) {
+  EXPECT_THAT(prompt_of(kChat, R"({"tools": [{"function": {"name": "f"}}, {"function": {"name": "g"}}],
+      "tool_choice": {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": [{"function": {"name": "g"}}]}}})"),
+              HasSubstr("[tools g]"));
+  EXPECT_THAT(
+      prompt_of(
+          kResponses,
+          R"({"tools": [{"name": "f"}, {"name": "g"}], "tool_choice": {"type": "allowed_tools", "tools": [{"name": "g"}, {"name": "h"}]},
+      "input": [{"type": "additional_tools", "role": "developer", "tools": [{"name": "h"}]}, {"role": "user", "content": "Q"}]})"),
+      HasSubstr("[tools g,h][user]Q"));
+  EXPECT_THAT(prompt_of(kMessages, R"({"tools": [{"name": "f"}, {"name": "g"}], "messages": [
+      {"role": "system", "clear_at": "next_user_message", "content": "Gone"}, {"role": "user", "content": "Q"}, {"role": "system", "content": [
+        {"type": "tool_removal", "tool": {"type": "tool_reference", "name": "f"}},
+        {"type": "tool_addition", "tool": {"type": "tool_definition", "definition": {"name": "h"}}}]}]})"),
+              HasSubstr("[tools g,h][user]Q[assistant]"));
+}
+
 TEST_F(Prompts, TakeThinkingFromTheRequestThenTheSettingsThenTheApi) {
   EXPECT_THAT(prompt_of(kChat, R"({"reasoning_effort": "none"})"), EndsWith("</think>"));
   EXPECT_THAT(prompt_of(kResponses, R"({"reasoning": {"effort": "low"}})"), EndsWith("[assistantlow]"));
