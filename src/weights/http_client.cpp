@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <array>
 #include <cctype>
+#include <cstdlib>
+#include <ctime>
 #include <exception>
 #include <thread>
 #include <utility>
@@ -41,6 +43,20 @@ std::string origin_of(const std::string& url) {
   return format_text("{}://{}:{}", scheme, part(CURLUPART_HOST), part(CURLUPART_PORT));
 }
 
+// By Retry-After, in seconds or as a date, or by the hub's RateLimit header, such as `"api";r=0;t=55`.
+Seconds asked_pause(const HttpResponse& response) {
+  const std::string after = response.header("retry-after");
+  if (!after.empty() && after.find_first_not_of("0123456789") == std::string::npos)
+    return Seconds(std::strtod(after.c_str(), nullptr));
+  if (const time_t date = curl_getdate(after.c_str(), nullptr); date > 0)
+    return Seconds(std::max(0.0, std::difftime(date, std::time(nullptr))));
+  std::string limit = response.header("ratelimit");
+  std::erase(limit, ' ');
+  constexpr std::string_view kUsedUp = ";r=0;t=";
+  const size_t at = limit.find(kUsedUp);
+  return Seconds(at == std::string::npos ? 0 : std::strtol(&limit[at + kUsedUp.size()], nullptr, 10));
+}
+
 // One request on its way.
 class Transfer {
  public:
@@ -56,7 +72,10 @@ class Transfer {
     set(CURLOPT_NOBODY, request.receive ? 0L : 1L);
     set(CURLOPT_WRITEFUNCTION, &Transfer::on_body);
     set(CURLOPT_WRITEDATA, this);
-    if (request.first_byte > 0) set(CURLOPT_RANGE, format_text("{}-", request.first_byte).c_str());
+    const std::string last_byte =
+        request.most_bytes > 0 ? std::to_string(request.first_byte + request.most_bytes - 1) : "";
+    if (request.first_byte > 0 || request.most_bytes > 0)
+      set(CURLOPT_RANGE, format_text("{}-{}", request.first_byte, last_byte).c_str());
     // A package has its own, since libcurl looks where it was first installed.
     if (const auto own = os::own_file("cacert.pem"); std::filesystem::exists(own)) set(CURLOPT_CAINFO, own.c_str());
     for (const char* variable : {"REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "SSL_CERT_FILE"}) {  // the last one set wins
@@ -160,6 +179,15 @@ std::string HttpResponse::header(const std::string& name) const {
   return found == headers.end() ? "" : found->second;
 }
 
+std::string HttpResponse::described() const {
+  constexpr size_t kMostBytes = 400;
+  std::string text = format_text("HTTP status {}", status);
+  if (const std::string code = header("x-error-code"); !code.empty()) text += ", " + code.substr(0, kMostBytes);
+  if (const std::string reason = header("x-error-message"); !reason.empty())
+    text += ": " + reason.substr(0, kMostBytes);
+  return text;
+}
+
 HttpClient::HttpClient(const std::string& trusted_url, std::string token)
     : trusted_origin_(origin_of(trusted_url)), token_(std::move(token)) {
   static const CURLcode started = curl_global_init(CURL_GLOBAL_DEFAULT);
@@ -174,7 +202,9 @@ HttpResponse HttpClient::send(const HttpRequest& request) {
     if (!token_.empty() && transfer.origin() == trusted_origin_) transfer.authorize(token_);
     HttpResponse response = transfer.run();
     if (response.status == 408 || response.status == 429 || response.status >= 500) {
-      throw NetworkError("{} answered with HTTP status {}", transfer.origin(), response.status);
+      NetworkError error("{} answered with {}", transfer.origin(), response.described());
+      error.asked_pause = asked_pause(response);
+      throw NetworkError(error);
     }
     url = transfer.redirect();
     if (url.empty() || (request.stop_at && request.stop_at(response))) return response;

@@ -18,6 +18,8 @@ using Seconds = std::chrono::duration<double>;
 class NetworkError : public Error {
  public:
   using Error::Error;
+
+  Seconds asked_pause{0};  // for which the server asked, before the next request
 };
 
 struct HttpResponse {
@@ -27,6 +29,8 @@ struct HttpResponse {
   bool succeeded() const { return status >= 200 && status < 300; }
   // Empty if there is none.
   std::string header(const std::string& name) const;
+  // As in "HTTP status 403: REASON", with the hub's own words for it.
+  std::string described() const;
 };
 
 struct HttpRequest {
@@ -37,6 +41,7 @@ struct HttpRequest {
   std::function<void(const HttpResponse&, std::string_view piece)> receive;
   // Whether to return this redirect instead of following it.
   std::function<bool(const HttpResponse&)> stop_at;
+  uint64_t most_bytes = 0;  // asks for a range of this length; 0 for all from `first_byte` on
 };
 
 // libcurl, with waits that end on silence or a stop signal. Connections are reused.

@@ -87,15 +87,15 @@ std::vector<std::string> choose_files(const RepoId& repo, const RepoListing& lis
 }
 
 // None where the cached copy must serve.
-std::optional<RepoListing> current_listing(HubClient& hub, const HubSettings& settings, const RepoId& repo,
-                                           bool cached) {
+std::optional<RepoListing> current_listing(HubClient& hub, const HubSettings& settings, const RepoId& repo, bool cached,
+                                           const std::string& whole_commit = "") {
   if (settings.offline) {
     if (cached) return std::nullopt;
     throw InputError("'{}' is neither a folder nor complete in the cache {}; unset HF_HUB_OFFLINE to download it",
                      repo.name, settings.cache.string());
   }
   try {
-    return hub.list(/*retry=*/!cached);
+    return hub.list(/*retry=*/!cached, whole_commit);
   } catch (const Interrupted&) {
     throw;
   } catch (const Error& error) {
@@ -119,7 +119,8 @@ fs::path download(const RepoId& repo, ModelFiles wanted, const DownloadProgress&
   const HubCache cache(settings, repo);
   const auto known = cache.known_commit();
   HubClient hub(settings, repo);
-  const auto current = current_listing(hub, settings, repo, known && has_all(cache.snapshot(*known), wanted));
+  const bool cached = known && has_all(cache.snapshot(*known), wanted);
+  const auto current = current_listing(hub, settings, repo, cached, cached ? *known : "");
   if (!current) return cache.snapshot(*known);
 
   const RepoListing& listing = *current;
@@ -186,7 +187,7 @@ std::vector<fs::path> download_dataset(const std::string& hub_id, const ChooseFi
   const std::vector<std::string> names = choose(listing->files);
   check_names(names);
   for (const std::string& name : names) cache.fetch(hub, listing->commit, name, progress);
-  if (!known || known->commit != listing->commit) cache.remember_listing(*listing);
+  if (!known || known->commit != listing->commit || known->files != listing->files) cache.remember_listing(*listing);
   cache.remember_commit(listing->commit);
   return paths_in(*listing);
 } catch (const fs::filesystem_error& failure) {

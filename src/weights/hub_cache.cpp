@@ -1,10 +1,16 @@
 #include "weights/hub_cache.h"
 
+#include <array>
+#include <map>
+#include <nlohmann/json.hpp>
+#include <set>
 #include <sstream>
 #include <utility>
 
 #include "core/files.h"
+#include "core/json.h"
 #include "core/log.h"
+#include "weights/model_files.h"
 
 namespace ferrule {
 namespace {
@@ -19,6 +25,36 @@ constexpr const char* kListings = ".listings";  // ours alone
 std::string folder_name(RepoId repo) {
   if (const size_t slash = repo.name.find('/'); slash != std::string::npos) repo.name.replace(slash, 1, "--");
   return format_text("{}--{}", repo.kind(), repo.name);
+}
+
+// What huggingface_hub knows of a commit. It keeps the tree after snapshot_download. Otherwise there are only the files
+// that it fetched, and names such as train-00001-of-00004 tell which of their like are missing.
+std::vector<std::string> files_of_others(const fs::path& tree, const fs::path& snapshot) {
+  std::set<std::string> names;
+  if (fs::is_regular_file(tree)) {
+    const Json known = read_json_file(tree);
+    if (known.is_object() && known.value("format_version", Json()) == 1 && known.value("files", Json()).is_object()) {
+      for (const auto& file : known["files"].items()) names.insert(file.key());
+      std::erase_if(names, [](const std::string& name) { return !stays_in_folder(name); });
+      return {names.begin(), names.end()};
+    }
+  }
+  std::map<std::array<std::string, 3>, int> shards;  // how many there are, by their name's start, count and extension
+  for (const auto& entry : fs::recursive_directory_iterator(snapshot)) {
+    if (entry.is_directory()) continue;
+    const std::string name = entry.path().lexically_relative(snapshot).generic_string();
+    names.insert(name);
+    constexpr size_t kDigits = 5;
+    const size_t of = name.rfind("-of-");
+    const std::string count = of == std::string::npos || of < kDigits ? "" : name.substr(of + 4, kDigits);
+    if (count.size() == kDigits && count.find_first_not_of("0123456789") == std::string::npos)
+      ++shards[{name.substr(0, of - kDigits), count, name.substr(name.rfind('.') + 1)}];
+  }
+  // A name that stands for the missing shards keeps their split from passing for whole.
+  for (const auto& [kind, found] : shards) {
+    if (found < std::stoi(kind[1])) names.insert(format_text("{}99999-of-{}.{}", kind[0], kind[1], kind[2]));
+  }
+  return {names.begin(), names.end()};
 }
 
 void link_to_blob(const fs::path& blob, const fs::path& link) {
@@ -58,8 +94,12 @@ void HubCache::remember_commit(const std::string& commit) const {
 
 std::optional<RepoListing> HubCache::known_listing() const {
   const auto commit = known_commit();
-  if (!commit || !fs::is_regular_file(folder_ / kListings / *commit)) return std::nullopt;
+  if (!commit || !fs::is_directory(snapshot(*commit))) return std::nullopt;
   RepoListing listing{*commit};
+  if (!fs::is_regular_file(folder_ / kListings / *commit)) {
+    listing.files = files_of_others(folder_ / "trees" / (*commit + ".json"), snapshot(*commit));
+    return listing;
+  }
   std::istringstream lines(read_file(folder_ / kListings / *commit));
   for (std::string name; std::getline(lines, name);) listing.files.push_back(name);
   return listing;

@@ -8,6 +8,7 @@
 #include <cstdlib>
 #include <nlohmann/json.hpp>
 #include <optional>
+#include <set>
 #include <utility>
 
 #include "core/files.h"
@@ -105,6 +106,25 @@ RepoListing parse_listing(const std::string& text, const std::string& origin) {
   }
 }
 
+std::vector<std::string> parse_tree(const std::string& text, const std::string& origin) try {
+  std::vector<std::string> names;
+  for (const Json& entry : parse_json(text, origin)) {
+    if (entry.at("type") == "file") names.push_back(entry.at("path"));
+  }
+  return names;
+} catch (const InputError& error) {
+  throw Error("{}; a proxy or a sign-in page may be in the way", error.what());
+} catch (const Json::exception&) {
+  throw Error("{} is no list of files; check HF_ENDPOINT", origin);
+}
+
+// From a Link header, such as `<URL>; rel="next"`. Empty on the last page.
+std::string next_page(const std::string& links) {
+  const size_t relation = std::min(links.find("rel=\"next\""), links.find("rel=next"));
+  const size_t start = relation == std::string::npos ? relation : links.rfind('<', relation);
+  return start == std::string::npos ? "" : links.substr(start + 1, links.find('>', start) - start - 1);
+}
+
 }  // namespace
 
 HubSettings HubSettings::from_environment() {
@@ -136,23 +156,53 @@ bool is_commit_hash(std::string_view text) { return is_hex(text, kSha1Digits) ||
 HubClient::HubClient(const HubSettings& settings, RepoId repo)
     : settings_(settings), repo_(std::move(repo)), http_(settings.endpoint, settings.token) {}
 
-RepoListing HubClient::list(bool retry) {
-  const std::string origin = format_text("the hub's listing of {}", repo_.name);
-  std::string text;
-  const HttpRequest request{.url = format_text("{}/api/{}/{}/revision/{}", settings_.endpoint, repo_.kind(), repo_.name,
-                                               url_escaped(repo_.revision)),
-                            .patience = settings_.metadata_patience,
-                            .receive = [&](const HttpResponse&, std::string_view piece) {
-                              text += piece;
-                              if (text.size() > kMaxListingBytes)
-                                throw Error("{} is larger than {}", origin, format_bytes(kMaxListingBytes));
-                            }};
+HttpResponse HubClient::get(const std::string& url, bool retry, std::string& text) {
+  const auto receive = [&](const HttpResponse&, std::string_view piece) {
+    text += piece;
+    if (text.size() > kMaxListingBytes)
+      throw Error("the hub's listing of {} is larger than {}", repo_.name, format_bytes(kMaxListingBytes));
+  };
+  HttpResponse response;
   const auto attempt = [&] {
     text.clear();
-    check(http_.send(request), "");
+    response = http_.send({.url = url, .patience = settings_.metadata_patience, .receive = receive});
   };
   retry ? persist(attempt) : attempt();
-  return parse_listing(text, origin);
+  return response;
+}
+
+RepoListing HubClient::list(bool retry, const std::string& whole_commit) {
+  std::string text;
+  check(get(format_text("{}/api/{}/{}/revision/{}", settings_.endpoint, repo_.kind(), repo_.name,
+                        url_escaped(repo_.revision)),
+            retry, text),
+        "");
+  RepoListing listing = parse_listing(text, format_text("the hub's listing of {}", repo_.name));
+  if (listing.commit != whole_commit) complete(listing, retry);
+  return listing;
+}
+
+// The files that come with a revision are cut without a sign in a large repository. Its tree has all, page by page.
+void HubClient::complete(RepoListing& listing, bool retry) {
+  constexpr size_t kSurelyWhole = 1000;  // files
+  constexpr int kMaxPages = 10'000;
+  const std::string origin = format_text("the hub's tree of {}", repo_.name);
+  std::string url =
+      format_text("{}/api/{}/{}/tree/{}?recursive=true", settings_.endpoint, repo_.kind(), repo_.name, listing.commit);
+  std::set<std::string> names(listing.files.begin(), listing.files.end());
+  for (int page = 0; !url.empty(); ++page) {
+    if (page == kMaxPages) throw Error("{} has over {} pages", origin, kMaxPages);
+    std::string text;
+    const HttpResponse response = get(url, retry, text);
+    if (!response.succeeded() && page == 0 && names.size() < kSurelyWhole) return;  // a mirror without that route
+    check(response, "the tree");
+    for (const std::string& name : parse_tree(text, origin)) {
+      if (names.insert(name).second) listing.files.push_back(name);
+    }
+    url = next_page(response.header("link"));
+    if (url.starts_with('/'))
+      url.insert(0, settings_.endpoint.substr(0, settings_.endpoint.find('/', sizeof("https://"))));
+  }
 }
 
 RemoteFile HubClient::describe(const std::string& commit, const std::string& name) {
@@ -181,6 +231,24 @@ RemoteFile HubClient::describe(const std::string& commit, const std::string& nam
   return file;
 }
 
+// The hub's storage answers 400 to a request for tens of gigabytes at once.
+void HubClient::get_part(const RemoteFile& file, uint64_t first_byte,
+                         const std::function<void(const HttpResponse&, std::string_view piece)>& receive) {
+  constexpr uint64_t kLargestRange = uint64_t{8} << 30;
+  constexpr uint64_t kSmallestRange = 4096;
+  while (true) {
+    const uint64_t asked = std::min(range_bytes_, file.size - first_byte);
+    const HttpResponse response = http_.send({.url = file_url(file.commit, file.name),
+                                              .patience = settings_.download_patience,
+                                              .first_byte = first_byte,
+                                              .receive = receive,
+                                              .most_bytes = asked});
+    const uint64_t shorter = std::min((asked > 0 ? asked : file.size) / 4, kLargestRange);
+    if (response.status != 400 || shorter < kSmallestRange) return check(response, file.name);
+    range_bytes_ = shorter;
+  }
+}
+
 std::string HubClient::fetch_start(const RemoteFile& file, uint64_t bytes) {
   struct Enough : std::exception {};
   std::string start;
@@ -191,8 +259,12 @@ std::string HubClient::fetch_start(const RemoteFile& file, uint64_t bytes) {
   try {
     persist([&] {
       start.clear();
-      check(http_.send({file_url(file.commit, file.name), settings_.download_patience, 0, receive}), file.name);
-      if (start.size() < file.size) throw NetworkError("{} ended after {} bytes", file.name, start.size());
+      while (start.size() < file.size) {
+        const size_t before = start.size();
+        get_part(file, before, receive);
+        if (start.size() < file.size && (range_bytes_ == 0 || start.size() != before + range_bytes_))
+          throw NetworkError("{} ended after {} bytes", file.name, start.size());
+      }
     });
   } catch (const Enough&) {
     return start;
@@ -239,10 +311,13 @@ void HubClient::append_rest(const RemoteFile& file, const fs::path& partial,
     done += piece.size();
     progress(done);
   };
-  if (done < file.size) {
+  while (done < file.size) {
     progress(done);
-    check(http_.send({file_url(file.commit, file.name), settings_.download_patience, done, receive}), file.name);
-    if (done < file.size) throw NetworkError("{} ended after {} of {} bytes", file.name, done, file.size);
+    const uint64_t before = done;
+    started = false;
+    get_part(file, before, receive);
+    if (done < file.size && (range_bytes_ == 0 || done != before + range_bytes_))
+      throw NetworkError("{} ended after {} of {} bytes", file.name, done, file.size);
   }
   output.sync();
 }
@@ -266,17 +341,18 @@ void HubClient::check(const HttpResponse& response, const std::string& file) con
   // The hub answers 401 for a repository that does not exist, so as not to reveal private ones.
   if (file.empty() && (response.status == 401 || response.status == 403 || response.status == 404)) {
     throw InputError(
-        "'{}' is neither a folder here nor a {} at {} (HTTP status {}); check the spelling, and if it is "
+        "'{}' is neither a folder here nor a {} at {} ({}); check the spelling, and if it is "
         "private, {}",
-        repo_.name, repo_.is_dataset ? "data set" : "model", settings_.endpoint, response.status, token_advice);
+        repo_.name, repo_.is_dataset ? "data set" : "model", settings_.endpoint, response.described(), token_advice);
   }
-  throw Error("cannot get {} of {}: HTTP status {}{}", file.empty() ? "the listing" : file, repo_.name, response.status,
-              code.empty() ? "" : ", " + code);
+  throw Error("cannot get {} of {}: {}", file.empty() ? "the listing" : file, repo_.name, response.described());
 }
 
 void HubClient::persist(const std::function<void()>& attempt, const std::function<bool()>& advanced) const {
   const Seconds first_pause = std::min(Seconds(0.5), settings_.download_patience / 20);
+  constexpr Seconds kLongestPause{900};  // the hub counts requests in windows of five minutes
   for (int failures = 1;; ++failures) {
+    Seconds asked{0};
     try {
       attempt();
       return;
@@ -286,9 +362,12 @@ void HubClient::persist(const std::function<void()>& attempt, const std::functio
         throw NetworkError("{}; gave up after {} attempts. The same command resumes the download", error.what(),
                            kAttempts);
       }
-      notice("{}; trying again", error.what());
+      asked = error.asked_pause;
+      if (asked > kLongestPause) throw NetworkError("{}, and asks to try again in {:g} s", error.what(), asked.count());
+      notice("{}; trying again{}", error.what(),
+             asked > Seconds(0) ? format_text(" in {:g} s, as it asks", asked.count()) : "");
     }
-    interruptible_pause(first_pause * (1 << (failures - 1)));
+    interruptible_pause(asked + first_pause * (1 << (failures - 1)));
   }
 }
 

@@ -49,7 +49,8 @@ class HubClient {
  public:
   HubClient(const HubSettings& settings, RepoId repo);
 
-  RepoListing list(bool retry);
+  // If the revision is still `whole_commit`, which the cache has all of, the listing may lack files.
+  RepoListing list(bool retry, const std::string& whole_commit = "");
   RemoteFile describe(const std::string& commit, const std::string& name);
   // The first `bytes` of the file, or all of a shorter one.
   std::string fetch_start(const RemoteFile& file, uint64_t bytes);
@@ -58,6 +59,11 @@ class HubClient {
                 const std::function<void(uint64_t done)>& progress);
 
  private:
+  HttpResponse get(const std::string& url, bool retry, std::string& text);
+  void complete(RepoListing& listing, bool retry);
+  // Gets the file from `first_byte` on, or as much of it as its host gives in one answer.
+  void get_part(const RemoteFile& file, uint64_t first_byte,
+                const std::function<void(const HttpResponse&, std::string_view piece)>& receive);
   std::string repo_url() const;
   std::string file_url(const std::string& commit, const std::string& name) const;
   void check(const HttpResponse& response, const std::string& file) const;
@@ -69,6 +75,7 @@ class HubClient {
   const HubSettings& settings_;
   RepoId repo_;
   HttpClient http_;
+  uint64_t range_bytes_ = 0;  // the most to ask for at once, since a host refused more; 0 for no limit
 };
 
 }  // namespace ferrule

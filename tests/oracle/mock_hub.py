@@ -3,10 +3,11 @@
 import hashlib
 import json
 import threading
+import time
 from collections import defaultdict
 from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote, urlsplit
+from urllib.parse import parse_qs, unquote, urlsplit
 
 REPO = "org/model"
 
@@ -53,7 +54,11 @@ class Handler(BaseHTTPRequestHandler):
         if host == "storage":
             self.send_file(path[1:], {"ETag": '"not-a-checksum"'})
         elif hub.refusal:
-            self.reply(hub.refusal[0], b"no", {"X-Error-Code": hub.refusal[1]})
+            self.reply(hub.refusal[0], b"no", {"X-Error-Code": hub.refusal[1], "X-Error-Message": "Ask your admin"})
+        elif time.time() < hub.limited_until:
+            self.reply(429, b"later", hub.limit_headers)
+        elif path.startswith(f"/api/{hub.kind}/{REPO}/tree/") and hub.page_size:
+            self.send_tree(path, int(parse_qs(urlsplit(self.path).query).get("cursor", [0])[0]))
         elif path.startswith(f"/api/{hub.kind}/{REPO}/revision/"):
             self.send_listing(path.split("/revision/")[1])
         elif path.startswith(f"{'' if hub.kind == 'models' else '/datasets'}/{REPO}/resolve/"):
@@ -71,7 +76,17 @@ class Handler(BaseHTTPRequestHandler):
             self.reply(404, b"no", {"X-Error-Code": "RevisionNotFound"})
             return
         listing = {"id": REPO, "sha": hub.commit, "siblings": [{"rfilename": name} for name in hub.files]}
+        listing["siblings"] = listing["siblings"][: hub.most_siblings]
         self.reply(200, json.dumps(listing).encode())
+
+    def send_tree(self, path, first):
+        hub = self.server.hub
+        entries = [{"type": "directory", "path": "folder", "oid": "0" * 40}]
+        for name, content in hub.files.items():
+            entries.append({"type": "file", "path": name, "size": len(content), "oid": tag_of("", content)})
+        end = first + hub.page_size
+        link = {"Link": f'<{hub.url}{path}?recursive=true&cursor={end}>; rel="next"'} if end < len(entries) else {}
+        self.reply(200, json.dumps(entries[first:end]).encode(), link)
 
     def resolve(self, name):
         hub = self.server.hub
@@ -102,9 +117,13 @@ class Handler(BaseHTTPRequestHandler):
             content += b"more"
         status = 200
         if self.headers["Range"] and fault != "no range":
-            first = int(self.headers["Range"].removeprefix("bytes=").removesuffix("-"))
-            headers["Content-Range"] = f"bytes {first}-{len(content) - 1}/{len(content)}"
-            status, content = 206, content[first:]
+            first, last = self.headers["Range"].removeprefix("bytes=").split("-")
+            first, last = int(first), int(last or len(content) - 1)
+            headers["Content-Range"] = f"bytes {first}-{last}/{len(content)}"
+            status, content = 206, content[first : last + 1]
+        if self.command == "GET" and len(content) > hub.most_bytes:
+            self.reply(400, b"too large")
+            return
         half = len(content) // 2
         self.reply(status, content, headers, sent=half if fault in ("cut", "stall") else None)
         if fault == "stall":
@@ -128,6 +147,10 @@ class MockHub:
         self.refusal = None  # status and error code, for every request
         self.faults = defaultdict(list)  # for each file, what goes wrong in its next downloads
         self.released = threading.Event()  # ends a "stall"
+        self.most_siblings = None  # where the files of a revision are cut
+        self.page_size = 3  # of the tree; 0 for a mirror without that route
+        self.most_bytes = 50 * 10**9  # of one answer
+        self.limited_until, self.limit_headers = 0, {}  # of a rate limit
         self.requests = []
         self.servers = [Server(("127.0.0.1", 0), Handler) for _ in range(2)]
         self.url, self.storage_url = (f"http://127.0.0.1:{server.server_port}" for server in self.servers)
