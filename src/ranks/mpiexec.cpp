@@ -8,6 +8,8 @@
 namespace ferrule {
 namespace {
 
+constexpr const char* kListenAddress = "FERRULE_LISTEN_ADDRESS";  // see backend/mpi/listen_address.cpp
+
 bool is_loopback(std::string_view host) { return host == "localhost" || host.starts_with("127."); }
 
 bool all_loopback(std::span<const RankSpec> ranks) { return std::ranges::all_of(ranks, is_loopback, &RankSpec::host); }
@@ -36,14 +38,17 @@ std::vector<std::string> command_for(const std::string& own_host, std::span<cons
   return words;
 }
 
-std::map<std::string, std::string> settings_for(std::span<const RankSpec> ranks) {
+std::map<std::string, std::string> settings_for(const std::string& own_host, std::span<const RankSpec> ranks) {
   // The keeper of a rank says how it ended, and only host memory is sent.
   std::map<std::string, std::string> settings = {{"UCX_HANDLE_ERRORS", "none"}, {"UCX_MEMTYPE_CACHE", "n"}};
   if (all_loopback(ranks)) {
-    settings.insert({{"UCX_TLS", "tcp,self"}, {"UCX_NET_DEVICES", "lo"}});
-  } else if (!os::environment("SLURM_JOB_ID")) {
-    settings["HYDRA_LAUNCHER_EXTRA_ARGS"] = "-o BatchMode=yes -o ServerAliveInterval=5";
+    settings.insert({{"UCX_TLS", "tcp,self"}, {"UCX_NET_DEVICES", "lo"}, {kListenAddress, "127.0.0.1"}});
+    return settings;
   }
+  // Only an address counts. A name may stand for another one here than on the hosts that connect to it.
+  if (!is_loopback(own_host)) settings[kListenAddress] = own_host.substr(own_host.find('@') + 1);
+  if (!os::environment("SLURM_JOB_ID"))
+    settings["HYDRA_LAUNCHER_EXTRA_ARGS"] = "-o BatchMode=yes -o ServerAliveInterval=5";
   return settings;
 }
 
@@ -51,7 +56,7 @@ std::map<std::string, std::string> settings_for(std::span<const RankSpec> ranks)
 
 Mpiexec::Mpiexec(const std::string& own_host, std::span<const RankSpec> ranks, const std::string& flag,
                  std::span<const int> passed)
-    : program_(command_for(own_host, ranks, flag), settings_for(ranks), passed) {}
+    : program_(command_for(own_host, ranks, flag), settings_for(own_host, ranks), passed) {}
 
 std::optional<std::string> Mpiexec::next_line(double seconds) {
   if (!ended_ && unread_.find('\n') == std::string::npos) {
