@@ -268,6 +268,8 @@ size_t available_memory() {
       return all - std::min(all, cached);
     };
     bound(number_of(group / "memory.max"), used("memory.current", ""));
+    // Past this one the group is throttled, so that a job which fits its memory.max may still stand still.
+    bound(number_of(group / "memory.high"), used("memory.current", ""));
     bound(number_of(group / "memory.limit_in_bytes"), used("memory.usage_in_bytes", "total_"));
   }
   if (rlimit limit{}; getrlimit(RLIMIT_AS, &limit) == 0 && limit.rlim_cur != RLIM_INFINITY) {
