@@ -4,6 +4,7 @@
 #include <nlohmann/json.hpp>
 #include <utility>
 
+#include "convert/text_files.h"
 #include "core/files.h"
 #include "core/log.h"
 #include "core/stopwatch.h"
@@ -45,11 +46,11 @@ InferJob::InferJob(InferOptions options)
   }
   if (is_chat_) text_.require_chat();
   if (!options_.tools_file.empty()) tools_ = read_tools(options_.tools_file);
-  request_ = {
-      .sampling = resolve_sampling(options_.sampling, read_generation_config(runtime_.folder()), options_.model.seed),
-      .max_tokens = options_.max_tokens,
-      .stop_on_repetition = options_.detect_repetition,
-      .adapter = runtime_.request_adapter().path};
+  request_ = {.sampling = resolve_sampling(options_.sampling, read_generation_config(runtime_.text_options()),
+                                           options_.model.seed),
+              .max_tokens = options_.max_tokens,
+              .stop_on_repetition = options_.detect_repetition,
+              .adapter = runtime_.request_adapter().path};
   if (!options_.ignore_eos) request_.stop_ids = text_.stop_ids;
   if (runtime_.max_context() > runtime_.model().max_context()) {
     notice("--max-context {} is past the {} tokens that the model was made for", runtime_.max_context(),
