@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/error.h"
+#include "engine/export.h"
 #include "train/output_files.h"
 
 namespace ferrule {
@@ -11,16 +12,8 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr uint64_t kHeaderBytes = 200;  // for one tensor in a safetensors file
-// The configs and the report, and what the disk's blocks round files up by.
+// The report and the run's own notes, and what the disk's blocks round files up by.
 constexpr uint64_t kSmallFilesBytes = 128 << 10;
-
-// The tokenizer and template that are written beside the weights.
-uint64_t text_bytes(const fs::path& folder) {
-  uint64_t bytes = 0;
-  if (folder.empty()) return bytes;
-  for (const fs::path& file : entries_in(folder, is_tokenizer_file)) bytes += bytes_in(resolved(file));
-  return bytes;
-}
 
 int64_t most_checkpoints(const TrainOptions& options, int64_t steps, bool evaluates) {
   const Cadence& cadence = options.cadence;
@@ -58,7 +51,7 @@ void DiskPlan::require_fit() const {
 }
 
 DiskPlan plan_disk(Runtime& runtime, const TrainOptions& options, int64_t steps, bool evaluates) {
-  const uint64_t beside = kSmallFilesBytes + std::max(text_bytes(runtime.folder()), text_bytes(options.model.lora));
+  const uint64_t beside = kSmallFilesBytes + exported_text_bytes(runtime);
   DiskPlan plan{.folder = options.output,
                 .result_bytes = beside,
                 .checkpoint_bytes = beside,

@@ -53,7 +53,8 @@ bool is_weights_file(const std::string& name) {
   return is_among({kWeightsFile, kShardIndexFile, "model.fp16.safetensors", kPeftAdapterFile, kMlxAdapterFile,
                    kPmetalAdapterFile, "adapter_model.bin", "pytorch_model.bin", "pytorch_model.bin.index.json"},
                   name) ||
-         is_shard(name, "model-", ".safetensors") || is_shard(name, "pytorch_model-", ".bin");
+         is_shard(name, "model-", ".safetensors") || is_shard(name, "pytorch_model-", ".bin") ||
+         name.ends_with("_adapters.safetensors");
 }
 
 bool is_tokenizer_file(const std::string& name) {
