@@ -7,7 +7,6 @@
 #include "core/error.h"
 #include "core/log.h"
 #include "core/printable.h"
-#include "data/documents.h"
 #include "data/record_file.h"
 #include "data/shards.h"
 #include "engine/dataset_split.h"
@@ -180,7 +179,6 @@ void dataset(Invocation& call) {
       throw InputError("pretraining cuts its text into windows of one length, and trains all of it");
     table.refuse({"--lora", "--chat-template", "--allow-special-tokens"}, "pretraining reads plain text");
     job.location.is_corpus = true;
-    job.data.text_unit = data::corpus_unit(job.data);
   }
 
   const DataSource source = job.location.find(DataLocation::Use::Training);
