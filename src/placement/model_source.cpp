@@ -80,6 +80,21 @@ RowReader random_rows(NamedTensor tensor, DType dtype, ValueSource values) {
       };
 }
 
+// An adapter's token rows may lie past the end of the stored embedding and head.
+bool has_grown(const Parameter::Slice& slice, const StoredRows& stored) {
+  return is_table(module_of(slice.name)) && slice.size > stored.matrices().front().rows;
+}
+
+// With zeros in their place.
+RowReader padded_reader(const StoredRows& stored) {
+  return [&stored](int64_t first_row, const WeightMatrix& target) {
+    const int64_t known = std::clamp<int64_t>(stored.matrices().front().rows - first_row, 0, target.rows());
+    if (known > 0) stored.read(first_row, target.row_range(0, known));
+    const std::vector<float> zeros(static_cast<size_t>(target.cols));
+    for (int64_t row = known; row < target.rows(); ++row) encode_rows(zeros.data(), target.row_range(row, 1));
+  };
+}
+
 // Those of layers that predict further tokens, which generation does not need.
 bool is_for_prediction(std::string_view tensor, const Config& config, size_t layers) {
   if (tensor.starts_with("mtp.") || tensor.starts_with("model.mtp")) return true;
@@ -250,6 +265,7 @@ RowReader ModelSource::reader(const Parameter& parameter, const Parameter::Slice
     return [&parameter](int64_t, const WeightMatrix& target) { encode_rows(parameter.constant.data(), target); };
   }
   if (const StoredRows* stored = stored_rows(slice.name)) {
+    if (has_grown(slice, *stored)) return padded_reader(*stored);
     return [&matrix = *stored, cols = parameter.shape_of(slice).back()](int64_t first_row, const WeightMatrix& target) {
       // A vector may be stored as a matrix.
       matrix.read(first_row,
@@ -287,7 +303,7 @@ WeightFormat ModelSource::stored_format(const Parameter::Slice& slice) const {
 
 bool ModelSource::is_stored_ready(const Parameter::Slice& slice) const {
   const StoredRows* stored = stored_rows(slice.name);
-  if (stored == nullptr) return false;
+  if (stored == nullptr || has_grown(slice, *stored)) return false;
   const WeightFormat& format = stored->format();
   return format == slice.format || (!format.quantized() && !slice.format.quantized());
 }

@@ -25,10 +25,8 @@ void check_token_rows(const StoredAdapter& adapter, const TableChoice& table, co
   if (table.tokens.empty()) return;
   const std::string origin = "the adapter in " + adapter.folder().string();
   if (const int32_t highest = std::ranges::max(table.tokens); highest >= model.vocab_size()) {
-    throw InputError(
-        "{} has a row for the token {}, but the model has {} tokens; if its embedding was resized, save the adapter "
-        "again with save_embedding_layers=True",
-        origin, highest, model.vocab_size());
+    throw InputError("{} is inconsistent: it has a row for the token {}, but an embedding of {} tokens", origin,
+                     highest, model.vocab_size());
   }
   const auto rows = adapter.saved().token_rows.find(table.module);
   if (rows == adapter.saved().token_rows.end())

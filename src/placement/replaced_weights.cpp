@@ -24,6 +24,15 @@ Replacement replacement_of_table(const SavedWeights& saved, const char* name, bo
   return {frozen};
 }
 
+// A table that was resized need not be saved, if all its new rows are token rows.
+bool has_rows_for_new_tokens(const AdapterConfig& config, std::string_view table, const Model& base,
+                             int64_t vocab_size) {
+  const bool has_own = table == Model::kHeadName && !(base.head_is_tied() && config.ties_token_rows());
+  const auto is_new = [&](int32_t token) { return token >= base.vocab_size(); };
+  return std::ranges::count_if(has_own ? config.head_tokens : config.embedding_tokens, is_new) ==
+         vocab_size - base.vocab_size();
+}
+
 // Whether modules_to_save names the tensor's module, or one that holds it.
 bool is_to_save(std::string name, const AdapterConfig& config) {
   for (size_t dot = name.rfind('.'); dot != std::string::npos; dot = name.rfind('.')) {
@@ -37,7 +46,7 @@ bool is_to_save(std::string name, const AdapterConfig& config) {
 }  // namespace
 
 ReplacedWeights::ReplacedWeights(const StoredAdapter& adapter, const Model& base)
-    : vocab_size(adapter.vocab_size().value_or(base.vocab_size())) {
+    : vocab_size(adapter.vocabulary().size_on(base.vocab_size())) {
   const SavedWeights& saved = adapter.saved();
   const std::string origin = "the adapter in " + adapter.folder().string();
   const Replacement embedding = replacement_of_table(saved, Model::kEmbeddingName, base.head_is_tied());
@@ -48,7 +57,7 @@ ReplacedWeights::ReplacedWeights(const StoredAdapter& adapter, const Model& base
   for (const auto& [name, table] : {std::pair(Model::kEmbeddingName, embedding), std::pair(Model::kHeadName, head)}) {
     if (table.tensor != nullptr) {
       by_name[name] = table;
-    } else if (vocab_size != base.vocab_size()) {
+    } else if (!has_rows_for_new_tokens(adapter.config(), name, base, vocab_size)) {
       throw InputError(
           "{} has a vocabulary of {} tokens and the model one of {}, but it lacks the resized {}; save it again with "
           "save_embedding_layers=True",

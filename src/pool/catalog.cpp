@@ -208,7 +208,7 @@ std::shared_ptr<const ServedModel> Catalog::find(const std::string& name) {
     auto model = std::make_shared<ServedModel>(ServedModel{
         .tokenizer = text.tokenizer, .chat = text.chat, .stop_ids = text.stop_ids, .sampling = text.sampling});
     model->id = match.profile.empty() ? found.id : found.id + ':' + match.profile;
-    model->vocab_size = found.vocab_size > 0 ? found.vocab_size : base.vocab_size;
+    model->vocab_size = found.vocabulary.size_on(base.vocab_size);
     model->context = known->spec_of(base).context;
     apply_settings(known->settings_of(base.id), *model);
     const Config& settings = known->settings_of(found.id);

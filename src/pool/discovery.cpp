@@ -8,7 +8,6 @@
 #include "models/model.h"
 #include "weights/hub.h"
 #include "weights/model_files.h"
-#include "weights/stored_adapter.h"
 #include "weights/stored_matrix.h"
 
 namespace ferrule::pool {
@@ -62,7 +61,7 @@ Found examine(std::string id, const fs::path& folder, bool as_adapter) {
       const StoredAdapter adapter = StoredAdapter::open(folder);
       found.base = adapter.config().base_model;
       found.rank = adapter.highest_rank();
-      found.vocab_size = adapter.vocab_size().value_or(0);
+      found.vocabulary = adapter.vocabulary();
       found.changes_base = adapter.changes_base();
       found.identity = adapter.identity();
       if (const auto& record = adapter.record())

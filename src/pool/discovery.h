@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "weights/adapter_record.h"
+#include "weights/stored_adapter.h"
 
 // Finding models and adapters on disk.
 namespace ferrule::pool {
@@ -24,7 +24,8 @@ struct Found {
   int64_t created = 0;               // in seconds since 1970
   std::optional<std::string> fault;  // why it cannot be served
   bool quantized = false;            // of a model: its checkpoint is
-  // The rest is of an adapter. Its vocab_size is 0 unless it brings an embedding or a head.
+  // The rest is of an adapter.
+  StoredAdapter::Vocabulary vocabulary;
   bool changes_base = false;
   std::optional<AdapterRecord> record;  // without its samples
   std::string identity;                 // differs whenever its weights may

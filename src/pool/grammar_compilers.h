@@ -29,7 +29,7 @@ class GrammarCompilers {
     std::unique_ptr<GrammarCompiler> compiler;
   };
 
-  // The same stamp.
+  // Which tokenizer the adapter in that folder uses, as Entry names it.
   std::string tokenizer_of(const std::string& adapter);
 
   TextOptions options_;  // with the model's tokenizer

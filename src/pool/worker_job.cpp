@@ -27,7 +27,7 @@ WorkerJob::WorkerJob(ServeOptions options, const Setup& setup) : taken_(setup.ta
   const Variant& variant = setup.variant;
   ModelOptions& model = options.model;
   int64_t vocab_size = make_model(Config::read(folder / "config.json"))->vocab_size();
-  if (!variant.adapter.empty()) vocab_size = StoredAdapter::open(variant.adapter).vocab_size().value_or(vocab_size);
+  if (!variant.adapter.empty()) vocab_size = StoredAdapter::open(variant.adapter).vocabulary().size_on(vocab_size);
   compilers_.emplace(TextOptions{folder, variant.adapter, model.chat_template, model.allow_special_tokens}, vocab_size);
 
   model.model = setup.model;

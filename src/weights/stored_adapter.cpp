@@ -339,13 +339,18 @@ bool StoredAdapter::changes_base() const {
          std::ranges::any_of(modules_, is_table, &Module::name);
 }
 
-std::optional<int64_t> StoredAdapter::vocab_size() const {
-  for (const auto* kind : {&saved_.trained, &saved_.frozen}) {
+StoredAdapter::Vocabulary StoredAdapter::vocabulary() const {
+  Vocabulary vocabulary;
+  for (const auto* kind : {&saved_.frozen, &saved_.trained}) {
     for (const std::string module : {kEmbeddingModule, kHeadModule}) {
-      if (const auto table = kind->find(module + ".weight"); table != kind->end()) return table->second->shape[0];
+      if (const auto table = kind->find(module + ".weight"); table != kind->end())
+        vocabulary.of_tables = table->second->shape[0];
     }
   }
-  return std::nullopt;
+  for (const auto* tokens : {&config_.embedding_tokens, &config_.head_tokens}) {
+    for (const int64_t token : *tokens) vocabulary.of_token_rows = std::max(vocabulary.of_token_rows, token + 1);
+  }
+  return vocabulary;
 }
 
 std::string StoredAdapter::identity() const {

@@ -52,6 +52,14 @@ class StoredAdapter {
     int64_t experts = 0;
   };
 
+  // What it makes of a model's number of tokens.
+  struct Vocabulary {
+    std::optional<int64_t> of_tables;  // if it brings an embedding or a head
+    int64_t of_token_rows = 0;         // their highest id plus one
+
+    int64_t size_on(int64_t of_model) const { return of_tables.value_or(std::max(of_model, of_token_rows)); }
+  };
+
   // Throws InputError for other methods than LoRA, and for tensors that are no part of it.
   static StoredAdapter open(const std::filesystem::path& folder_or_weights_file);
   // Whether the folder has an adapter's config.
@@ -73,8 +81,7 @@ class StoredAdapter {
   const std::optional<AdapterRecord>& record() const { return record_; }
   // Whether it changes more than projections, and so cannot be applied to single requests beside others.
   bool changes_base() const;
-  // The number of tokens in the embedding or head that it brings, if it does.
-  std::optional<int64_t> vocab_size() const;
+  Vocabulary vocabulary() const;
 
   // Differs whenever its effect may.
   std::string identity() const;

@@ -19,7 +19,7 @@ void read(const std::filesystem::path& folder) {
     adapter.read_a(module, a.data());
     adapter.read_b(module, b.data());
   }
-  require(adapter.vocab_size().value_or(1) > 0, "a table has rows");
+  require(adapter.vocabulary().size_on(1) > 0, "a table has rows");
   const std::vector<StoredAdapter::Projection> projections = {{"model.layers.0.self_attn.q_proj", 4, 6},
                                                               {"model.layers.0.mlp.up_proj", 4, 8},
                                                               {"model.layers.1.mlp.gate", 4, 2},

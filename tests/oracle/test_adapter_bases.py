@@ -134,6 +134,14 @@ def test_every_command_refuses_another_base(base, runs, dataset, tmp_path):
             assert (reply.status, b"another base" in reply.body) == (status, status == 400)
 
 
+def test_a_split_model_checks_the_base_and_takes_the_quantization(base, runs, tmp_path, processes):
+    job = {"lora": runs / "nf4", "device": "cpu", **ASK}
+    expected = program.result("infer", model=base, **job)["logprobs"]
+    assert program.result("infer", model=base, **job, ranks=2)["logprobs"] == pytest.approx(expected, abs=1e-4)
+    other = changed(base, tmp_path / "other", 0.01, "weight")
+    assert "another base" in program.refusal("infer", model=other, **job, ranks=2)["message"]
+
+
 def test_an_adapter_is_not_applied_twice(base, dataset, tmp_path):
     adapter = reference.make_adapter(base, tmp_path / "adapter")
     program.result("fuse", model=base, lora=adapter, output=tmp_path / "fused")

@@ -29,6 +29,8 @@ KINDS = {
     "resized": (UNTIED, {"resize": True}),
     "resized-tied-saved": (TIED, {"resize": True, "modules_to_save": ["embed_tokens"]}),
     "resized-tied-rows": (TIED, {"resize": True, "trainable_token_indices": [420, CLOSE, OPEN, 421]}),
+    "grown-tied-rows": (TIED, {"resize": True, "tables": False, "trainable_token_indices": [*range(417, RESIZED)]}),
+    "rows-under-lora": (TIED, {"trainable_token_indices": [CLOSE, 30], "target_modules": ["q_proj", "lm_head"]}),
     "rows": (UNTIED, {"trainable_token_indices": {"embed_tokens": [OPEN, 20], "lm_head": [CLOSE, 3, 4, 30]}}),
     "lora": (UNTIED, LORA_ON_TABLES),
     "lora-unties": (TIED, LORA_ON_TABLES),
@@ -43,7 +45,7 @@ def load_base(model, resize):
     return base
 
 
-def adapter_by_peft(model, output, resize=False, **settings):
+def adapter_by_peft(model, output, resize=False, tables="auto", **settings):
     torch.manual_seed(1)
     config = LoraConfig(**{"r": 4, "lora_alpha": 8, "target_modules": ["q_proj", "down_proj"], **settings})
     adapted = get_peft_model(load_base(model, resize), config)
@@ -51,7 +53,7 @@ def adapter_by_peft(model, output, resize=False, **settings):
         for parameter in adapted.parameters():
             if parameter.requires_grad:
                 parameter.add_(0.03 * torch.randn_like(parameter))
-    adapted.save_pretrained(output)
+    adapted.save_pretrained(output, save_embedding_layers=tables)
     return output
 
 
@@ -94,6 +96,19 @@ def test_it_runs_trains_converts_and_fuses_as_in_peft(tiny, dataset, tmp_path, d
     assert program.metrics(tmp_path / "out") == pytest.approx(losses, abs=1e-4)
     assert program.metrics(tmp_path / "out", "grad_norm") == pytest.approx(norms, rel=1e-3)
     torch.testing.assert_close(logits_of(continued), logits_of(theirs), rtol=0, atol=2e-3)
+
+
+@pytest.mark.parametrize("kind", ["rows", "lora"])
+def test_gradients_in_bfloat16_are_as_close_as_pefts(tiny, dataset, tmp_path, device, kind):
+    model, batch = tiny(UNTIED), reference.examples(tiny(UNTIED), records(4))
+    adapter = adapter_by_peft(model, tmp_path / "adapter", **KINDS[kind][1])
+    train(model, dataset, tmp_path / "out", lora=adapter, device=device, dtype="bfloat16", max_steps=1, max_grad_norm=0)
+    moments = load_file(tmp_path / "out/checkpoints/step_1/optimizer.safetensors")
+    exact, theirs = (
+        reference.gradients(reference.load(model, own, adapter), batch) for own in (torch.float32, torch.bfloat16)
+    )
+    ours = {name: 10 * moments[name + ".m"] for name in exact}
+    assert reference.relative_error(ours, exact) <= 2 * reference.relative_error(theirs, exact)
 
 
 def test_tied_lora_gets_the_gradient_of_both_tables(tiny, dataset, tmp_path, device):
@@ -153,6 +168,11 @@ def test_each_is_served_beside_the_base_and_read_again_when_it_changes(tiny, tmp
 def test_a_split_model_takes_one(tiny, tmp_path, processes):
     adapter = adapter_by_peft(tiny(TIED), tmp_path / "adapter", **KINDS["resized-tied-rows"][1])
     assert_infer_agrees(load_in_peft(tiny(TIED), adapter, True), model=tiny(TIED), lora=adapter, device="cpu", ranks=2)
+    ask = {"prompt": "What is 2 plus 3?", "max_tokens": 4, "temperature": 0}
+    expected = program.result("infer", model=tiny(TIED), lora=adapter, device="cpu", **ask)["logprobs"]
+    with Server(tmp_path, "--model", tiny(TIED), "--lora", adapter, "--device", "cpu", "--ranks", 2) as server:
+        [choice] = server.post("/v1/completions", {"model": "adapter", "logprobs": 0, **ask}).json["choices"]
+    assert choice["logprobs"]["token_logprobs"] == pytest.approx(expected, abs=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -167,6 +187,14 @@ def test_an_incomplete_one_is_refused(tiny, tmp_path, kind, dropped, named):
     file = adapter_by_peft(tiny(UNTIED), tmp_path, **KINDS[kind][1]) / "adapter_model.safetensors"
     save_file({name: t for name, t in load_file(file).items() if name != "base_model.model." + dropped}, file)
     assert named in program.refusal("infer", model=tiny(UNTIED), lora=tmp_path, prompt="1")["message"]
+
+
+def test_new_tokens_need_rows_in_both_tables(tiny, tmp_path):
+    adapter_by_peft(tiny(UNTIED), tmp_path, **KINDS["grown-tied-rows"][1])
+    assert (
+        "lacks the resized lm_head"
+        in program.refusal("infer", model=tiny(UNTIED), lora=tmp_path, prompt="1")["message"]
+    )
 
 
 def untrained(model, folder, how="twins"):

@@ -106,7 +106,7 @@ TEST_F(StoredAdapters, TellTrainedCopiesFromFrozenTablesUnderEachOfPeftsNames) {
   EXPECT_EQ(adapter.saved().trained.at("lm_head.weight")->name, tensors[2].name);
   EXPECT_EQ(adapter.saved().frozen.at("lm_head.weight")->name, tensors[3].name);
   EXPECT_EQ(adapter.saved().frozen.at("model.embed_tokens.weight")->name, tensors[4].name);
-  EXPECT_EQ(adapter.vocab_size(), 9);
+  EXPECT_EQ(adapter.vocabulary().size_on(4), 9);
   EXPECT_TRUE(adapter.changes_base());
 }
 
