@@ -19,11 +19,9 @@ bool holds_result(const fs::path& folder) {
          (has("metrics.jsonl") && (has(".lock") || has("checkpoints") || has("report.html")));
 }
 
-// For a run that was written among the data.
+// For a run that was written among the data. Its checkpoints and shards are results of their own.
 bool is_part_of_result(const fs::path& name) {
-  static const std::set<std::string> names = {"checkpoints",
-                                              "shards",
-                                              "metrics.jsonl",
+  static const std::set<std::string> names = {"metrics.jsonl",
                                               "stage.json",
                                               "report.html",
                                               "README.md",
@@ -52,9 +50,10 @@ Listing list_folder(const fs::path& folder, std::span<const fs::path> outputs) {
   Listing listing;
   for (fs::recursive_directory_iterator entry(folder), end; entry != end; ++entry) {
     const fs::path name = entry->path().lexically_relative(folder);
-    if (is_bookkeeping(name) || (holds_run && is_part_of_result(name))) {
+    if (is_bookkeeping(name)) {
       entry.disable_recursion_pending();
-    } else if (is_output(*entry) || (entry->is_directory() && holds_result(*entry))) {
+    } else if (is_output(*entry) || (holds_run && is_part_of_result(name)) ||
+               (entry->is_directory() && holds_result(*entry))) {
       entry.disable_recursion_pending();
       listing.results.push_back(name.string());
     } else if (entry->is_regular_file()) {

@@ -10,7 +10,7 @@ namespace ferrule::data {
 
 struct Listing {
   std::vector<std::string> names;    // relative, and in order
-  std::vector<std::string> results;  // the folders that hold a run, a model or token shards
+  std::vector<std::string> results;  // the folders and files of a run, a model or token shards
 };
 
 // The files at any depth, but for those that are hidden, and those that a job wrote or will write to `outputs`.
