@@ -159,6 +159,19 @@ def test_a_cell_is_what_a_person_sees(read, tmp_path, options):
     assert read(tmp_path / "a.xlsx") == [{"Question": "q", "Answer": cell[0]} for cell in cells]
 
 
+def test_cells_as_other_programs_store_them(read, tmp_path):
+    cells = [
+        '<x:c t="inlineStr"><x:is><x:t>text</x:t></x:is></x:c>',
+        '<x:c t="inlineStr"><x:v>1.0</x:v><x:is><x:t>1.</x:t></x:is></x:c>',
+        '<x:c t="inlineStr"><x:is><x:t>東京</x:t><x:rPh><x:t>トウキョウ</x:t></x:rPh></x:is></x:c>',
+        '<x:c t="d"><x:v>2026-01-05T09:30:00</x:v></x:c>',
+    ]
+    rows = "".join(f"<x:row>{cell}</x:row>" for cell in cells)
+    sheet = f'<x:worksheet xmlns:x="urn:sheet"><x:sheetData>{rows}</x:sheetData></x:worksheet>'
+    with_part(write_workbook(tmp_path / "a.xlsx", {"Data": ROWS}), "xl/worksheets/sheet1.xml", [sheet.encode()])
+    assert [row["text"] for row in read(tmp_path / "a.xlsx")] == ["1.", "東京", "2026-01-05 09:30:00"]
+
+
 def test_merged_cells_and_cells_without_a_value(read, tmp_path):
     rows = [["system", "prompt", "completion", "note"], ["Be brief", "a", "b", "#N/A"], [None, "c", "d"]]
     book = openpyxl.load_workbook(write_workbook(tmp_path / "a.xlsx", {"Data": [*rows, [None, "e", "f"]]}))
@@ -277,6 +290,14 @@ def test_a_folder_says_what_it_leaves_out(read, tmp_path):
         (tmp_path / name).write_text("x")
     assert read(tmp_path) == ROWS
     assert "left out: README.md, load.py, test.jsonl\n" in read.said
+
+
+def test_data_beside_a_tokenizer_is_read(read, tmp_path):
+    (tmp_path / "shards").mkdir()
+    write_jsonl(tmp_path / "shards/0.jsonl", ROWS)
+    (tmp_path / "tokenizer.json").write_text("{}")
+    assert read(tmp_path) == ROWS
+    assert "left out: tokenizer.json (results)" in read.said
 
 
 def test_data_sets_are_joined_with_their_validation_splits(tiny, read, tmp_path):

@@ -42,10 +42,11 @@ void for_each_row(const fs::path& path, size_t memory_bytes, const std::function
   const auto refuse = [&](const char* reason) {
     const std::string_view text = reason != nullptr ? reason : "it is damaged";
     if (text.starts_with("Out of Memory")) {
-      throw MemoryError(format_text("{} takes more than the {} that are left for reading; write it with smaller pages, "
-                                    "or raise --max-memory. {}",
-                                    path.string(), format_bytes(memory_bytes), text.substr(0, text.find('\n'))),
-                        std::max(memory_bytes, memory_bytes + 1), memory_bytes);
+      throw MemoryError(
+          format_text("{} takes more than the {} that are left for reading; write it with smaller row groups, "
+                      "or raise --max-memory. {}",
+                      path.string(), format_bytes(memory_bytes), text.substr(0, text.find('\n'))),
+          std::max(memory_bytes, memory_bytes + 1), memory_bytes);
     }
     throw InputError("{} cannot be read as Parquet: {}", path.string(), text.substr(0, text.find('\n')));
   };

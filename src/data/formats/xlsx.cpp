@@ -1,7 +1,9 @@
 #include "data/formats/xlsx.h"
 
+#include <algorithm>
 #include <charconv>
 #include <nlohmann/json.hpp>
+#include <optional>
 #include <utility>
 
 #include "core/error.h"
@@ -9,6 +11,7 @@
 #include "data/formats/cell_text.h"
 #include "data/formats/record_sink.h"
 #include "data/text_reader.h"
+#include "text/unicode.h"
 
 namespace ferrule::data {
 namespace {
@@ -192,7 +195,7 @@ std::string Xlsx::text_of(StoredCell cell) const {
   if (cell.type == "str" || cell.type == "inlineStr") return unescaped_text(std::move(cell.value));
   if (is_blank(cell.value)) return "";
   if (cell.type == "b") return cell.value == "0" || cell.value == "false" ? "FALSE" : "TRUE";
-  if (cell.type == "d") return cell.value.substr(0, cell.value.find("T00:00:00"));
+  if (cell.type == "d") return text::replaced(cell.value.substr(0, cell.value.find("T00:00:00")), "T", " ");
   if (cell.type == "s") {
     const size_t index = integer_of(cell.value, SIZE_MAX);
     if (index >= strings_.size()) throw InputError("is damaged: its text is missing");
@@ -234,6 +237,9 @@ void Xlsx::for_each_row(const Sheet& sheet, const RecordSink& sink, bool fills_m
       cell = {std::string(attributes["t"]), integer_of(attributes["s"], 0)};
       collector.text.clear();
     }
+    // Some programs give text in a cell a value as well.
+    if (name == "is") collector.text.clear();
+    if (name == "v" && !collector.text.empty()) collector.in_text = false;
     cell.has_formula = cell.has_formula || name == "f";
     cell.has_value = cell.has_value || collector.in_text;
   };
