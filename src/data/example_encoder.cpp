@@ -193,8 +193,12 @@ EncodedExample ExampleEncoder::encode_chat(Conversation conversation) const {
     const bool follows_question = prepared.messages[turn - 1].role == "user";
     if (too_long && !follows_question) continue;
     renderer.advance(turn);
-    if (!shows_reasoning(renderer.text().substr(renderer.prompt_size()), prepared.messages[turn]))
+    if (const ChatMessage& answer = prepared.messages[turn];
+        !shows_reasoning(renderer.text().substr(renderer.prompt_size()), answer)) {
+      if (answer.content.empty() && answer.calls.empty())
+        throw InputError("message {} has only reasoning, which the chat template leaves out", answer.number);
       encoded.hides_reasoning = true;
+    }
     too_long = !sequences.add(renderer);
     encoded.cut = encoded.cut || too_long;
     if (too_long && follows_question) break;

@@ -26,6 +26,19 @@ bool repeats(const LooseFields& fields, std::string_view whole, std::string_view
          std::string::npos;
 }
 
+// Whether `text` is the whole record, laid out for some model: it ends in the answer, after a break or a mark.
+bool ends_in_answer(const LooseFields& fields, std::string_view answer_key) {
+  const std::string whole = fields.spelled("text", *fields.peek("text"));
+  const std::string spelled = fields.spelled(answer_key, *fields.peek(answer_key));
+  const std::string_view answer = text::without_trailing_blank(text::without_leading_blank(spelled));
+  const size_t at = whole.rfind(answer);
+  if (at == std::string::npos) return false;
+  const std::string_view after = text::without_leading_blank(std::string_view(whole).substr(at + answer.size()));
+  const size_t before = at == 0 ? std::string::npos : whole.find_last_not_of(' ', at - 1);
+  return (after.empty() || after.starts_with('<') || after.starts_with('#')) &&
+         (before == std::string::npos || std::string_view("\n:>]?").find(whole[before]) != std::string_view::npos);
+}
+
 std::string named_text(LooseFields& fields, const DataOptions& options) {
   if (options.text_columns.empty()) return fields.text(options.text_column);
   std::string text;
@@ -92,14 +105,12 @@ Reading read_conversation(RecordParts& record, std::string_view key) {
   Messages& messages = prompt.messages;
   if (!answer.empty() && !question.empty()) {
     if (messages.empty() || record.holds_messages(question)) return answered(record, record.question(question), answer);
-    const std::string asked = record.fields().spelled(question, *record.fields().peek(question));
-    const auto repeats_it = [&](const ChatMessage& turn) {
-      return turn.role != "assistant" && (turn.content.find(asked) != std::string::npos ||
-                                          (!turn.content.empty() && asked.find(turn.content) != std::string::npos));
-    };
-    if (std::ranges::none_of(messages, repeats_it))
+    if (!record.holds_question(messages, question))
       std::ranges::move(record.question(question).messages, std::back_inserter(messages));
   }
+  if (const Messages earlier = record.history(); !earlier.empty() && std::ranges::count(messages, earlier.front()) == 0)
+    messages.insert(messages.begin() + (!messages.empty() && messages.front().role == "system" ? 1 : 0),
+                    earlier.begin(), earlier.end());
   if (!answer.empty() && !messages.empty() && !is_answer(messages.back()))
     return answered(record, std::move(prompt), answer);
   Reading reading{.layout = std::string(key)};
@@ -119,12 +130,7 @@ Reading read_answer(RecordParts& record) {
   const std::string_view answer = record.answer_key(question);
   if (!answer.empty() && !question.empty()) return answered(record, record.question(question), answer);
   if (fields.has("text")) {
-    const Json& text = *fields.peek("text");
-    // A text that ends in the answer is the whole record, laid out for some model.
-    const bool is_whole = answer.empty() || !text.is_string() ||
-                          text::without_trailing_blank(text.get_ref<const std::string&>())
-                              .ends_with(text::without_trailing_blank(fields.spelled(answer, *fields.peek(answer))));
-    if (!is_whole) return answered(record, record.question("text"), answer);
+    if (!answer.empty() && !ends_in_answer(fields, answer)) return answered(record, record.question("text"), answer);
     if (question != "instruction" || repeats(fields, "text", question)) return whole_text(fields.text("text"), "text");
   }
   if (fields.has("chosen")) {

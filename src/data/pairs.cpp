@@ -19,7 +19,7 @@ namespace {
       detail, fields.names());
 }
 
-Prompt find_prompt(RecordParts& record) {
+Prompt find_prompt(RecordParts& record, const Messages& chosen) {
   text::LooseFields& fields = record.fields();
   if (!record.options().prompt_column.empty()) return record.named_prompt(record.options().prompt_column);
   Prompt prompt;
@@ -28,10 +28,20 @@ Prompt find_prompt(RecordParts& record) {
     prompt = {record.messages_in(fields.take("input")["messages"], "input"), "input"};
   } else if (const auto key = record.conversation_key(); !key.empty() && !record.holds_messages("prompt")) {
     prompt = record.conversation(key);
-    // It may go on with the chosen answer.
-    while (!prompt.messages.empty() && prompt.messages.back().role == "assistant") prompt.messages.pop_back();
+    Messages& messages = prompt.messages;
+    // It may go on with the chosen answer, or be only the rounds before the question.
+    const std::string_view question = record.question_key();
+    if (!question.empty() && !record.holds_question(messages, question)) {
+      std::ranges::move(record.question(question).messages, std::back_inserter(messages));
+    } else {
+      while (!messages.empty() && messages.back().role == "assistant") messages.pop_back();
+    }
   } else if (const auto question = record.question_key(); !question.empty()) {
     prompt = record.question(question);
+  } else if (const auto passage = fields.first_of({"context", "text"}); !passage.empty()) {
+    const std::string text = fields.spelled(passage, *fields.peek(passage));
+    if (!chosen.front().content.starts_with(text) && !text.ends_with(chosen.front().content))
+      prompt = record.question(passage);
   }
   untrain(prompt.messages);
   return prompt;
@@ -42,9 +52,11 @@ std::vector<Example> split_texts(const text::LooseFields& fields, const std::str
   auto shared = static_cast<size_t>(std::ranges::mismatch(one, other).in1 - one.begin());
   while (shared > 0 && shared < one.size() && text::is_continuation_byte(one[shared])) --shared;
   const std::string_view start = std::string_view(one).substr(0, shared);
-  const bool has_words = text::without_leading_blank(start).find_first_of(text::kBlank) != std::string_view::npos ||
-                         std::ranges::count_if(start, text::is_continuation_byte) > 4;  // a script without spaces
-  if (!has_words) refuse_without_prompt(fields);
+  // Two words, such as "It is", start many an answer.
+  const bool is_prompt = std::ranges::count(text::without_leading_blank(start), ' ') >= 3 ||
+                         text::without_leading_blank(start).find_first_of("\n:?=") != std::string_view::npos ||
+                         std::ranges::count_if(start, text::is_continuation_byte) > 8;  // a script without spaces
+  if (!is_prompt) refuse_without_prompt(fields);
   // Two answers may well start alike, while their question stands in a field whose name we do not know.
   for (const std::string& key : fields.unread()) {
     const Json& value = fields.json()[key];
@@ -94,7 +106,7 @@ Reading read_pair(RecordParts& record) {
       earlier.erase(std::ranges::find_if(earlier, is_shared), earlier.end());
       prompt.messages.insert(prompt.messages.begin(), earlier.begin(), earlier.end());
     }
-  } else if (prompt = find_prompt(record); prompt.key.empty()) {
+  } else if (prompt = find_prompt(record, chosen); prompt.key.empty()) {
     if (!record.holds_messages(chosen_key) && !record.holds_messages(rejected_key))
       return {split_texts(fields, chosen.front().content, rejected.front().content), sides};
     prompt.messages = take_shared(chosen, rejected);

@@ -29,6 +29,18 @@ Json structured(const Json& value) {
   return is_json ? parsed : Json();
 }
 
+const text::LooseFields::Keys kAsking = {"human", "user", "input", "question", "query", "prompt", "instruction"};
+const text::LooseFields::Keys kAnswering = {"assistant", "gpt", "bot", "output", "answer", "response"};
+
+bool is_round(const Json& value) {
+  const auto is_text = [](const Json& side) { return side.is_primitive() && !side.is_null(); };
+  if (value.is_array()) return value.size() == 2 && std::ranges::all_of(value, is_text);
+  if (!value.is_object() || text::is_message(value)) return false;
+  const text::NumberSpellings none;
+  const text::LooseFields fields(value, none);
+  return !fields.first_of(kAsking).empty() && !fields.first_of(kAnswering).empty();
+}
+
 std::string alpaca_prompt(std::string_view instruction, std::string_view input) {
   const std::string input_block = input.empty() ? "" : format_text("### Input:\n{}\n\n", input);
   return format_text("### Instruction:\n{}\n\n{}### Response:\n", instruction, input_block);
@@ -93,7 +105,33 @@ bool RecordParts::holds_messages(std::string_view key) const {
 
 Messages RecordParts::messages_in(const Json& value, std::string_view key) {
   Messages messages;
+  const Json list = value.is_string() ? structured(value) : Json();
+  const Json& given = list.is_array() ? list : value;
+  if (given.is_array() && !given.empty() && is_round(given.front())) return rounds_in(given, key);
   text::read_messages(value, key, tools(), spellings_, messages);
+  return messages;
+}
+
+// A list of questions with their answers, as in LLaMA-Factory's history and XTuner's conversation.
+Messages RecordParts::rounds_in(const Json& list, std::string_view key) const {
+  Messages messages;
+  for (const Json& round : list) {
+    if (!is_round(round))
+      throw InputError("entry {} of '{}' must be a question and its answer", &round - &list.front() + 1, key);
+    if (round.is_array()) {
+      messages.push_back({.role = "user", .content = fields_.spelled(key, round[0])});
+      messages.push_back({.role = "assistant", .content = fields_.spelled(key, round[1]), .trained = true});
+      continue;
+    }
+    text::LooseFields fields(round, spellings_);
+    if (std::string system = fields.optional_text("system"); !system.empty())
+      messages.push_back({.role = "system", .content = std::move(system)});
+    messages.push_back({.role = "user", .content = fields.text(fields.first_of(kAsking))});
+    messages.push_back({.role = "assistant", .content = fields.text(fields.first_of(kAnswering)), .trained = true});
+    if (const auto unread = fields.unread(); !unread.empty())
+      throw InputError("entry {} of '{}' has the field {}, which is not known", &round - &list.front() + 1, key,
+                       text::quoted(unread.front()));
+  }
   return messages;
 }
 
@@ -101,23 +139,13 @@ Prompt RecordParts::conversation(std::string_view key) {
   return {messages_in(fields_.take(key), key), std::string(key)};
 }
 
-// Pairs of a question and its answer, as in LLaMA-Factory and ChatGLM, or messages.
 Messages RecordParts::history() {
   if (!fields_.has("history")) return {};
   const Json& given = fields_.take("history");
   const Json list = structured(given);
   if (given.is_string() && is_blank(given.get_ref<const std::string&>())) return {};
   if (!list.is_array()) throw InputError("'history' must be a list of [question, answer] pairs or of messages");
-  if (!list.empty() && text::is_message(list.front())) return messages_in(list, "history");
-  Messages messages;
-  for (const Json& pair : list) {
-    if (!pair.is_array() || pair.size() != 2 || !pair[0].is_primitive() || !pair[1].is_primitive() ||
-        pair[0].is_null() || pair[1].is_null())
-      throw InputError("entry {} of 'history' must be a question and its answer", messages.size() / 2 + 1);
-    messages.push_back({.role = "user", .content = fields_.spelled("history", pair[0])});
-    messages.push_back({.role = "assistant", .content = fields_.spelled("history", pair[1]), .trained = true});
-  }
-  return messages;
+  return !list.empty() && text::is_message(list.front()) ? messages_in(list, "history") : rounds_in(list, "history");
 }
 
 // What a question refers to may be several passages, or data.
@@ -130,17 +158,31 @@ std::string RecordParts::passage(std::string_view key) {
   return joined;
 }
 
+bool RecordParts::holds_question(const Messages& conversation, std::string_view key) const {
+  const std::string asked = fields_.spelled(key, *fields_.peek(key));
+  return std::ranges::any_of(conversation, [&](const ChatMessage& turn) {
+    return turn.role != "assistant" &&
+           (contains(turn.content, asked) || (!is_blank(turn.content) && contains(asked, turn.content)));
+  });
+}
+
 Prompt RecordParts::question(std::string_view key) {
   if (holds_messages(key)) return named_prompt(std::string(key));
   const std::string question = fields_.text(key);
   std::string rest;
-  // Data sets often repeat the question within a further field, laid out for some model. That one is left out.
+  // Data sets often repeat the question within a further field, laid out for some model. That one is left out. A short
+  // question may also turn up in a passage by chance.
   const auto add_unless_repeated = [&](std::string_view other) {
+    constexpr size_t kTellingBytes = 30;
     const Json* value = other == key ? nullptr : fields_.peek(other);
     if (value == nullptr || !value->is_string()) return;
     const auto& text = value->get_ref<const std::string&>();
     const std::string& known = is_blank(question) ? rest : question;
-    if (is_blank(known) || !contains(text, known)) rest = paragraphs(rest, fields_.text(other));
+    const Json* answer = fields_.peek(answer_key(key));
+    const bool is_laid_out = other != "text" || known.size() >= kTellingBytes ||
+                             text.find_first_of("#<[\n") != std::string::npos ||
+                             (answer != nullptr && text.ends_with(fields_.spelled("", *answer)));
+    if (is_blank(known) || !contains(text, known) || !is_laid_out) rest = paragraphs(rest, fields_.text(other));
   };
   for (const char* other : {"problem", "prompt", "question", "query"}) {
     const Json* value = fields_.peek(other);

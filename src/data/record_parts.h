@@ -33,12 +33,16 @@ class RecordParts {
   std::string_view question_key() const;
   std::string_view answer_key(std::string_view question_key) const;
 
+  // Whether a conversation has the question in that field already.
+  bool holds_question(const Messages& conversation, std::string_view key) const;
   // The question in that field, after the record's history and with all that it refers to, such as `input`.
   Prompt question(std::string_view key);
   // A field that the user named, as it is: text, or messages.
   Prompt named_prompt(const std::string& column);
   static Prompt lone_question(std::string text);
   Prompt conversation(std::string_view key);
+  // The rounds before the question; none without that field.
+  Messages history();
   // Text, a message, or several.
   Messages answer(std::string_view key);
   bool holds_messages(std::string_view key) const;
@@ -53,7 +57,7 @@ class RecordParts {
   const DataOptions& options() const { return options_; }
 
  private:
-  Messages history();
+  Messages rounds_in(const Json& list, std::string_view key) const;
   std::string passage(std::string_view key);
   const Json& tools();
   Example as_plain_text(const Messages& messages);

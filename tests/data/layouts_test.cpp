@@ -52,6 +52,14 @@ TEST_F(Layouts, KeepEveryFieldThatCarriesMeaning) {
       {R"({"instruction": "Q", "output": "A", "history": [["P", "B"]]})", kTwoRounds},
       {R"({"instruction": "Q", "output": "A", "history": "[[\"P\", \"B\"]]"})", kTwoRounds},
       {R"({"instruction": "Q", "output": "A", "history": []})", kPlain},
+      {R"({"instruction": "Q", "output": "A", "history": [{"Human": "P", "assistant": "B"}]})", kTwoRounds},
+      {R"({"conversation": [{"system": "", "input": "P", "output": "B"}, {"input": "Q", "output": "A"}]})", kTwoRounds},
+      {R"({"history": [["P", "B"]], "messages": [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}]})",
+       kTwoRounds},
+      {R"({"instruction": "Fix", "text": "Fix teh", "output": "Fix the"})",
+       "<s>u:Fix\n\nFix teh<end>\na:[Fix the<end>]"},
+      {R"({"text": "I feel good", "output": "good"})", "<s>u:I feel good<end>\na:[good<end>]"},
+      {R"({"text": "Q: Q A: A</s>", "output": "A"})", "<s>[Q: Q A: A</s>]"},
       {R"({"instruction": "Q", "output": "A", "messages": [{"role": "user", "content": "P"}, {"role": "assistant", "content": "B"}]})",
        kTwoRounds},
       {R"({"instruction": "P", "response": "B", "conversations": [{"from": "human", "value": "P"}, {"from": "gpt", "value": "B"},)"
@@ -67,10 +75,13 @@ TEST_F(Layouts, KeepEveryFieldThatCarriesMeaning) {
        R"( {"role": "assistant", "content": "A", "tool_calls": null}]})",
        "<s>u:Q\nR<end>\na:[A<end>]"},
   });
-  expect_refused({{R"({"instruction": "Q", "text": "I"})", "'output' is missing"},
-                  {R"({"Output": "A", "OUTPUT": "B", "instruction": "Q"})", "two fields are called 'output'"},
-                  {R"({"instruction": "Q", "output": "A", "history": [["P"]]})", "entry 1 of 'history'"},
-                  {R"({"prompt": "Q", "chosen": "A", "rejected": "B"})", "dpo and orpo"}});
+  expect_refused(
+      {{R"({"instruction": "Q", "text": "I"})", "'output' is missing"},
+       {R"({"Output": "A", "OUTPUT": "B", "instruction": "Q"})", "two fields are called 'output'"},
+       {R"({"instruction": "Q", "output": "A", "history": [["P"]]})", "entry 1 of 'history'"},
+       {R"({"prompt": "Q", "chosen": "A", "rejected": "B"})", "dpo and orpo"},
+       {R"({"messages": [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "", "thinking": "T"}]})",
+        "has only reasoning"}});
 }
 
 TEST_F(Layouts, TrainValuesAsTheyAreSpelled) {
@@ -112,6 +123,9 @@ TEST_F(Layouts, PairsKeepTheirPrompt) {
   constexpr const char* kPlain = "<s>u:Q<end>\na:[A<end>]|<s>u:Q<end>\na:[B<end>]";
   expect_all({
       {R"({"Prompt": "Q", "Chosen": "A", "Rejected": "B"})", kPlain},
+      {R"({"context": "Q", "chosen": "A", "rejected": "B"})", kPlain},
+      {R"({"messages": [{"role": "user", "content": "P"}, {"role": "assistant", "content": "C"}], "question": "Q", "chosen": "A", "rejected": "B"})",
+       "<s>u:P<end>\na:C<end>\nu:Q<end>\na:[A<end>]|<s>u:P<end>\na:C<end>\nu:Q<end>\na:[B<end>]"},
       {R"({"input": "Q", "chosen": "A", "rejected": "B"})", kPlain},
       {R"({"conversations": [{"from": "human", "value": "Q"}], "chosen": {"from": "gpt", "value": "A"}, "rejected": "B"})",
        kPlain},
@@ -130,9 +144,10 @@ TEST_F(Layouts, PairsKeepTheirPrompt) {
   });
   constexpr const char* kNoPrompt = "share no prompt";
   expect_refused({
-      {R"({"chosen": "Lima.", "rejected": "Lisbon."})", kNoPrompt},
+      {R"({"chosen": "It is Lima.", "rejected": "It is Lisbon."})", kNoPrompt},
       {R"({"prompt": " ", "chosen": "A", "rejected": "B"})", kNoPrompt},
-      {R"({"Frage": "Capital of Peru?", "chosen": "It is Lima.", "rejected": "It is Quito."})", "'Frage' may hold it"},
+      {R"({"Frage": "Capital of Peru?", "chosen": "The city is Lima.", "rejected": "The city is Quito."})",
+       "'Frage' may hold it"},
       {R"({"chosen": [{"role": "assistant", "content": "A"}], "rejected": [{"role": "assistant", "content": "B"}]})",
        kNoPrompt},
       {R"({"system": "S", "chosen": [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}],)"
