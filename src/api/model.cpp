@@ -8,12 +8,15 @@
 #include <thread>
 
 #include "api/call.h"
+#include "convert/text_files.h"
 #include "engine/generation_planner.h"
 #include "engine/model_defaults.h"
 #include "engine/tables/common.h"
 #include "generate/generation.h"
 #include "settings/sampling.h"
-#include "text/chat_template.h"
+#include "text/chat/encoder.h"
+#include "text/chat/messages.h"
+#include "text/chat/tool_list.h"
 
 namespace ferrule::api {
 namespace {
@@ -45,26 +48,33 @@ ModelOptions engine_options(const std::string& model, const v1::LoadOptions& giv
 struct Loaded {
   explicit Loaded(const ModelOptions& options)
       : runtime(options),
-        tokenizer(Tokenizer::load(runtime.folder())),
-        generation_config(read_generation_config(runtime.folder())),
-        stop_ids(read_stop_ids(runtime.folder(), tokenizer)) {
+        text(ModelText::load(runtime.text_options())),
+        generation_config(read_generation_config(runtime.text_options())) {
     runtime.open_adapter();
     scheduler = start_scheduler(runtime, plan_conversation(runtime, false));
   }
 
-  // The template is read only now, so that one which we cannot run does not keep a model from continuing texts.
-  std::string render(const std::vector<v1::Message>& messages, const std::string& variables) {
-    if (!chat_template) chat_template = ChatTemplate::load(runtime.folder());
-    if (!chat_template) throw InputError("{} has no chat template; give it a plain prompt", runtime.options().model);
-    Json request = {{"messages", Json::array()}, {"add_generation_prompt", true}};
+  // The variables may hold `tools`, and `messages` with more than a Message can.
+  std::vector<int32_t> chat_prompt(const std::vector<v1::Message>& messages, const std::string& variables) const {
+    if (!text.has_template())
+      throw InputError("{} has no chat template; give it a plain prompt", runtime.options().model);
+    Json request = {{"messages", Json::array()}, {"add_generation_prompt", true}, {"tools", nullptr}};
     for (const auto& [role, content] : messages) request["messages"].push_back({{"role", role}, {"content", content}});
     const Json more = variables.empty() ? Json::object() : parse_json(variables, "template_variables");
     if (!more.is_object()) throw InputError("template_variables must be a JSON object");
     request.update(more);
-    return chat_template->render(request);
+    Conversation conversation{.tools = std::make_shared<const Json>(text::standard_tools(request["tools"]))};
+    text::read_messages(request["messages"], "messages", *conversation.tools, text::NumberSpellings(variables),
+                        conversation.messages);
+    for (ChatMessage& message : conversation.messages) message.trained = false;
+    const bool add_generation_prompt = request["add_generation_prompt"] != false;
+    request.erase("messages");
+    conversation.variables = std::make_shared<const Json>(std::move(request));
+    const ChatEncoder& chat = text.require_chat();
+    return chat.encode(chat.prompt(std::move(conversation), add_generation_prompt).text);
   }
 
-  GenerationRequest request(const std::string& prompt, bool is_chat, const v1::GenerateOptions& options) const {
+  GenerationRequest request(std::vector<int32_t> prompt, const v1::GenerateOptions& options) const {
     const int64_t max_tokens = std::min(options.max_tokens, settings::kMaxCount);
     check_range("max_tokens", static_cast<double>(max_tokens), kAnswerTokensRange);
     const SamplingOptions sampling{.temperature = options.temperature,
@@ -76,17 +86,15 @@ struct Loaded {
     settings::for_each_sampling_setting(sampling, [](const auto& setting, const auto& field) {
       if (field && &setting != &settings::kTopK) check_range(setting.key, static_cast<double>(*field), setting.range);
     });
-    return {.prompt = tokenizer.encode(prompt, !is_chat),
+    return {.prompt = std::move(prompt),
             .sampling = resolve_sampling(sampling, generation_config, options.seed.value_or(std::random_device()())),
             .max_tokens = max_tokens,
-            .stop_ids = stop_ids};
+            .stop_ids = text.stop_ids};
   }
 
   Runtime runtime;
-  Tokenizer tokenizer;
+  ModelText text;
   Config generation_config;
-  std::vector<int32_t> stop_ids;
-  std::optional<ChatTemplate> chat_template;
   std::unique_ptr<Scheduler> scheduler;
 };
 
@@ -130,8 +138,9 @@ struct Model::State {
         throw ferrule::InputError("template_variables are for a chat");
       const std::scoped_lock turn(state->turns);
       api::Loaded& model = state->loaded ? *state->loaded : state->loaded.emplace(state->options);
-      const std::string prompt = text != nullptr ? *text : model.render(*messages, given.template_variables);
-      return state->run(model.request(prompt, text == nullptr, given), text != nullptr, [&](const std::string& piece) {
+      std::vector<int32_t> prompt = text != nullptr ? model.text.tokenizer->encode(*text, true)
+                                                    : model.chat_prompt(*messages, given.template_variables);
+      return state->run(model.request(std::move(prompt), given), text != nullptr, [&](const std::string& piece) {
         if (given.on_text && !piece.empty()) call.shield([&] { given.on_text(piece); });
       });
     });
@@ -142,7 +151,7 @@ struct Model::State {
     Generation generation;
     try {
       generation =
-          generate_text(*loaded->scheduler, loaded->tokenizer, request, continued, [&](const std::string& piece) {
+          generate_text(*loaded->scheduler, *loaded->text.tokenizer, request, continued, [&](const std::string& piece) {
             reply.text += piece;
             on_piece(piece);
           });

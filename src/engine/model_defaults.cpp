@@ -1,14 +1,8 @@
 #include "engine/model_defaults.h"
 
 #include <map>
-#include <nlohmann/json.hpp>
 
 namespace ferrule {
-
-Config read_generation_config(const std::filesystem::path& folder) {
-  const std::filesystem::path path = folder / "generation_config.json";
-  return std::filesystem::exists(path) ? Config::read(path) : Config(Json::object(), path.string());
-}
 
 Sampling default_sampling(const Config& generation_config, Sampling fallback) {
   const Config& config = generation_config;
@@ -40,17 +34,6 @@ Sampling resolve_sampling(const SamplingOptions& given, const Config& generation
           .frequency_penalty = given.frequency_penalty.value_or(base.frequency_penalty),
           .presence_penalty = given.presence_penalty.value_or(base.presence_penalty),
           .seed = seed};
-}
-
-std::vector<int32_t> configured_stop_ids(const std::filesystem::path& folder) {
-  const std::vector<int32_t> ids = read_generation_config(folder).ids("eos_token_id");
-  return ids.empty() ? Config::read(folder / "config.json").ids("eos_token_id") : ids;
-}
-
-std::vector<int32_t> read_stop_ids(const std::filesystem::path& folder, const Tokenizer& tokenizer) {
-  std::vector<int32_t> ids = configured_stop_ids(folder);
-  if (const auto eos = tokenizer.eos_id()) ids.push_back(*eos);
-  return ids;
 }
 
 }  // namespace ferrule

@@ -23,12 +23,13 @@ class RecordReader {
 
   Dataset read(const DataSource& source) const;
   const Tokenizer& tokenizer() const { return *text_.tokenizer; }
+  const ModelText& text() const { return text_; }
   size_t max_seq_len() const { return options_.max_seq_len; }
 
  private:
   ModelText text_;
-  std::optional<size_t> memory_limit_;  // of the whole process
   DataOptions options_;
+  size_t resident_at_start_ = 0;
 };
 
 }  // namespace ferrule

@@ -121,7 +121,7 @@ TrainData read_train_data(Runtime& runtime, const TrainOptions& options) {
   TrainData data{.train = reader.read(train), .max_seq_len = reader.max_seq_len(), .name = train.name};
   if (evaluation) data.evaluation = reader.read(*evaluation);
   if (stage != Stage::Grpo) return data;
-  data.rewards = std::make_unique<Rewards>(options.rewards, Tokenizer::load(runtime.folder()));
+  data.rewards = std::make_unique<Rewards>(options.rewards, reader.text().tokenizer);
   data.rewards->check(data.train, train);
   if (evaluation) data.rewards->check(*data.evaluation, *evaluation);
   return data;

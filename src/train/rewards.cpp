@@ -67,7 +67,7 @@ std::optional<double> reward_in(std::string_view line) {
 
 }  // namespace
 
-Rewards::Rewards(RewardOptions options, Tokenizer tokenizer)
+Rewards::Rewards(RewardOptions options, std::shared_ptr<const Tokenizer> tokenizer)
     : options_(std::move(options)), tokenizer_(std::move(tokenizer)) {
   if (options_.weights.empty()) options_.weights.resize(options_.kinds.size(), 1);
   if (options_.weights.size() != options_.kinds.size())
@@ -127,7 +127,7 @@ void Rewards::check(const Dataset& data, const DataSource& source) const {
 
 std::vector<double> Rewards::ask_function(std::span<const Sample> samples, std::span<const std::string> texts) const {
   std::vector<std::string> prompts;
-  for (const Sample& sample : samples) prompts.push_back(tokenizer_.decode(sample.record->sequences[0].ids));
+  for (const Sample& sample : samples) prompts.push_back(tokenizer_->decode(sample.record->sequences[0].ids));
   std::vector<double> rewards = options_.function(samples, prompts, texts);
   if (rewards.size() != samples.size())
     throw InputError("the reward function gave {} rewards for {} samples", rewards.size(), samples.size());
@@ -143,7 +143,7 @@ std::vector<double> Rewards::ask_program(const std::string& program, std::span<c
   std::string input;
   for (size_t i = 0; i < samples.size(); ++i) {
     const std::vector<int32_t>& prompt = samples[i].record->sequences[0].ids;
-    input += json_text({{"prompt", tokenizer_.decode(prompt)},
+    input += json_text({{"prompt", tokenizer_->decode(prompt)},
                         {"completion", texts[i]},
                         {"finished", samples[i].finished},
                         {"record", parse_json(samples[i].record->json, "a record")},
@@ -182,7 +182,7 @@ std::vector<double> Rewards::ask_program(const std::string& program, std::span<c
 std::vector<double> Rewards::of(std::span<const Sample> samples) const {
   std::vector<std::string> texts;
   for (const Sample& sample : samples)
-    texts.push_back(tokenizer_.decode(std::span(sample.ids).first(sample.ids.size() - (sample.finished ? 1 : 0))));
+    texts.push_back(tokenizer_->decode(std::span(sample.ids).first(sample.ids.size() - (sample.finished ? 1 : 0))));
   std::vector<double> sums(samples.size());
   try {
     for (size_t index = 0; index < rewards_.size(); ++index) {

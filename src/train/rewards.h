@@ -31,7 +31,7 @@ struct RewardOptions {
 class Rewards {
  public:
   // Throws InputError for a reward that cannot work.
-  Rewards(RewardOptions options, Tokenizer tokenizer);
+  Rewards(RewardOptions options, std::shared_ptr<const Tokenizer> tokenizer);
   Rewards(const Rewards&) = delete;
   Rewards& operator=(const Rewards&) = delete;
   ~Rewards() = default;
@@ -50,7 +50,7 @@ class Rewards {
                                   std::span<const std::string> texts) const;
 
   RewardOptions options_;
-  Tokenizer tokenizer_;
+  std::shared_ptr<const Tokenizer> tokenizer_;
   std::vector<Reward> rewards_;
 };
 

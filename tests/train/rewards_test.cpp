@@ -20,7 +20,7 @@ class Judge {
   double operator()(const std::string& kind, const std::string& answer, const Json& fields = Json::object()) const {
     const Record record{.json = json_text(fields)};
     const Sample sample{&record, Tokenizer::load(folder_.path()).encode(answer, false)};
-    return Rewards({{kind}}, Tokenizer::load(folder_.path())).of({&sample, 1}).front();
+    return Rewards({{kind}}, std::make_shared<Tokenizer>(Tokenizer::load(folder_.path()))).of({&sample, 1}).front();
   }
 
   std::string schema(const std::string& text) const {
