@@ -4,7 +4,7 @@
 
 #include "core/error.h"
 #include "engine/export.h"
-#include "train/output_files.h"
+#include "weights/output_files.h"
 
 namespace ferrule {
 namespace {

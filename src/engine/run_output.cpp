@@ -4,8 +4,8 @@
 
 #include "core/files.h"
 #include "data/shards.h"
-#include "train/output_files.h"
 #include "weights/model_files.h"
+#include "weights/output_files.h"
 
 namespace ferrule {
 namespace {

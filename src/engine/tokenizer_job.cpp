@@ -9,7 +9,7 @@
 #include "engine/run_output.h"
 #include "engine/tables/common.h"
 #include "text/bpe_trainer.h"
-#include "train/output_files.h"
+#include "weights/output_files.h"
 
 namespace ferrule {
 namespace {

@@ -7,7 +7,7 @@
 #include "core/process.h"
 #include "engine/tables/common.h"
 #include "pool/discovery.h"
-#include "train/output_files.h"
+#include "weights/output_files.h"
 
 namespace ferrule::pool {
 namespace {
@@ -52,12 +52,15 @@ void ServeSetup::add_source_settings(Table& table) {
   };
   table.add("--model-dir", "DIR", "Serve the models and adapters in it", Takes::Repeated, add_folder)
       .by_default("BASE/models, without --model");
-  table.add("--lora", "NAME=DIR", "Serve an adapter under that name", Takes::Repeated, [this](const std::string& text) {
-    const size_t equals = text.find('=');
-    if (equals + 1 == text.size() || text.empty()) throw InputError("it must be NAME=DIR");
-    adapters_.emplace_back(equals == std::string::npos ? folder_name(text) : text.substr(0, equals),
-                           text.substr(equals + 1));
-  });
+  table.add("--lora", "NAME=DIR", "Serve an adapter under that name; a lone DIR answers by default", Takes::Repeated,
+            [this](const std::string& text) {
+              const size_t equals = text.find('=');
+              if (equals + 1 == text.size() || text.empty()) throw InputError("it must be NAME=DIR");
+              adapters_.emplace_back(equals == std::string::npos ? folder_name(text) : text.substr(0, equals),
+                                     text.substr(equals + 1));
+              pool.catalog.default_adapter =
+                  adapters_.size() == 1 && equals == std::string::npos ? adapters_.front().first : "";
+            });
   table.integer("--max-adapters", pool.serve.adapter_slots, {1, 64}, "Adapters in one batch");
   table.text("--base-path", "DIR", base_path_, "For settings, models and the cache").by_default("~/.ferrule");
   table.toggle("--hf-cache", hub_cache_, "Beside a --model-dir, serve the Hugging Face cache (the default)");

@@ -3,11 +3,12 @@
 #include <algorithm>
 #include <cmath>
 #include <nlohmann/json.hpp>
+#include <utility>
 
 #include "core/log.h"
 #include "core/stopwatch.h"
 #include "ranks/group.h"
-#include "train/output_files.h"
+#include "weights/output_files.h"
 
 namespace ferrule {
 namespace {
@@ -89,7 +90,7 @@ class LoopRun {
   }
 
   // A checkpoint that cannot be saved costs no training: the result has its own room on the disk.
-  void write_checkpoint() {
+  void write_checkpoint(bool only_as_best = false) {
     RunFolder& folder = loop_.folder;
     record_.metrics_bytes = folder.metrics().sync();
     try {
@@ -105,7 +106,12 @@ class LoopRun {
                     format_bytes(free_bytes_at(folder.path())));
       }
       saved_step_ = state_.step;
-      if (is_best()) loop_.best = {state_.step, record_.score().value()};
+      if (is_best()) {
+        loop_.best = {state_.step, record_.score().value()};
+        const int64_t beaten = std::exchange(saved_as_best_, only_as_best ? state_.step : -1);
+        if (beaten != state_.step && RunFolder::checkpoints(folder.path()).contains(beaten))
+          folder.discard_checkpoint(beaten);
+      }
       if (loop_.keeping.limit > 0) folder.keep_checkpoints(loop_.keeping.limit, best_step());
     } catch (const std::runtime_error& error) {
       notice("Saving the checkpoint of step {} failed: {}.{}", state_.step, error.what(), last_checkpoint());
@@ -229,7 +235,8 @@ class LoopRun {
       roll_back(sound ? "its validation loss is not finite" : kUnsound, false);
       return evaluate_and_save();  // a time budget may have run out, and the run then ends with this checkpoint
     }
-    if (saves() || is_best() || (state_.step > 0 && saved_step_ == state_.step)) write_checkpoint();
+    const bool is_due = saves() || (state_.step > 0 && saved_step_ == state_.step);
+    if (is_due || is_best()) write_checkpoint(!is_due);
     step_watch_.lap();
   }
 
@@ -250,7 +257,8 @@ class LoopRun {
   double first_progress_;
   double first_seconds_;
   int64_t saved_step_;
-  int64_t sound_step_ = -1;  // whose weights were last found to give a finite loss
+  int64_t saved_as_best_ = -1;  // a step that was not due, whose checkpoint goes when a better one comes
+  int64_t sound_step_ = -1;     // whose weights were last found to give a finite loss
   bool just_rolled_back_ = false;
   int64_t unlogged_tokens_ = 0;
   double unlogged_seconds_ = 0;

@@ -11,7 +11,7 @@
 #include "core/files.h"
 #include "core/os_files.h"
 #include "models/config.h"
-#include "train/output_files.h"
+#include "weights/output_files.h"
 
 namespace ferrule {
 namespace {

@@ -1,7 +1,8 @@
 find_package(CURL 7.87 REQUIRED)
 find_package(OpenSSL REQUIRED COMPONENTS Crypto)
 pkg_check_modules(ADAPTER_PCRE2 REQUIRED IMPORTED_TARGET libpcre2-8)
-ferrule_layer(weights USES core LIBRARIES CURL::libcurl OpenSSL::Crypto PkgConfig::ADAPTER_PCRE2)
+pkg_check_modules(xxhash REQUIRED IMPORTED_TARGET libxxhash)
+ferrule_layer(weights USES core LIBRARIES CURL::libcurl OpenSSL::Crypto PkgConfig::ADAPTER_PCRE2 PkgConfig::xxhash)
 
 if(FERRULE_TESTS)
   add_executable(weights_probe ${PROJECT_SOURCE_DIR}/tests/weights/probe/weights_probe.cpp)

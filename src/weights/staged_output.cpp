@@ -10,6 +10,7 @@
 #include "core/error.h"
 #include "core/files.h"
 #include "weights/model_files.h"
+#include "weights/output_files.h"
 #include "weights/stored_adapter.h"
 
 namespace ferrule {
@@ -42,16 +43,6 @@ std::vector<fs::path> entries_of(const fs::path& folder) {
 bool is_same(const fs::path& a, const fs::path& b) {
   std::error_code ignored;
   return fs::equivalent(a, b, ignored);
-}
-
-// What a loader would pick up if it stayed beside another model.
-bool is_model_file(const std::string& name) {
-  constexpr std::array kOthers = {"config.json",      kShardIndexFile,     kTemplatesFolder,
-                                  kAdapterConfigFile, kPeftAdapterFile,    kMlxAdapterFile,
-                                  kPmetalAdapterFile, "adapter_model.bin", "pytorch_model.bin.index.json"};
-  return (name.starts_with("model") && name.ends_with(".safetensors")) ||
-         (name.starts_with("pytorch_model") && name.ends_with(".bin")) || name.ends_with("_adapters.safetensors") ||
-         std::ranges::count(kCompanions, name) > 0 || std::ranges::count(kOthers, name) > 0;
 }
 
 bool would_replace(const OutputTarget& target, const fs::path& input_folder) {
@@ -96,8 +87,7 @@ void remove_model_files(const fs::path& folder) {
 void OutputTarget::check(std::span<const fs::path> input_folders) const {
   // Resolved, since "new/../model" names nothing until "new" has been made.
   std::error_code error;
-  const OutputTarget resolved{fs::weakly_canonical(fs::absolute(folder), error), only_file};
-  if (error) throw InputError("cannot write to {}: {}; choose another --output", folder.string(), error.message());
+  const OutputTarget resolved{ferrule::resolved(folder), only_file};
   for (const fs::path& input : input_folders) {
     if (would_replace(resolved, input)) {
       throw InputError("writing {} would replace the input in {}; choose another --output", path().string(),

@@ -6,7 +6,7 @@
 #include <nlohmann/json.hpp>
 
 #include "core/os.h"
-#include "train/output_files.h"
+#include "weights/output_files.h"
 
 namespace ferrule {
 namespace {

@@ -1,4 +1,4 @@
-#include "train/output_files.h"
+#include "weights/output_files.h"
 
 #include <xxhash.h>
 
