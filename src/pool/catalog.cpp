@@ -58,6 +58,7 @@ ServeError unknown_model(const Listing& listing, const std::string& name) {
 
 Catalog::Catalog(CatalogOptions options, ModelOptions flags) : options_(std::move(options)), flags_(std::move(flags)) {
   Listing first{.settings = read_settings(options_.settings_file),
+                .default_adapter = options_.default_adapter,
                 .max_context = options_.max_context,
                 .names_quantization = !flags_.precision.quantize.empty()};
   if (!options_.model.empty()) {

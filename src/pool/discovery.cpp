@@ -1,6 +1,7 @@
 #include "pool/discovery.h"
 
 #include <algorithm>
+#include <cctype>
 #include <chrono>
 #include <utility>
 
@@ -119,6 +120,20 @@ std::vector<Found> scan_hub_cache() {
   return found;
 }
 
+namespace {
+
+// Unsloth trains on its own 4-bit copy of a model, and names that as the base.
+std::string plain_name(const std::string& id) {
+  std::string name = folder_name(id);
+  for (char& letter : name) letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
+  for (const std::string_view suffix : {"-bnb-4bit", "-unsloth"}) {
+    if (name.ends_with(suffix)) name.resize(name.size() - suffix.size());
+  }
+  return name;
+}
+
+}  // namespace
+
 const Found* find_base(const std::vector<Found>& models, const std::string& named) {
   if (named.empty()) return nullptr;
   std::vector<const Found*> namesakes;
@@ -127,8 +142,10 @@ const Found* find_base(const std::vector<Found>& models, const std::string& name
     if (model.is_adapter) continue;
     if (std::error_code ignored; fs::equivalent(model.folder, named, ignored)) return &model;
     if (model.id == named || std::ranges::count(model.other_names, named) > 0) by_name = &model;
-    if (folder_name(model.id) == folder_name(named)) namesakes.push_back(&model);
+    if (plain_name(model.id) == plain_name(named)) namesakes.push_back(&model);
   }
+  const auto is_spelled_otherwise = [&](const Found* model) { return folder_name(model->id) != folder_name(named); };
+  if (!std::ranges::all_of(namesakes, is_spelled_otherwise)) std::erase_if(namesakes, is_spelled_otherwise);
   return by_name != nullptr || namesakes.size() != 1 ? by_name : namesakes.front();
 }
 

@@ -35,6 +35,8 @@ const Found* Listing::default_model() const {
   for (const Found& model : models) {
     if (settings_of(model.id).flag("is_default", false)) return &model;
   }
+  // No other model may answer in its place while it cannot be served.
+  if (!default_adapter.empty()) return by_id(default_adapter);
   if (!given.empty()) return by_id(given);
   if (std::ranges::count(models, false, &Found::is_adapter) != 1) return nullptr;
   return &*std::ranges::find(models, false, &Found::is_adapter);

@@ -19,7 +19,8 @@ struct Listing {
 
   std::vector<Found> models;  // each adapter's base is among them
   SettingsByModel settings;
-  std::string given;                // the id of --model
+  std::string given;  // the id of --model
+  std::string default_adapter;
   int64_t max_context = 0;          // --max-context
   bool names_quantization = false;  // --quantize, which then holds for all adapters
 

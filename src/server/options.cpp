@@ -42,6 +42,10 @@ Sampling read_sampling(const Fields& body, const ServedModel& model) {
       field = body.number(setting.key, setting.served.lowest, setting.served.highest).value_or(field);
     }
   });
+  if (!body.has("repetition_penalty") && body.has("repeat_penalty")) {  // llama.cpp's name
+    const settings::Range range = settings::kRepetitionPenalty.served;
+    sampling.repetition_penalty = body.number("repeat_penalty", range.lowest, range.highest).value_or(1);
+  }
   if (sampling.top_p == 0) {  // which keeps only the likeliest token
     sampling.top_p = 1;
     sampling.top_k = 1;
@@ -110,20 +114,23 @@ AnswerOptions read_options(const Fields& body, const ServedModel& model, const c
   body.refuse_unsupported({"min_tokens", "xtc_probability", "use_beam_search", "prompt_logprobs", "moderation",
                            "truncate_prompt_tokens", "allowed_token_ids", "bad_words", "include_stop_str_in_output"});
   AnswerOptions options{.sampling = read_sampling(body, model),
-                        .max_tokens = read_length(body, length, model.max_tokens),
+                        .max_tokens = read_length(body, body.has(length) ? length : "n_predict", model.max_tokens),
                         .stops = read_stops(body, stops),
                         .stop_ids = read_stop_ids(body, model)};
   const Fields structure = body.object("structured_outputs");
   structure.refuse_unsupported({"structural_tag", "whitespace_pattern"});
   read_structure(structure, "", options);
   read_structure(body, "guided_", options);
+  // llama.cpp's names. Its clients send an empty grammar for none.
+  if (!body.text_or("grammar").empty()) constrain(options, Constraint::Kind::Ebnf, body.text("grammar"));
+  if (const Json* schema = body.find("json_schema")) constrain(options, Constraint::Kind::Schema, json_text(*schema));
   return options;
 }
 
 void read_format(const Fields& format, const Fields& holder, AnswerOptions& options) {
   const std::string type = format.one_of("type", {"text", "json_object", "json_schema"});
-  if (type == "json_object") constrain(options, Constraint::Kind::Schema, kAnyObject);
-  if (type == "json_schema") constrain(options, Constraint::Kind::Schema, json_text(holder.required("schema")));
+  if (type == "json_object" && !holder.has("schema")) return constrain(options, Constraint::Kind::Schema, kAnyObject);
+  if (type != "text") constrain(options, Constraint::Kind::Schema, json_text(holder.required("schema")));
 }
 
 }  // namespace ferrule::server

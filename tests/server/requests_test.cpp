@@ -153,6 +153,18 @@ TEST_F(Prompts, EndInAPrefill) {
   EXPECT_EQ(pool_.last_prompt(), "Hi<think>\nAnd");
 }
 
+TEST_F(Requests, MayUseTheNamesOfLlamaCpp) {
+  ask(kChat, R"({"grammar": "root ::= \"yes\"", "n_predict": 7, "max_tokens": null, "repeat_penalty": 1.5})");
+  EXPECT_THAT(pool_.last_order().grammar, HasSubstr(R"(root ::= "yes")"));
+  EXPECT_EQ(pool_.last_order().request.max_tokens, 7);
+  EXPECT_EQ(pool_.last_order().request.sampling.repetition_penalty, 1.5);
+  for (const char* request : {R"({"json_schema": {"const": "yes"}})",
+                              R"({"response_format": {"type": "json_object", "schema": {"const": "yes"}}})"}) {
+    ask(kChat, request);
+    EXPECT_THAT(pool_.last_order().grammar, HasSubstr("yes"));
+  }
+}
+
 TEST_F(Requests, AreRefusedByTheNameOfWhatCannotBeHonoured) {
   const std::tuple<const char*, const char*, const char*> cases[] = {
       {kChat, R"({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]})", "image_url"},
