@@ -109,7 +109,6 @@ std::vector<int32_t> DiskCache::finished_writes(bool wait) {
 template <class Change>
 void DiskCache::change_folder(const Change& change) {
   try {
-    // Blocks give away the text that they were made from.
     if (fs::create_directories(folder_)) fs::permissions(folder_, fs::perms::owner_all);
     os::File lock(folder_ / kLockFile, os::File::Mode::Append);
     for (int attempt = 0; !lock.try_lock(); ++attempt) {
@@ -150,6 +149,9 @@ void DiskCache::store(const Write& write) const {
   const fs::path partial = path_of(write.key).replace_extension(kPartialExtension);
   try {
     os::File file(partial, os::File::Mode::Replace);
+    // Blocks give away the text that they were made from, and the folder may be one that others can read.
+    std::error_code no_permissions;  // as on exFAT
+    fs::permissions(partial, fs::perms::owner_read | fs::perms::owner_write, no_permissions);
     const Checksum checksum = checksum_of(write.key, write.bytes);
     file.write(write.bytes);
     file.write(std::as_bytes(std::span(checksum)));

@@ -32,6 +32,14 @@ fs::path file_of(const testing::ScratchFolder& folder, uint64_t number) {
   return folder / (BlockKey{0, number}.hex() + ".kv");
 }
 
+TEST(DiskCache, BlocksArePrivateInAnyFolder) {
+  const testing::ScratchFolder folder;
+  fs::permissions(folder.path(), fs::perms::all);
+  DiskCache cache(folder.path(), kRoom);
+  save(cache, 0, 0);
+  EXPECT_EQ(fs::status(file_of(folder, 0)).permissions(), fs::perms::owner_read | fs::perms::owner_write);
+}
+
 TEST(DiskCache, TwoUsersShareOneCapAndTheOldestGoFirst) {
   const testing::ScratchFolder folder;
   write_file(folder / "notes.kv", "the user's");
