@@ -8,6 +8,7 @@
 #include "backend/cpu/cpu_device.h"
 #include "backend/open_device.h"
 #include "core/error.h"
+#include "support/missing_device.h"
 
 namespace ferrule::testing {
 namespace {
@@ -106,7 +107,7 @@ INSTANTIATE_TEST_SUITE_P(On, KernelTest, ::testing::ValuesIn(platforms()), ::tes
 void KernelTest::SetUp() {
   const auto [entry, is_new] = opened_devices().try_emplace(GetParam().device);
   if (is_new) entry->second = open_variants(entry->first);
-  if (!entry->second.refusal.empty()) GTEST_SKIP() << entry->second.refusal;
+  if (!entry->second.refusal.empty()) SKIP_WITHOUT_DEVICE(entry->second.refusal);
   for (const auto& variant : entry->second.devices) devices_.push_back(variant.get());
 }
 

@@ -11,6 +11,7 @@
 #include "engine/serve_job.h"
 #include "placement/named_tensors.h"
 #include "support/expect_error.h"
+#include "support/missing_device.h"
 #include "support/scratch_folder.h"
 
 namespace ferrule {
@@ -64,7 +65,7 @@ class SchedulerTest : public ::testing::TestWithParam<const char*> {
     try {
       open_device(GetParam(), 1);
     } catch (const InputError& error) {
-      GTEST_SKIP() << error.what();
+      SKIP_WITHOUT_DEVICE(error.what());
     }
     write_file(folder_ / "config.json", R"({"model_type": "qwen3", "vocab_size": 300, "hidden_size": 64,
         "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2,

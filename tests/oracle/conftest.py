@@ -14,7 +14,10 @@ os.environ["USE_HUB_KERNELS"] = "NO"
 
 @functools.cache
 def cuda_unavailable():
-    return program.result("info").get("cuda_unavailable")
+    reason = program.result("info").get("cuda_unavailable")
+    if reason and os.environ.get("FERRULE_REQUIRE_GPU", "0") != "0":
+        pytest.fail(reason)
+    return reason
 
 
 @pytest.fixture(params=["cpu", "cuda"])

@@ -7,6 +7,7 @@
 #include "core/error.h"
 #include "ops/head.h"
 #include "placement/placement.h"
+#include "support/missing_device.h"
 #include "support/scratch_folder.h"
 
 namespace ferrule {
@@ -96,7 +97,7 @@ class ExpertTiers : public ::testing::TestWithParam<const char*> {
     try {
       device_ = open_device(GetParam(), 1);
     } catch (const InputError& error) {
-      GTEST_SKIP() << error.what();
+      SKIP_WITHOUT_DEVICE(error.what());
     }
   }
 

@@ -10,6 +10,7 @@
 #include "ops/head.h"
 #include "placement/named_tensors.h"
 #include "placement/placement.h"
+#include "support/missing_device.h"
 #include "support/scratch_folder.h"
 
 namespace ferrule {
@@ -141,7 +142,7 @@ class Loading : public ::testing::TestWithParam<std::string> {
       device_ = open_device(GetParam(), 1);
       peer_ = open_device(GetParam(), 1);
     } catch (const InputError& error) {
-      GTEST_SKIP() << error.what();
+      SKIP_WITHOUT_DEVICE(error.what());
     }
   }
 

@@ -6,6 +6,7 @@
 #include "backend/open_device.h"
 #include "core/error.h"
 #include "support/expect_error.h"
+#include "support/missing_device.h"
 #include "train/trainer.h"
 
 namespace ferrule {
@@ -125,7 +126,7 @@ class Capture : public ::testing::TestWithParam<std::string> {
     try {
       device_.emplace(open_device(GetParam(), 1));
     } catch (const InputError& error) {
-      GTEST_SKIP() << error.what();
+      SKIP_WITHOUT_DEVICE(error.what());
     }
     eager_ = TinyRun(*device_, Compile::Off).losses();
     ASSERT_EQ(device_->captures, 0);
