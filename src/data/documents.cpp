@@ -33,7 +33,7 @@ size_t for_each_text(const DataSource& source, const DataOptions& options,
     }
     if (is_blank(text)) return;
     has_text = true;
-    bytes += sizeof(text) + texts.emplace_back(std::move(text)).size();
+    bytes += sizeof(std::string) + texts.emplace_back(std::move(text)).size();
     if (bytes <= batch_bytes) return;
     take(std::exchange(texts, {}));
     bytes = 0;
