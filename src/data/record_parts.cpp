@@ -15,6 +15,7 @@
 namespace ferrule::data {
 namespace {
 
+const Json& as_object(const Json&&) = delete;
 const Json& as_object(const Json& record) {
   if (!record.is_object()) throw InputError("a record must be an object, not {}", record.type_name());
   return record;
@@ -76,7 +77,9 @@ RecordParts::~RecordParts() = default;
 
 std::string_view RecordParts::conversation_key() const {
   for (const char* key : {"conversations", "messages", "conversation"}) {
-    if (const Json* value = fields_.peek(key); value != nullptr && !value->empty() && *value != "") return key;
+    const Json* value = fields_.peek(key);
+    if (value == nullptr) continue;
+    if (!(value->is_string() ? value->get_ref<const std::string&>().empty() : value->empty())) return key;
   }
   return fields_.first_of({"conversations", "messages"});
 }

@@ -9,12 +9,12 @@ import chronos_reference as chronos
 import program
 import pytest
 import reference
+import test_training
 import torch
 from conversions import edit_config, weights_of
 from mock_hub import REPO, MockHub
 from safetensors.torch import load_file, save_file
 from test_models import generate
-from test_training import first_gradients, train
 from tiny_models import make_tokenizer, records, write_jsonl
 from torch.nn import functional
 
@@ -39,6 +39,8 @@ CLUSTERS = {
 }
 # The tokenizer's id 0 separates documents.
 ROWS = [row | {"output": row["output"].replace(". ", ".<|pad|>", 1)} for row in records(4)]
+train = functools.partial(test_training.train, allow_special_tokens=True)
+first_gradients = functools.partial(test_training.first_gradients, allow_special_tokens=True)
 
 
 @pytest.fixture(scope="session")
