@@ -10,6 +10,19 @@
 namespace ferrule::cli {
 namespace {
 
+// The line goes to every host, unencrypted.
+std::vector<std::string> without_api_key(std::span<const std::string> line) {
+  std::vector<std::string> kept;
+  for (size_t index = 0; index < line.size(); ++index) {
+    if (line[index] == "--api-key") {
+      ++index;
+    } else if (!line[index].starts_with("--api-key=")) {
+      kept.push_back(line[index]);
+    }
+  }
+  return kept;
+}
+
 void launch(Assignment assignment) {
   std::string troubles;
   for (const auto& [host, trouble] : check_hosts(assignment.ranks, os::stop_requested))
@@ -33,7 +46,7 @@ Assignment RankLaunch::assignment() const {
   if (ranks.empty()) return {};
   check_rank_use(table, use, model);
   if (!ranks.front().model.empty()) model.model = ranks.front().model;
-  return {std::move(ranks), {call.line.begin(), call.line.end()}};
+  return {std::move(ranks), without_api_key(call.line)};
 }
 
 bool RankLaunch::run_elsewhere() const {

@@ -7,6 +7,7 @@
 #include "cli/rank_launch.h"
 #include "core/log.h"
 #include "core/process.h"
+#include "core/rank_process.h"
 #include "pool/serve_plan.h"
 #include "pool/serve_setup.h"
 #include "pool/worker.h"
@@ -18,9 +19,12 @@ namespace {
 
 void add_http_settings(settings::Table& table, server::HttpOptions& http) {
   table.group("Server");
-  table.text("--host", "ADDRESS", http.host, "Any but loopback needs --api-key");
+  table.text("--host", "ADDRESS", http.host, "Any but loopback needs a key");
   table.integer("--port", http.port, {0, 65535}, "0 picks a free one");
-  table.text("--api-key", "KEY", http.api_key, "What clients must send").by_default("$FERRULE_API_KEY");
+  table
+      .text("--api-key", "KEY", http.api_key,
+            "What clients must send. The variable is safer, since other users see flags")
+      .by_default("$FERRULE_API_KEY");
   const auto set_keep_alive = [&http](const std::string& mode) {
     using enum server::HttpOptions::KeepAlive;
     http.keep_alive = mode == "chunk" ? Chunk : mode == "off" ? Off : Comment;
@@ -55,6 +59,7 @@ void serve(Invocation& call) {
   setup.add_settings(table);
   add_rank_settings(table, rank_options, RankUse::Pipeline, call.plan_only);
   http.api_key = os::environment("FERRULE_API_KEY").value_or("");
+  if (!http.api_key.empty()) os::unset_environment("FERRULE_API_KEY");  // workers and ranks have no use for it
   if (!call.parse(table)) return;
   if (call.member != nullptr && !call.member->supervised()) {
     throw InputError(

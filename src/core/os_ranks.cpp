@@ -11,6 +11,7 @@
 #include <atomic>
 #include <cerrno>
 #include <csignal>
+#include <cstdlib>
 #include <fstream>
 #include <system_error>
 
@@ -51,6 +52,8 @@ bool is_this_machine(const std::string& host) {
   freeaddrinfo(addresses);
   return own;
 }
+
+void unset_environment(const char* name) { unsetenv(name); }
 
 std::optional<Exit> go_on_as_child() {
   kept_child = fork();

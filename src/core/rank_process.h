@@ -14,6 +14,9 @@ std::string host_name();
 std::string platform_name();
 bool is_this_machine(const std::string& host);
 
+// Keeps a secret from the programs that this one starts. Only while the process has a single thread.
+void unset_environment(const char* name);
+
 // Only while the process has a single thread. It goes on as a child, which gets nothing and dies with the parent.
 // The parent passes SIGINT, SIGTERM and SIGHUP on, and gets the child's Exit.
 std::optional<Exit> go_on_as_child();

@@ -2,9 +2,12 @@
 
 #include <algorithm>
 #include <nlohmann/json.hpp>
+#include <thread>
 #include <utility>
 
 #include "convert/text_files.h"
+#include "core/os.h"
+#include "core/stopwatch.h"
 #include "engine/model_defaults.h"
 #include "placement/base_check.h"
 #include "weights/hub.h"
@@ -20,6 +23,18 @@ using Kind = ServeError::Kind;
 const Sampling kFallbackSampling = {.temperature = 1, .top_k = 0, .top_p = 0.95};
 // A tokenizer takes tens of megabytes, so one that is unused for this long makes way for the next.
 constexpr auto kDescriptionLife = std::chrono::minutes(2);
+
+// Servers on one base path take turns to change its settings.
+os::File lock_settings(const fs::path& file) {
+  constexpr double kPatienceSeconds = 10;
+  fs::create_directories(file.parent_path());
+  os::File lock(fs::path(file).replace_extension(".lock"), os::File::Mode::Append);
+  for (const Stopwatch watch; !lock.try_lock(); std::this_thread::sleep_for(std::chrono::milliseconds(1))) {
+    if (watch.seconds() > kPatienceSeconds)
+      throw Error("another server has been changing {} for {:g} s", file.string(), kPatienceSeconds);
+  }
+  return lock;
+}
 
 // InputError is the caller's fault, and anything else is not.
 template <class Call>
@@ -237,13 +252,16 @@ Json Catalog::change_settings(const std::string& id, const Json& changes) {
     if (const Found* holder = next.by_name(settings.text("model_alias", id)); holder != nullptr && holder != model) {
       settings.refuse("model_alias", "but that names " + holder->id);
     }
-    // Another server on this base path may have stored settings of its own models.
+    // Another server on this base path may have stored settings since this one started.
+    const os::File lock = lock_settings(options_.settings_file);
     SettingsByModel stored = read_settings(options_.settings_file);
     for (SettingsByModel* all : {&stored, &next.settings}) {
-      if (settings.flag("is_default", false)) {
+      const auto before = all->find(id);
+      const Config after = before == all->end() ? settings : changed_settings(before->second, changes);
+      if (after.flag("is_default", false)) {
         for (auto& [other, theirs] : *all) theirs = changed_settings(theirs, {{"is_default", nullptr}});
       }
-      all->insert_or_assign(id, settings);
+      all->insert_or_assign(id, after);
     }
     write_settings(options_.settings_file, stored);
     publish(std::move(next));

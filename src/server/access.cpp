@@ -36,7 +36,8 @@ void check_host(const Request& request) {
   if (host.empty() || is_loopback(without_port(host))) return;
   throw ApiError(
       403, "forbidden_host",
-      format_text("the server is not known as {}; use localhost, or start it with --api-key", excerpt(host)));
+      format_text("the server is not known as {}; use localhost, or start it with FERRULE_API_KEY or --api-key",
+                  excerpt(host)));
 }
 
 void check_origin(const Request& request) {

@@ -21,7 +21,8 @@ struct HttpServer::Parts {
 
 HttpServer::HttpServer(const HttpOptions& options, ModelPool& pool) {
   if (options.api_key.empty() && !is_loopback(options.host)) {
-    throw InputError("other machines could reach {}; give --api-key, or use --host 127.0.0.1", options.host);
+    throw InputError("other machines could reach {}; set FERRULE_API_KEY or give --api-key, or use --host 127.0.0.1",
+                     options.host);
   }
   if (options.port < 0 || options.port > UINT16_MAX) throw InputError("--port must be from 0 to {}", UINT16_MAX);
   os::return_large_blocks();

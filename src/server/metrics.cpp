@@ -8,6 +8,8 @@
 
 #include <nlohmann/json.hpp>
 
+#include "text/unicode.h"
+
 namespace ferrule::server {
 namespace {
 
@@ -99,7 +101,11 @@ std::string Metrics::text(const Json& status) const {
   add_totals(present, status.at("totals"));
   add_gauges(present, status);
   const prometheus::TextSerializer serializer;
-  return serializer.Serialize(parts_->registry.Collect()) + serializer.Serialize(present.Collect());
+  // A model is named for its folder, whose name may be any bytes. Prometheus rejects a page that is not UTF-8.
+  std::string page;
+  text::append_repaired(page,
+                        serializer.Serialize(parts_->registry.Collect()) + serializer.Serialize(present.Collect()));
+  return page;
 }
 
 }  // namespace ferrule::server
