@@ -19,7 +19,7 @@ ToolCall read_call(const Fields& function, std::string id) {
 }
 
 std::string read_role(const Fields& fields) {
-  const std::string role = fields.text("role");
+  const std::string& role = fields.text("role");
   try {
     return text::standard_role(role);
   } catch (const InputError&) {

@@ -20,12 +20,12 @@ Json echo_of(const Query& query, const ServedModel& model, const AnswerOptions& 
                {"model", query.name_of(model)},
                {"temperature", options.sampling.temperature},
                {"top_p", options.sampling.top_p},
-               {"store", false},
+               {"store", query.body.flag("store").value_or(true)},
                {"parallel_tool_calls", true},
                {"tool_choice", "auto"},
                {"tools", Json::array()}};
   for (const char* name : {"parallel_tool_calls", "tool_choice", "tools", "instructions", "max_output_tokens",
-                           "metadata", "reasoning", "text"}) {
+                           "metadata", "reasoning", "text", "previous_response_id"}) {
     const Json* value = query.body.find(name);
     if (value != nullptr && json_text(*value).size() <= kMaxEchoBytes) echo[name] = *value;
   }
@@ -58,6 +58,12 @@ class ResponseWriter final : public Writer {
  public:
   ResponseWriter(Json echo, std::map<std::string, DeclaredTool> tools, std::shared_ptr<const Tokenizer> tokenizer)
       : echo_(std::move(echo)), tools_(std::move(tools)), tokenizer_(std::move(tokenizer)) {}
+
+  // The response is stored once it is finished, after the input that `turn` holds.
+  void keep_in(ResponseStore& store, StoredResponse turn) {
+    store_ = &store;
+    turn_ = std::move(turn);
+  }
 
   std::string whole(const std::vector<Reply>& replies, const Usage& usage) override {
     return json_text(finished(replies.front(), usage));
@@ -198,17 +204,26 @@ class ResponseWriter final : public Writer {
     return json;
   }
 
-  Json finished(const Reply& reply, const Usage& usage) const {
+  Json finished(const Reply& reply, const Usage& usage) {
     Json json = response(status_of(reply));
     for (const Block& block : reply.blocks) json["output"].push_back(item_json(block, true));
     if (reply.finish == Finish::Length) json["incomplete_details"]["reason"] = "max_output_tokens";
     json["usage"] = usage_json(usage);
+    if (store_ != nullptr) keep(json["output"]);
     return json;
+  }
+
+  void keep(const Json& output) {
+    turn_.id = echo_["id"].get<std::string>();
+    for (const Json& item : output) turn_.items.push_back({item["id"].get<std::string>(), json_text(item)});
+    store_->add(std::move(turn_));
   }
 
   Json echo_;
   std::map<std::string, DeclaredTool> tools_;
   std::shared_ptr<const Tokenizer> tokenizer_;
+  ResponseStore* store_ = nullptr;
+  StoredResponse turn_;
   int64_t sequence_ = 0;
 };
 
@@ -217,7 +232,7 @@ class ResponseWriter final : public Writer {
 Step responses(const Query& query) {
   const Fields& body = query.body;
   const auto model = query.model();
-  ResponsesInput input = read_responses_input(body, *model);
+  ResponsesInput input = read_responses_input(body, *model, query.service.responses);
   AnswerOptions options = read_options(body, *model, "max_output_tokens", "stop");
   const Fields format = body.object("text").object("format");
   read_format(format, format, options);
@@ -227,6 +242,7 @@ Step responses(const Query& query) {
   }
   const auto writer =
       std::make_shared<ResponseWriter>(echo_of(query, *model, options), std::move(input.tools), model->tokenizer);
+  if (body.flag("store").value_or(true)) writer->keep_in(query.service.responses, std::move(input.turn));
   try {
     Job job = make_chat_job(query.service.pool, model, std::move(input.chat), std::move(options));
     return answer(query.service, std::move(job), writer, query.streams());

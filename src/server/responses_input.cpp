@@ -110,11 +110,59 @@ void read_item(const Fields& item, bool is_last, ResponsesInput& input) {
   }
 }
 
+// Reads a request's own items, and those that it names in the store.
+class ItemReader {
+ public:
+  ItemReader(ResponseStore& store, ResponsesInput& input) : store_(store), input_(input) {}
+
+  void read_previous(const std::string& id) {
+    const auto items = store_.conversation(id);
+    if (!items) throw gone("previous_response_not_found", "previous_response_id", id);
+    input_.turn.previous_id = id;
+    for (const std::string& json : *items) read_stored(json);
+  }
+
+  void read_own(const Fields& item, bool is_last) {
+    const bool is_bare_id = !item.has("type") && !item.has("role") && item.has("id");
+    if (!is_bare_id && item.text_or("type") != "item_reference") {
+      read_item(item, is_last, input_);
+      input_.turn.items.push_back({.json = json_text(item.json())});
+      return;
+    }
+    auto json = store_.item(item.text("id"));
+    if (!json) throw gone("item_not_found", "input", item.text("id"));
+    read_stored(*json);
+    input_.turn.items.push_back({.json = std::move(*json)});
+  }
+
+ private:
+  static ApiError gone(const char* code, const char* field, const std::string& id) {
+    return {400, code,
+            format_text("'{}' names {}, which this server does not hold; send the whole conversation as 'input'", field,
+                        excerpt(id)),
+            field};
+  }
+
+  void read_stored(const std::string& json) {
+    constexpr size_t kMostStoredBytes = size_t{16} << 20;
+    stored_bytes_ += json.size();
+    if (stored_bytes_ > kMostStoredBytes) {
+      throw InputError("the stored items that this request names have over {}", format_bytes(kMostStoredBytes));
+    }
+    const auto& item = input_.recalled.emplace_back(std::make_shared<const Json>(parse_json(json, "a stored item")));
+    read_item(Fields(*item), false, input_);
+  }
+
+  ResponseStore& store_;
+  ResponsesInput& input_;
+  size_t stored_bytes_ = 0;
+};
+
 }  // namespace
 
-ResponsesInput read_responses_input(const Fields& body, const ServedModel& model) {
-  body.refuse_unsupported({"previous_response_id", "conversation", "prompt", "background"},
-                          "this server stores nothing, so send the whole conversation as 'input'");
+ResponsesInput read_responses_input(const Fields& body, const ServedModel& model, ResponseStore& store) {
+  body.refuse_unsupported({"conversation", "prompt", "background"},
+                          "send the whole conversation as 'input', or give 'previous_response_id'");
   body.refuse_unsupported({"context_management"});
   body.one_of("truncation", {"disabled"});
   ResponsesInput input{.chat = start_chat(body, model)};
@@ -123,11 +171,14 @@ ResponsesInput read_responses_input(const Fields& body, const ServedModel& model
   if (std::string instructions = body.text_or("instructions"); !instructions.empty()) {
     messages.push_back({.role = "system", .content = std::move(instructions)});
   }
+  ItemReader reader(store, input);
+  if (const std::string id = body.text_or("previous_response_id"); !id.empty()) reader.read_previous(id);
   if (body.required("input").is_string()) {
-    messages.push_back({.role = "user", .content = body.text("input")});
+    const Json message = {{"role", "user"}, {"content", body.text("input")}};
+    reader.read_own(Fields(message), true);
   } else {
     const std::vector<Fields> items = body.objects("input");
-    for (const Fields& item : items) read_item(item, &item == &items.back(), input);
+    for (const Fields& item : items) reader.read_own(item, &item == &items.back());
   }
   read_tool_choice(body, input.chat);
   set_effort(input.chat, body.object("reasoning").text_or("effort"));

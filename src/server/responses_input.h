@@ -1,9 +1,12 @@
 #pragma once
 
 #include <map>
+#include <memory>
 #include <string>
+#include <vector>
 
 #include "server/chat.h"
+#include "server/response_store.h"
 
 namespace ferrule::server {
 
@@ -17,8 +20,10 @@ struct DeclaredTool {
 struct ResponsesInput {
   Chat chat;
   std::map<std::string, DeclaredTool> tools;
+  StoredResponse turn;                                // without its id and output
+  std::vector<std::shared_ptr<const Json>> recalled;  // stored items, into which `chat` may point
 };
 
-ResponsesInput read_responses_input(const Fields& body, const ServedModel& model);
+ResponsesInput read_responses_input(const Fields& body, const ServedModel& model, ResponseStore& store);
 
 }  // namespace ferrule::server

@@ -6,6 +6,7 @@
 #include "server/http.h"
 #include "server/http_server.h"
 #include "server/metrics.h"
+#include "server/response_store.h"
 
 namespace ferrule::server {
 
@@ -14,6 +15,7 @@ struct Service {
   HttpOptions options;
   ModelPool& pool;
   Metrics metrics;
+  ResponseStore responses = ResponseStore();
 };
 
 // The part of a route that may wait. The request's body and its JSON are gone by then.

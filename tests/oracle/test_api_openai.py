@@ -174,6 +174,33 @@ def test_a_responses_tool_round_trip(client):
     assert (again.status, again.incomplete_details.reason) == ("incomplete", "max_output_tokens")
 
 
+def test_a_stored_response_gives_the_prompt_of_one_sent_again(client):
+    request = {"model": "scripted", "tools": RESPONSE_TOOLS}
+    with client.responses.stream(input="Hi", instructions="Only for this turn.", **request) as stream:
+        first = stream.get_final_response()
+    result = {"type": "function_call_output", "call_id": first.output[-1].call_id, "output": "Rain"}
+    output = [item.to_dict() for item in first.output]
+
+    def prompt_tokens(items, **more):
+        return client.responses.create(input=items, **request, **more).usage.input_tokens
+
+    expected = prompt_tokens([*HI, *output, result])
+    second = client.responses.create(input=[result], previous_response_id=first.id, **request)
+    assert (second.usage.input_tokens, second.previous_response_id) == (expected, first.id)
+    for kind in {"type": "item_reference"}, {}:
+        assert prompt_tokens([*HI, *({"id": item.id, **kind} for item in first.output), result]) == expected
+
+    again = result | {"call_id": second.output[-1].call_id}
+    whole = prompt_tokens([*HI, *output, result, *second.output, again])
+    assert prompt_tokens([again], previous_response_id=second.id) == whole
+
+    unstored = client.responses.create(input="Hi", store=False, **request)
+    with pytest.raises(openai.BadRequestError, match="previous_response_not_found"):
+        prompt_tokens("And?", previous_response_id=unstored.id)
+    with pytest.raises(openai.BadRequestError, match="item_not_found"):
+        prompt_tokens([{"id": unstored.output[0].id}, *HI])
+
+
 def test_embeddings_are_the_last_hidden_state(client, reference):
     model, tokenizer = reference
     texts = ["What is 1 plus 2?", "Adding"]

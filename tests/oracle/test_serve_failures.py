@@ -183,3 +183,28 @@ def test_what_cannot_be_served_is_refused_at_the_start(tiny, tmp_path):
     (tmp_path / "model_settings.json").write_text(json.dumps({"version": 2}))
     assert "version" in refusal()["message"]
     assert program.run("worker").returncode == 2
+
+
+def test_two_servers_share_a_base_path(tiny, tmp_path):
+    for name in ("a", "b"):
+        shutil.copytree(tiny("qwen3"), tmp_path / "models" / name)
+    flags = ["--model-dir", tmp_path / "models", "--device", "cpu", "--base-path", tmp_path / "base"]
+
+    def put(server, model, **changes):
+        return server.request("PUT", f"/admin/api/models/{model}/settings", changes).status
+
+    with Server(tmp_path / "one", *flags) as one, Server(tmp_path / "two", *flags) as two:
+        with ThreadPoolExecutor(2) as pool:
+            runs = pool.map(
+                lambda server, model: {put(server, model, top_k=k + 1) for k in range(50)}, (one, two), "ab"
+            )
+            assert list(runs) == [{200}, {200}]
+        assert [put(one, "a", temperature=0.25), put(two, "a", top_p=0.5)] == [200, 200]
+    stored = json.loads((tmp_path / "base/model_settings.json").read_text())["models"]
+    assert stored == {"a": {"top_k": 50, "temperature": 0.25, "top_p": 0.5}, "b": {"top_k": 50}}
+
+
+def test_metrics_are_utf8_whatever_a_folder_is_called(tiny, tmp_path):
+    shutil.copytree(tiny("qwen3"), tmp_path / "models" / os.fsdecode(b"caf\xe9"))
+    with Server(tmp_path, "--model-dir", tmp_path / "models", "--device", "cpu") as server:
+        assert 'ferrule_model_loaded{model="caf\ufffd"} 0' in server.get("/metrics").body.decode()
