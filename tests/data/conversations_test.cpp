@@ -38,8 +38,8 @@ TEST_F(Conversations, CallsAreTheSameInEveryShape) {
        R"({"role": "assistant", "content": "", "function_call": {"name": "f", "arguments": "{\"k\":1}"}}, {"role": "function", "content": "{\"r\": 2}"})",
        R"({"from": "function_call", "value": "{\"name\": \"f\", \"arguments\": {\"k\": 1}}"}, {"from": "observation", "value": "{\"r\": 2}"})",
        R"({"role": "assistant", "tool_calls": [{"name": "f", "arguments": {"k": 1, "other": null}}]}, {"role": "ipython", "content": {"r":2}, "name": null})",
-       R"({"role": "assistant", "content": [{"type": "tool_use", "id": "1", "name": "f", "input": {"k": 1}}]},)"
-       R"( {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1", "content": "{\"r\": 2}"}]})"}) {
+       (R"({"role": "assistant", "content": [{"type": "tool_use", "id": "1", "name": "f", "input": {"k": 1}}]},)"
+        R"( {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1", "content": "{\"r\": 2}"}]})")}) {
     EXPECT_EQ(shown(record(middle)), expected) << middle;
     EXPECT_EQ(
         shown(record(

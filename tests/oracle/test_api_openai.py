@@ -195,9 +195,10 @@ def test_a_stored_response_gives_the_prompt_of_one_sent_again(client):
     assert prompt_tokens([again], previous_response_id=second.id) == whole
 
     unstored = client.responses.create(input="Hi", store=False, **request)
-    with pytest.raises(openai.BadRequestError, match="previous_response_not_found"):
+    with pytest.raises(openai.BadRequestError, match=unstored.id) as refusal:
         prompt_tokens("And?", previous_response_id=unstored.id)
-    with pytest.raises(openai.BadRequestError, match="item_not_found"):
+    assert refusal.value.code == "previous_response_not_found"
+    with pytest.raises(openai.BadRequestError, match=unstored.output[0].id):
         prompt_tokens([{"id": unstored.output[0].id}, *HI])
 
 
