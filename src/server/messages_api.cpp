@@ -133,12 +133,6 @@ Json delta_json(const Block& block, const std::string& text) {
   return {{"type", "input_json_delta"}, {"partial_json", text}};
 }
 
-Json ending_json(const Reply& reply) {
-  constexpr std::array kReasons = {"end_turn", "stop_sequence", "tool_use", "max_tokens"};
-  return {{"stop_reason", kReasons.at(static_cast<size_t>(*reply.finish))},
-          {"stop_sequence", reply.finish == Finish::StopString ? Json(reply.stop_string) : Json()}};
-}
-
 Json usage_json(const Usage& usage) {
   return {{"input_tokens", usage.prompt_tokens - usage.cached_tokens},
           {"cache_creation_input_tokens", 0},
@@ -149,7 +143,8 @@ Json usage_json(const Usage& usage) {
 
 class MessageWriter final : public Writer {
  public:
-  MessageWriter(std::string model, int64_t prompt_tokens) : model_(std::move(model)), prompt_tokens_(prompt_tokens) {}
+  MessageWriter(std::string model, const ModelPool& pool, const Job& job)
+      : model_(std::move(model)), pool_(pool), served_(job.model), prompt_tokens_(job.prompt_tokens) {}
 
   std::string whole(const std::vector<Reply>& replies, const Usage& usage) override {
     Json message = message_json(usage);
@@ -195,6 +190,15 @@ class MessageWriter final : public Writer {
     write_event(out, type, json_text(data));
   }
 
+  Json ending_json(const Reply& reply) const {
+    constexpr std::array kReasons = {"end_turn", "stop_sequence", "tool_use", "max_tokens"};
+    const bool is_full =
+        reply.finish == Finish::Length && prompt_tokens_ + std::ssize(reply.tokens) >= context_of(pool_, *served_);
+    return {
+        {"stop_reason", is_full ? "model_context_window_exceeded" : kReasons.at(static_cast<size_t>(*reply.finish))},
+        {"stop_sequence", reply.finish == Finish::StopString ? Json(reply.stop_string) : Json()}};
+  }
+
   Json message_json(const Usage& usage) const {
     return {{"id", id_},
             {"type", "message"},
@@ -208,6 +212,8 @@ class MessageWriter final : public Writer {
 
   std::string id_ = new_id("msg_");
   std::string model_;
+  const ModelPool& pool_;
+  std::shared_ptr<const ServedModel> served_;
   int64_t prompt_tokens_;
 };
 
@@ -222,7 +228,7 @@ Step messages(const Query& query) {
     read_format(format, format, options);
   }
   Job job = make_chat_job(query.service.pool, model, std::move(chat), std::move(options));
-  const auto writer = std::make_shared<MessageWriter>(query.name_of(*model), job.prompt_tokens);
+  const auto writer = std::make_shared<MessageWriter>(query.name_of(*model), query.service.pool, job);
   return answer(query.service, std::move(job), writer, query.streams());
 }
 

@@ -7,6 +7,7 @@
 #include "server/openai.h"
 #include "server/responses_input.h"
 #include "server/routes.h"
+#include "server/truncation.h"
 
 namespace ferrule::server {
 namespace {
@@ -25,7 +26,7 @@ Json echo_of(const Query& query, const ServedModel& model, const AnswerOptions& 
                {"tool_choice", "auto"},
                {"tools", Json::array()}};
   for (const char* name : {"parallel_tool_calls", "tool_choice", "tools", "instructions", "max_output_tokens",
-                           "metadata", "reasoning", "text", "previous_response_id"}) {
+                           "metadata", "reasoning", "text", "previous_response_id", "truncation"}) {
     const Json* value = query.body.find(name);
     if (value != nullptr && json_text(*value).size() <= kMaxEchoBytes) echo[name] = *value;
   }
@@ -244,6 +245,8 @@ Step responses(const Query& query) {
       std::make_shared<ResponseWriter>(echo_of(query, *model, options), std::move(input.tools), model->tokenizer);
   if (body.flag("store").value_or(true)) writer->keep_in(query.service.responses, std::move(input.turn));
   try {
+    if (body.one_of("truncation", {"disabled", "auto"}) == "auto")
+      truncate_to_fit(query.service.pool, *model, input.chat, options.max_tokens);
     Job job = make_chat_job(query.service.pool, model, std::move(input.chat), std::move(options));
     return answer(query.service, std::move(job), writer, query.streams());
   } catch (const ApiError& error) {

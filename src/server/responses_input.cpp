@@ -164,7 +164,6 @@ ResponsesInput read_responses_input(const Fields& body, const ServedModel& model
   body.refuse_unsupported({"conversation", "prompt", "background"},
                           "send the whole conversation as 'input', or give 'previous_response_id'");
   body.refuse_unsupported({"context_management"});
-  body.one_of("truncation", {"disabled"});
   ResponsesInput input{.chat = start_chat(body, model)};
   std::vector<ChatMessage>& messages = input.chat.messages;
   read_tools(body, "", input);

@@ -91,3 +91,12 @@ def test_models_and_errors(client):
     image = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "AAAA"}}
     with pytest.raises(anthropic.BadRequestError, match="image"):
         client.messages.create(messages=[{"role": "user", "content": [image]}], **SEEDED)
+
+
+def test_a_full_context_is_named(client):
+    nearly_full = [{"role": "user", "content": "7" * (CONTEXT - 100)}]
+    message = client.messages.create(
+        model="random", messages=nearly_full, max_tokens=500, extra_body={"ignore_eos": True}
+    )
+    assert message.stop_reason == "model_context_window_exceeded"
+    assert prompt_size(message.usage) + message.usage.output_tokens == CONTEXT

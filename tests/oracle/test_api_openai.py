@@ -202,6 +202,20 @@ def test_a_stored_response_gives_the_prompt_of_one_sent_again(client):
         prompt_tokens([{"id": unstored.output[0].id}, *HI])
 
 
+def test_truncation_drops_the_fewest_of_the_oldest_turns(client):
+    def prompt_tokens(items, **more):
+        request = {"model": "random", "instructions": "Be brief.", "max_output_tokens": 1}
+        return client.responses.create(input=items, **request, **more).usage.input_tokens
+
+    sizes = [CONTEXT * 200, 10, CONTEXT // 2, CONTEXT // 2, CONTEXT // 4, 20, 30]
+    turns = [{"role": ("user", "assistant")[i % 2], "content": "7" * size} for i, size in enumerate(sizes)]
+    assert prompt_tokens(turns, truncation="auto") == prompt_tokens(turns[3:])
+    assert prompt_tokens(turns[4:], truncation="auto") == prompt_tokens(turns[4:])
+    for items, truncation in (turns[2:], "disabled"), (turns[4:] + TOO_LONG, "auto"):
+        with pytest.raises(openai.BadRequestError, match="maximum context length"):
+            prompt_tokens(items, truncation=truncation)
+
+
 def test_embeddings_are_the_last_hidden_state(client, reference):
     model, tokenizer = reference
     texts = ["What is 1 plus 2?", "Adding"]
