@@ -17,10 +17,6 @@ constexpr const char* kTokenizerConfig = "tokenizer_config.json";
 constexpr const char* kSpecialTokens = "special_tokens_map.json";
 constexpr const char* kGenerationConfig = "generation_config.json";
 
-fs::path folder_with(const char* file, const TextOptions& options) {
-  return options.adapter.empty() || text::is_absent(options.adapter / file) ? options.model : options.adapter;
-}
-
 Json read_object(const fs::path& path) { return text::is_absent(path) ? Json::object() : Config::read(path).json(); }
 
 Templates templates_in(const fs::path& folder) {
@@ -55,7 +51,8 @@ bool add_stop_ids(const std::vector<int32_t>& ids, Json& config) {
 
 void add_generation_config(const TextOptions& options, const std::optional<ModelText>& text, Json& config,
                            std::vector<PlannedFile>& files) {
-  Json settings = read_generation_config(options).json();
+  const Config in_force = read_generation_config(options);
+  Json settings = in_force.json();
   // Transformers takes the special tokens from this file alone, once there is one.
   for (const char* key : {"bos_token_id", "eos_token_id", "pad_token_id"}) {
     if (settings.value(key, Json()).is_null() && !config.value(key, Json()).is_null()) settings[key] = config[key];
@@ -63,7 +60,7 @@ void add_generation_config(const TextOptions& options, const std::optional<Model
   const bool added = text && add_stop_ids(text->stop_ids, settings);
   if (added) add_stop_ids(text->stop_ids, config);
   const fs::path file = folder_with(kGenerationConfig, options) / kGenerationConfig;
-  if (added || read_generation_config(options).json() != read_object(file)) {
+  if (added || in_force.json() != read_object(file)) {
     replace(files, kGenerationConfig, settings);
   } else if (!text::is_absent(file)) {
     files.push_back(PlannedFile::whole(kGenerationConfig, read_file(file)));

@@ -22,15 +22,14 @@ bool repeats(const LooseFields& fields, std::string_view whole, std::string_view
   const Json* inner = fields.peek(part);
   if (outer == nullptr || inner == nullptr || !outer->is_string()) return false;
   const std::string text = fields.spelled(part, *inner);
-  return outer->get_ref<const std::string&>().find(text::without_trailing_blank(text::without_leading_blank(text))) !=
-         std::string::npos;
+  return outer->get_ref<const std::string&>().find(text::without_outer_blank(text)) != std::string::npos;
 }
 
 // Whether `text` is the whole record, laid out for some model: it ends in the answer, after a break or a mark.
 bool ends_in_answer(const LooseFields& fields, std::string_view answer_key) {
   const std::string whole = fields.spelled("text", *fields.peek("text"));
   const std::string spelled = fields.spelled(answer_key, *fields.peek(answer_key));
-  const std::string_view answer = text::without_trailing_blank(text::without_leading_blank(spelled));
+  const std::string_view answer = text::without_outer_blank(spelled);
   const size_t at = whole.rfind(answer);
   if (at == std::string::npos) return false;
   const std::string_view after = text::without_leading_blank(std::string_view(whole).substr(at + answer.size()));

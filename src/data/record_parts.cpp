@@ -52,7 +52,7 @@ std::string paragraphs(std::string_view first, std::string_view second) {
 }
 
 bool contains(std::string_view whole, std::string_view part) {
-  return whole.find(text::without_trailing_blank(text::without_leading_blank(part))) != std::string_view::npos;
+  return whole.find(text::without_outer_blank(part)) != std::string_view::npos;
 }
 
 }  // namespace

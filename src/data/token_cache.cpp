@@ -109,9 +109,7 @@ Json manifest_field(const fs::path& folder, const char* name) {
 
 bool is_entry(const fs::directory_entry& entry) {
   static const std::set<fs::path> own = {".lock", "tokens.bin", "tokens.idx", kShardManifest};
-  const std::string name = entry.path().filename().string();
-  if (entry.is_symlink() || !entry.is_directory() || name.size() != kNameLength ||
-      name.find_first_not_of("0123456789abcdef") != std::string::npos)
+  if (entry.is_symlink() || !entry.is_directory() || !TokenCache::is_entry_name(entry.path().filename().string()))
     return false;
   return std::ranges::all_of(fs::directory_iterator(entry), [](const fs::path& file) {
     return own.contains(file.extension() == ".partial" ? file.stem() : file.filename());
@@ -119,6 +117,10 @@ bool is_entry(const fs::directory_entry& entry) {
 }
 
 }  // namespace
+
+bool TokenCache::is_entry_name(const std::string& name) {
+  return name.size() == kNameLength && name.find_first_not_of("0123456789abcdef") == std::string::npos;
+}
 
 TokenCache::TokenCache(fs::path folder, fs::path tokenizer_folder, DataOptions options)
     : folder_(std::move(folder)), tokenizer_folder_(std::move(tokenizer_folder)), options_(std::move(options)) {}

@@ -11,6 +11,9 @@ namespace ferrule::data {
 // A folder that keeps corpora as a tokenizer encodes them, each in a folder of shards.
 class TokenCache {
  public:
+  // The folder of each corpus is named by a hash.
+  static bool is_entry_name(const std::string& name);
+
   TokenCache(std::filesystem::path folder, std::filesystem::path tokenizer_folder, DataOptions options);
 
   // The folder that holds a corpus's tokens. It is written, whole or not at all, only if these very files have not been

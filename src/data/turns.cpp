@@ -11,6 +11,7 @@ namespace {
 
 using text::kThinkClose;
 using text::kThinkOpen;
+using text::without_outer_blank;
 
 constexpr size_t kNotFound = std::string_view::npos;
 constexpr std::string_view kMarker = "\xEF\xB7\x90";  // U+FDD0, which Unicode keeps for a program's own use
@@ -19,10 +20,6 @@ size_t common_length(std::string_view left, std::string_view right) {
   auto length = static_cast<size_t>(std::ranges::mismatch(left, right).in1 - left.begin());
   while (length < left.size() && text::is_continuation_byte(left[length])) --length;
   return length;
-}
-
-std::string_view trimmed(std::string_view text) {
-  return text::without_trailing_blank(text::without_leading_blank(text));
 }
 
 // Where the answer starts in a finished conversation that does not begin with the prompt.
@@ -44,21 +41,22 @@ size_t find_answer(const ChatEncoder& chat, Conversation conversation, const Rep
 }
 
 std::string_view reasoning_of(const ChatMessage& message) {
-  if (!message.reasoning.empty()) return trimmed(message.reasoning);
+  if (!message.reasoning.empty()) return without_outer_blank(message.reasoning);
   const size_t end = message.content.find(kThinkClose);
-  const std::string_view thought = end == kNotFound ? "" : trimmed(std::string_view(message.content).substr(0, end));
-  return trimmed(thought.substr(thought.starts_with(kThinkOpen) ? kThinkOpen.size() : 0));
+  const std::string_view thought =
+      end == kNotFound ? "" : without_outer_blank(std::string_view(message.content).substr(0, end));
+  return without_outer_blank(thought.substr(thought.starts_with(kThinkOpen) ? kThinkOpen.size() : 0));
 }
 
 // Makes an answer carry on from a prompt that opens or closes the reasoning, where the finished turn does not.
 void match_reasoning(std::string_view prompt, const ChatMessage& message, std::string& answer) {
   const std::string_view thought = reasoning_of(message);
-  if (trimmed(prompt).ends_with(kThinkOpen)) {
+  if (without_outer_blank(prompt).ends_with(kThinkOpen)) {
     if (answer.starts_with(kThinkOpen)) answer.erase(0, kThinkOpen.size());
     if (answer.find(kThinkClose) != kNotFound) return;
     answer.erase(0, answer.find_first_not_of('\n'));
     answer = format_text("{}{}{}\n\n{}", thought, thought.empty() ? "" : "\n", kThinkClose, answer);
-  } else if (trimmed(prompt).ends_with(kThinkClose) && answer.find(kThinkClose) != kNotFound) {
+  } else if (without_outer_blank(prompt).ends_with(kThinkClose) && answer.find(kThinkClose) != kNotFound) {
     if (!thought.empty()) {
       throw InputError(
           "the answer has reasoning, but the chat template's prompt rules that out; remove it, or turn thinking on "
@@ -81,13 +79,13 @@ std::string render_answer(const ChatEncoder& chat, const Conversation& conversat
   }
   // A template that skips the message would leave only the stop token to train on. Seeing the text spares the check.
   constexpr size_t kSampleBytes = 16;
-  const std::string_view content = trimmed(message.content);
+  const std::string_view content = without_outer_blank(message.content);
   const std::string_view ending = content.substr(content.size() - std::min(content.size(), kSampleBytes));
   if (!message.calls.empty() || answer.find(ending) == kNotFound) chat.check_answer(conversation, repairs);
 
   // Without a token for it, the template's closing would end every answer visibly.
   const text::TurnMarks& marks = chat.turn_marks();
-  if (!marks.end_mark && !trimmed(marks.closing).empty() && answer.ends_with(marks.closing))
+  if (!marks.end_mark && !without_outer_blank(marks.closing).empty() && answer.ends_with(marks.closing))
     answer.resize(answer.size() - marks.closing.size());
   return answer;
 }

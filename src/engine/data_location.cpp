@@ -10,6 +10,7 @@
 #include "data/formats.h"
 #include "data/shards.h"
 #include "data/splits.h"
+#include "weights/output_files.h"
 
 namespace ferrule {
 namespace {
@@ -19,11 +20,6 @@ using Names = std::vector<std::string>;
 using Paths = std::vector<fs::path>;
 using Use = DataLocation::Use;
 using data::Splits;
-
-bool is_folder(const fs::path& path) {
-  std::error_code unreadable;
-  return fs::is_directory(path, unreadable);
-}
 
 enum class Holder : uint8_t { Folder, Hub, Archive, Workbook };
 

@@ -4,6 +4,7 @@
 
 #include "core/files.h"
 #include "data/shards.h"
+#include "data/token_cache.h"
 #include "weights/model_files.h"
 #include "weights/output_files.h"
 
@@ -12,11 +13,6 @@ namespace {
 
 namespace fs = std::filesystem;
 using settings::Path;
-
-bool is_folder(const fs::path& path) {
-  std::error_code unreadable;
-  return fs::is_directory(path, unreadable);
-}
 
 bool is_own_log(const TrainOptions& options) {
   return resolved(options.metrics_copy) == resolved(fs::path(options.output) / RunFolder::kMetricsFile);
@@ -181,10 +177,7 @@ std::vector<fs::path> stale_shards(const TrainOptions& options, const std::vecto
   const fs::path cache = resolved(options.output) / "shards";
   const std::string& named = options.corpus.shards;
   if (named.empty() ? options.settings.objective.stage == Stage::Pretraining : resolved(named) == cache) return {};
-  // The cache names each corpus by a hash.
-  std::vector<fs::path> stale = entries_in(cache, [](const std::string& name) {
-    return name.size() == 16 && name.find_first_not_of("0123456789abcdef") == std::string::npos;
-  });
+  std::vector<fs::path> stale = entries_in(cache, data::TokenCache::is_entry_name);
   std::erase_if(stale, [&](const fs::path& folder) {
     return !data::holds_shards(folder) ||
            std::ranges::any_of(inputs, [&](const JobInput& input) { return is_within(resolved(input.path), cache); });

@@ -122,6 +122,7 @@ TrainData read_train_data(Runtime& runtime, const TrainOptions& options) {
   if (evaluation) data.evaluation = reader.read(*evaluation);
   if (stage != Stage::Grpo) return data;
   data.rewards = std::make_unique<Rewards>(options.rewards, reader.text().tokenizer);
+  data.stop_ids = reader.text().stop_ids;
   data.rewards->check(data.train, train);
   if (evaluation) data.rewards->check(*data.evaluation, *evaluation);
   return data;

@@ -12,6 +12,7 @@ struct TrainData {
   std::optional<Dataset> evaluation;
   size_t max_seq_len = 0;
   std::unique_ptr<Rewards> rewards;
+  std::vector<int32_t> stop_ids;  // of the samples that those judge
   std::string name;
 };
 

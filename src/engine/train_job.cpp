@@ -171,7 +171,7 @@ TrainData TrainJob::read_data() {
   if (data.rewards) {
     settings.objective.grpo.rewards = data.rewards.get();
     settings.objective.grpo.sampling.seed = batching.seed;
-    settings.objective.grpo.stop_ids = ModelText::load(runtime_.text_options()).stop_ids;
+    settings.objective.grpo.stop_ids = data.stop_ids;
   }
   return data;
 }

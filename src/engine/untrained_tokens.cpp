@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "text/reply/markup.h"
+#include "text/unicode.h"
 #include "weights/weight_samples.h"
 
 namespace ferrule {
@@ -51,7 +52,7 @@ std::set<int32_t> control_tokens(const ModelText& text, int64_t vocab_size) {
   if (const auto end = end_of_answer(text)) ids.insert(*end);
   for (const Tokenizer::Added& token : text.tokenizer->added_tokens()) {
     const auto spells = [&](const auto& source) { return source.second.find(token.content) != std::string::npos; };
-    const bool is_blank = token.content.find_first_not_of(" \t\r\n") == std::string::npos;
+    const bool is_blank = text::without_leading_blank(token.content).empty();
     if (!is_blank && std::ranges::any_of(text.template_sources, spells)) ids.insert(token.id);
   }
   std::erase_if(ids, [&](int32_t id) { return id >= vocab_size; });

@@ -243,7 +243,7 @@ Step responses(const Query& query) {
   }
   const auto writer =
       std::make_shared<ResponseWriter>(echo_of(query, *model, options), std::move(input.tools), model->tokenizer);
-  if (body.flag("store").value_or(true)) writer->keep_in(query.service.responses, std::move(input.turn));
+  if (input.turn) writer->keep_in(query.service.responses, *std::move(input.turn));
   try {
     if (body.one_of("truncation", {"disabled", "auto"}) == "auto")
       truncate_to_fit(query.service.pool, *model, input.chat, options.max_tokens);

@@ -118,7 +118,7 @@ class ItemReader {
   void read_previous(const std::string& id) {
     const auto items = store_.conversation(id);
     if (!items) throw gone("previous_response_not_found", "previous_response_id", id);
-    input_.turn.previous_id = id;
+    if (input_.turn) input_.turn->previous_id = id;
     for (const std::string& json : *items) read_stored(json);
   }
 
@@ -126,13 +126,13 @@ class ItemReader {
     const bool is_bare_id = !item.has("type") && !item.has("role") && item.has("id");
     if (!is_bare_id && item.text_or("type") != "item_reference") {
       read_item(item, is_last, input_);
-      input_.turn.items.push_back({.json = json_text(item.json())});
+      if (input_.turn) input_.turn->items.push_back({.json = json_text(item.json())});
       return;
     }
     auto json = store_.item(item.text("id"));
     if (!json) throw gone("item_not_found", "input", item.text("id"));
     read_stored(*json);
-    input_.turn.items.push_back({.json = std::move(*json)});
+    if (input_.turn) input_.turn->items.push_back({.json = std::move(*json)});
   }
 
  private:
@@ -170,6 +170,7 @@ ResponsesInput read_responses_input(const Fields& body, const ServedModel& model
   if (std::string instructions = body.text_or("instructions"); !instructions.empty()) {
     messages.push_back({.role = "system", .content = std::move(instructions)});
   }
+  if (body.flag("store").value_or(true)) input.turn.emplace();
   ItemReader reader(store, input);
   if (const std::string id = body.text_or("previous_response_id"); !id.empty()) reader.read_previous(id);
   if (body.required("input").is_string()) {

@@ -2,6 +2,7 @@
 
 #include <map>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -20,7 +21,7 @@ struct DeclaredTool {
 struct ResponsesInput {
   Chat chat;
   std::map<std::string, DeclaredTool> tools;
-  StoredResponse turn;                                // without its id and output
+  std::optional<StoredResponse> turn;                 // if it is to be stored; without its id and output
   std::vector<std::shared_ptr<const Json>> recalled;  // stored items, into which `chat` may point
 };
 

@@ -13,10 +13,6 @@ namespace {
 namespace fs = std::filesystem;
 using Ids = std::vector<int32_t>;
 
-fs::path folder_with(const char* file, const TextOptions& options) {
-  return options.adapter.empty() || text::is_absent(options.adapter / file) ? options.model : options.adapter;
-}
-
 Ids configured_stop_ids(const fs::path& file) {
   if (text::is_absent(file)) return {};
   const Json config = read_json_file(file);
@@ -37,6 +33,10 @@ std::optional<ChatTemplate> load_template(const TextOptions& options, const fs::
 }
 
 }  // namespace
+
+fs::path folder_with(const char* file, const TextOptions& options) {
+  return options.adapter.empty() || text::is_absent(options.adapter / file) ? options.model : options.adapter;
+}
 
 ModelText ModelText::load(const TextOptions& options) {
   ModelText text{.tokenizer = options.tokenizer,

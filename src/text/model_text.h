@@ -22,6 +22,9 @@ struct TextOptions {
   std::shared_ptr<const Tokenizer> tokenizer;  // if set, it was loaded from the same files, and is shared
 };
 
+// The adapter's folder if it has that file, and else the model's.
+std::filesystem::path folder_with(const char* file, const TextOptions& options);
+
 // How a model, perhaps with an adapter, reads and writes text. Every job takes it from here, so that what is trained is
 // what is served.
 struct ModelText {

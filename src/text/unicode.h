@@ -38,6 +38,9 @@ constexpr std::string_view without_leading_blank(std::string_view text) {
   const size_t first = text.find_first_not_of(kBlank);
   return text.substr(first == std::string_view::npos ? text.size() : first);
 }
+constexpr std::string_view without_outer_blank(std::string_view text) {
+  return without_trailing_blank(without_leading_blank(text));
+}
 
 enum class NormalForm : uint8_t { NFC, NFD, NFKC, NFKD };
 std::string normalized(std::string_view text, NormalForm form);

@@ -29,6 +29,11 @@ bool is_shard(const std::string& name, const char* start, const char* end) {
 
 }  // namespace
 
+bool is_folder(const fs::path& path) {
+  std::error_code unreadable;
+  return fs::is_directory(path, unreadable);
+}
+
 fs::path resolved(const fs::path& path) {
   // Step by step, since weakly_canonical follows no link after the first name that is missing.
   fs::path result;

@@ -9,6 +9,8 @@
 // What a folder holds, for the jobs that write into one.
 namespace ferrule {
 
+// False also where it cannot be read.
+bool is_folder(const std::filesystem::path& path);
 // Without links and dots, also where it leads through a folder that does not exist yet.
 std::filesystem::path resolved(const std::filesystem::path& path);
 // Both must be resolved. A folder is within itself.

@@ -165,7 +165,7 @@ std::string number_text(double value, std::string_view code, bool counts_from_19
     return general_text(value);
   const std::string digits = digits_text(std::abs(value), section);
   const std::string text = sign + section.before + (digits.empty() ? "0" : digits) + section.after;
-  return std::string(text::without_leading_blank(text::without_trailing_blank(text)));
+  return std::string(text::without_outer_blank(text));
 }
 
 std::string unescaped_text(std::string text) {

@@ -110,7 +110,7 @@ std::string LooseFields::names() const {
 
 std::string folded_name(std::string_view name) {
   constexpr std::string_view kNoBreakSpace = "\xC2\xA0";
-  std::string plain(without_trailing_blank(without_leading_blank(replaced(name, kNoBreakSpace, " "))));
+  std::string plain(without_outer_blank(replaced(name, kNoBreakSpace, " ")));
   for (char& letter : plain) letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
   return plain;
 }

@@ -52,7 +52,6 @@ class LooseFields {
   // For messages, as in "'a', 'b' (null)".
   std::string names() const;
   const Json& json() const { return object_; }
-  const NumberSpellings& spellings() const { return spellings_; }
 
  private:
   const Json& object_;

@@ -8,6 +8,7 @@
 
 #include "core/error.h"
 #include "text/reply/markup.h"
+#include "text/unicode.h"
 
 namespace ferrule::text {
 namespace {
@@ -109,7 +110,7 @@ void separate_calls(Messages& messages) {
 
 void separate_text_from_calls(Messages& messages) {
   for (ChatMessage& message : std::exchange(messages, {})) {
-    if (!message.calls.empty() && message.content.find_first_not_of(" \t\r\n") != std::string::npos) {
+    if (!message.calls.empty() && !without_leading_blank(message.content).empty()) {
       if (message.trained) {
         throw InputError(
             "the chat template leaves out the text beside the call in message {}; remove that text, or name another "

@@ -4,8 +4,6 @@
 namespace ferrule::text {
 namespace {
 
-std::string_view trimmed(std::string_view text) { return without_trailing_blank(without_leading_blank(text)); }
-
 // Reads the formats in which markers frame a call's name, and its arguments follow as JSON: Mistral's and DeepSeek's.
 class NamedCallReader final : public CallReader {
  public:
@@ -20,7 +18,7 @@ class NamedCallReader final : public CallReader {
     std::string_view id;
     const Probe named = start.literal(markup_.name_open).blank().word("<[{\"` \r\n", name);
     const Probe identified = named.literal("[CALL_ID]").word("[{", id).otherwise(named);
-    const Probe arguments = identified.tag(trimmed(markup_.name_close)).otherwise(identified).blank();
+    const Probe arguments = identified.tag(without_outer_blank(markup_.name_close)).otherwise(identified).blank();
     const Match match = arguments.literal("{").match();
     if (match != Match::Yes) return match;
     reply.at = arguments.at();
@@ -37,7 +35,7 @@ class NamedCallReader final : public CallReader {
       reply.emit(ReplyPiece::Kind::CallArguments, piece);
       if (reply.in_arguments) return reply.ended ? Outcome::Done : Outcome::NeedsText;
     }
-    const std::string_view close = trimmed(markup_.call_close);
+    const std::string_view close = without_outer_blank(markup_.call_close);
     const size_t fence = close.starts_with("```") ? 3 : 0;
     Probe after = reply.probe();
     for (const std::string_view closer : {close.substr(0, fence), close.substr(fence), markup_.block_close}) {
