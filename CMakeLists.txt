@@ -27,8 +27,8 @@ endif()
 
 # A layer may use only those before it.
 set(FERRULE_LAYERS
-    core settings backend ranks ops text data weights models placement convert generate train engine pool server
-    cli api)
+    core settings backend ranks ops text checkpoint hub data nn models cache placement convert generate train plan jobs
+    workers server cli api)
 foreach(layer IN LISTS FERRULE_LAYERS)
   add_subdirectory(src/${layer})
 endforeach()

@@ -1,9 +1,10 @@
-# ferrule_layer(NAME [USES layer...] [LIBRARIES target...])
-# Builds the current folder's sources as ferrule_NAME. Its include path holds only its own folder and
-# those of the layers it uses, so reaching into a later layer does not compile.
+# ferrule_layer(NAME [USES layer...] [LIBRARIES target...] [FOLDERS subfolder...])
+# Builds the sources of the current folder and those subfolders as ferrule_NAME. Its include path holds only its own
+# folder and those of the layers it uses, so reaching into a later layer does not compile.
 function(ferrule_layer name)
-  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "USES;LIBRARIES")
-  file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "USES;LIBRARIES;FOLDERS")
+  list(TRANSFORM arg_FOLDERS APPEND /*.cpp)
+  file(GLOB sources CONFIGURE_DEPENDS *.cpp ${arg_FOLDERS})
   add_library(ferrule_${name} STATIC ${sources})
   set(view ${PROJECT_BINARY_DIR}/layers/${name})
   file(MAKE_DIRECTORY ${view})

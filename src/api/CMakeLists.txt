@@ -1,4 +1,4 @@
-ferrule_layer(api USES engine)
+ferrule_layer(api USES jobs)
 target_include_directories(ferrule_api PUBLIC ${PROJECT_SOURCE_DIR}/include)
 target_compile_definitions(ferrule_api PUBLIC FERRULE_BUILDING PRIVATE FERRULE_VERSION="${PROJECT_VERSION}")
 

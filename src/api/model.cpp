@@ -9,10 +9,10 @@
 
 #include "api/call.h"
 #include "convert/text_files.h"
-#include "engine/generation_planner.h"
-#include "engine/model_defaults.h"
-#include "engine/tables/common.h"
 #include "generate/generation.h"
+#include "jobs/model_defaults.h"
+#include "jobs/tables/common.h"
+#include "plan/generation_planner.h"
 #include "settings/sampling.h"
 #include "text/chat/encoder.h"
 #include "text/chat/messages.h"

@@ -4,8 +4,8 @@
 #include <utility>
 
 #include "api/call.h"
-#include "engine/tables/training.h"
-#include "engine/train_job.h"
+#include "jobs/tables/training.h"
+#include "jobs/train_job.h"
 #include "settings/command_line.h"
 
 namespace ferrule::api {

@@ -5,20 +5,31 @@
 #include <memory>
 #include <span>
 #include <string>
+#include <string_view>
 
 #include "backend/kernel.h"
 
 namespace ferrule {
 
+// The memory pool of the host's RAM.
+inline constexpr std::string_view kHostPool = "cpu";
+
+// What a back end states about one of its devices. Code above the back ends asks these traits, and never a name.
 struct DeviceInfo {
-  std::string name;          // "cpu" or "cuda:0"
-  std::string description;   // the hardware, and the instruction sets and libraries in use
-  bool host_memory = false;  // the host may read and write its tensors directly
-  bool captures = false;     // capture() works
-  int64_t token_bucket = 1;  // token counts are rounded up to this, to bound the shapes that it sees
+  std::string name;               // "cpu" or "cuda:0"
+  std::string description;        // the hardware, and the instruction sets and libraries in use
+  std::string memory_pool;        // the budget that it draws from: kHostPool, or its own name
+  bool host_addressable = false;  // the host may read and write its tensors directly
+  bool accelerator = false;       // it works behind the host's back, and needs large batches to be busy
+  bool captures = false;          // capture() works
+  int64_t token_bucket = 1;       // token counts are rounded up to this, to bound the shapes that it sees
   size_t total_bytes = 0;
   size_t reserve_bytes = 0;  // what libraries and compiled code will add to used_bytes() as kernels run
   size_t bytes_per_captured_kernel = 0;
+
+  bool uses_host_pool() const { return memory_pool == kHostPool; }
+  // The name without its index.
+  std::string backend() const { return name.substr(0, name.find(':')); }
 };
 
 // Zeroed device memory, aligned to 256 bytes. It must not outlive its device.
@@ -57,6 +68,8 @@ class Device {
   // The scratch memory that the call needs. It reads no tensor, and never grows as sizes shrink, so
   // that the worst case of a job covers all its calls.
   virtual size_t scratch_bytes(const Kernel& call) const = 0;
+  // Why the call would take an untuned kernel that is many times slower, in words for the user; or nothing.
+  virtual std::string slow_path(const Kernel& /*call*/) const { return {}; }
   // Scratch is aligned to 256 bytes, large enough for each call, and holds anything.
   virtual void run(std::span<const Kernel> calls, std::span<std::byte> scratch) = 0;
   // Runs nothing, and changes no tensor. Throws CaptureError, after which run() still works.

@@ -11,6 +11,7 @@
 #include "backend/kernels/matmul.h"
 #include "backend/kernels/norm.h"
 #include "backend/kernels/optimizer.h"
+#include "backend/kernels/recurrent.h"
 #include "backend/kernels/rope.h"
 #include "backend/kernels/rows.h"
 #include "backend/kernels/sampling.h"
@@ -36,6 +37,7 @@ using Kernel =
                  kernel::GroupedOuterProduct, kernel::CombineChoices, kernel::CombineChoicesBackward,         //
                  kernel::Map, kernel::SumColumns, kernel::Softmax, kernel::MarkColumns, kernel::NumberUnits,  //
                  kernel::TokenLogProbs, kernel::DistilledScores, kernel::SampleTokens, kernel::SumSquares,
-                 kernel::AdamW>;
+                 kernel::AdamW, kernel::PackColumns, kernel::GatedRmsNorm, kernel::GatedRmsNormBackward,
+                 kernel::CausalConv, kernel::CausalConvBackward, kernel::GatedDelta, kernel::GatedDeltaBackward>;
 
 }  // namespace ferrule

@@ -3,8 +3,8 @@
 #include "cli/commands.h"
 #include "cli/console.h"
 #include "core/error.h"
-#include "engine/bench_job.h"
-#include "engine/tables/common.h"
+#include "jobs/bench_job.h"
+#include "jobs/tables/common.h"
 
 namespace ferrule::cli {
 

@@ -1,7 +1,7 @@
 #include "cli/commands.h"
 
 #include "cli/console.h"
-#include "engine/runtime.h"
+#include "plan/runtime.h"
 #include "settings/command_line.h"
 
 namespace ferrule::cli {

@@ -6,8 +6,8 @@
 #include "cli/commands.h"
 #include "cli/console.h"
 #include "core/log.h"
-#include "engine/budget.h"
-#include "engine/tables/common.h"
+#include "jobs/tables/common.h"
+#include "plan/budget.h"
 
 namespace ferrule::cli {
 namespace {

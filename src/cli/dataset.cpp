@@ -7,12 +7,12 @@
 #include "core/error.h"
 #include "core/log.h"
 #include "core/printable.h"
+#include "data/dataset_split.h"
+#include "data/dataset_tools.h"
 #include "data/record_file.h"
 #include "data/shards.h"
-#include "engine/dataset_split.h"
-#include "engine/dataset_tools.h"
-#include "engine/records.h"
-#include "engine/tables/common.h"
+#include "jobs/records.h"
+#include "jobs/tables/common.h"
 #include "train/stage.h"
 
 namespace ferrule::cli {

@@ -2,7 +2,7 @@
 
 #include "cli/commands.h"
 #include "cli/console.h"
-#include "weights/hub.h"
+#include "hub/hub.h"
 
 namespace ferrule::cli {
 

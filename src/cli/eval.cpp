@@ -4,8 +4,8 @@
 #include "cli/commands.h"
 #include "cli/console.h"
 #include "core/error.h"
-#include "engine/eval_job.h"
-#include "engine/tables/common.h"
+#include "jobs/eval_job.h"
+#include "jobs/tables/common.h"
 
 namespace ferrule::cli {
 

@@ -8,8 +8,8 @@
 #include "cli/rank_launch.h"
 #include "core/files.h"
 #include "core/log.h"
-#include "engine/infer_job.h"
-#include "engine/tables/common.h"
+#include "jobs/infer_job.h"
+#include "jobs/tables/common.h"
 #include "settings/sampling.h"
 #include "text/unicode.h"
 

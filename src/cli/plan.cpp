@@ -3,8 +3,8 @@
 #include "cli/commands.h"
 #include "cli/console.h"
 #include "core/error.h"
-#include "engine/disk_plan.h"
-#include "engine/memory_plan.h"
+#include "jobs/disk_plan.h"
+#include "plan/memory_plan.h"
 #include "ranks/hosts.h"
 
 namespace ferrule::cli {

@@ -1,8 +1,8 @@
 #include "cli/rank_launch.h"
 
 #include "core/os.h"
-#include "engine/rank_options.h"
-#include "engine/split_ranks.h"
+#include "plan/rank_options.h"
+#include "plan/split_ranks.h"
 #include "ranks/host_check.h"
 #include "ranks/launcher.h"
 #include "ranks/member.h"

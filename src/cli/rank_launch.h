@@ -1,7 +1,7 @@
 #pragma once
 
 #include "cli/commands.h"
-#include "engine/tables/ranks.h"
+#include "jobs/tables/ranks.h"
 #include "ranks/reports.h"
 
 namespace ferrule::cli {

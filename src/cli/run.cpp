@@ -2,7 +2,7 @@
 
 #include "cli/commands.h"
 #include "cli/console.h"
-#include "engine/recipe/recipe_job.h"
+#include "jobs/recipe/recipe_job.h"
 
 namespace ferrule::cli {
 

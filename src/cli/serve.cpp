@@ -8,11 +8,11 @@
 #include "core/log.h"
 #include "core/process.h"
 #include "core/rank_process.h"
-#include "pool/serve_plan.h"
-#include "pool/serve_setup.h"
-#include "pool/worker.h"
 #include "ranks/member.h"
-#include "server/http_server.h"
+#include "server/http/http_server.h"
+#include "workers/serve_plan.h"
+#include "workers/serve_setup.h"
+#include "workers/worker.h"
 
 namespace ferrule::cli {
 namespace {

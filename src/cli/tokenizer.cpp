@@ -6,7 +6,7 @@
 #include "cli/console.h"
 #include "core/error.h"
 #include "core/os.h"
-#include "engine/tokenizer_job.h"
+#include "jobs/tokenizer_job.h"
 #include "text/chat_template.h"
 
 namespace ferrule::cli {

@@ -3,8 +3,8 @@
 
 #include "cli/console.h"
 #include "cli/rank_launch.h"
-#include "engine/tables/training.h"
-#include "engine/train_job.h"
+#include "jobs/tables/training.h"
+#include "jobs/train_job.h"
 
 namespace ferrule::cli {
 namespace {

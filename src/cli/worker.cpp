@@ -1,4 +1,4 @@
-#include "pool/worker.h"
+#include "workers/worker.h"
 
 #include <cstdlib>
 

@@ -1,1 +1,1 @@
-ferrule_layer(convert USES placement text)
+ferrule_layer(convert USES placement text hub)

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
+#include "checkpoint/expert_names.h"
 #include "core/error.h"
-#include "weights/expert_names.h"
 
 namespace ferrule {
 

@@ -4,14 +4,14 @@
 #include <cctype>
 #include <nlohmann/json.hpp>
 
+#include "checkpoint/adapter/adapter_export.h"
+#include "checkpoint/model_files.h"
 #include "convert/folder.h"
 #include "convert/gguf.h"
 #include "convert/text_files.h"
 #include "core/log.h"
 #include "core/quantize.h"
 #include "placement/base_check.h"
-#include "weights/adapter_export.h"
-#include "weights/model_files.h"
 
 namespace ferrule {
 namespace {

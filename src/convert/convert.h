@@ -8,7 +8,7 @@
 #include <string>
 
 #include "core/dtype.h"
-#include "weights/hub.h"
+#include "hub/hub.h"
 
 namespace ferrule {
 

@@ -3,14 +3,14 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
+#include "checkpoint/adapter/fused_adapters.h"
+#include "checkpoint/expert_names.h"
+#include "checkpoint/safetensors_plan.h"
 #include "convert/clusters.h"
 #include "convert/settings.h"
 #include "convert/text_files.h"
 #include "core/log.h"
 #include "core/quantize.h"
-#include "weights/expert_names.h"
-#include "weights/fused_adapters.h"
-#include "weights/safetensors_plan.h"
 
 namespace ferrule {
 namespace {

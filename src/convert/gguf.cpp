@@ -6,7 +6,7 @@
 #include "convert/settings.h"
 #include "convert/vocabulary.h"
 #include "core/log.h"
-#include "models/model.h"
+#include "nn/model.h"
 
 namespace ferrule {
 namespace {

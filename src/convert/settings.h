@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "models/decoder.h"
+#include "nn/decoder.h"
 
 namespace ferrule {
 

@@ -4,8 +4,8 @@
 #include <nlohmann/json.hpp>
 #include <utility>
 
+#include "checkpoint/expert_names.h"
 #include "core/quantize.h"
-#include "weights/expert_names.h"
 
 namespace ferrule {
 namespace {

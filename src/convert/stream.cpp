@@ -5,11 +5,11 @@
 #include <cmath>
 #include <cstring>
 
+#include "checkpoint/stored_matrix.h"
+#include "checkpoint/value_checks.h"
 #include "core/error.h"
 #include "core/parallel.h"
 #include "core/quantize.h"
-#include "weights/stored_matrix.h"
-#include "weights/value_checks.h"
 
 namespace ferrule {
 namespace {

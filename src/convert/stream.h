@@ -5,10 +5,10 @@
 #include <variant>
 #include <vector>
 
+#include "checkpoint/gguf.h"
+#include "checkpoint/staged_output.h"
 #include "convert/convert.h"
 #include "convert/source.h"
-#include "weights/gguf.h"
-#include "weights/staged_output.h"
 
 // The part of a conversion that is the same for every output: read, merge, encode and write, a few rows at a time.
 namespace ferrule {

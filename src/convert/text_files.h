@@ -5,9 +5,9 @@
 #include <string>
 #include <vector>
 
-#include "models/config.h"
+#include "checkpoint/staged_output.h"
+#include "nn/config.h"
 #include "text/model_text.h"
-#include "weights/staged_output.h"
 
 // The tokenizer, chat template and generation settings of a model with an adapter, as files to write beside weights.
 namespace ferrule {

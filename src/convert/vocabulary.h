@@ -1,8 +1,8 @@
 #pragma once
 
-#include "models/config.h"
+#include "checkpoint/gguf.h"
+#include "nn/config.h"
 #include "text/model_text.h"
-#include "weights/gguf.h"
 
 namespace ferrule {
 

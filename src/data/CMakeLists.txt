@@ -10,10 +10,8 @@ add_library(nanoarrow STATIC IMPORTED)
 set_target_properties(nanoarrow PROPERTIES IMPORTED_LOCATION ${NANOARROW_LIBRARY})
 target_include_directories(nanoarrow INTERFACE ${NANOARROW_HEADERS})
 target_link_libraries(nanoarrow INTERFACE PkgConfig::arrow_codecs)
-ferrule_layer(data USES text LIBRARIES PkgConfig::xxhash EXPAT::EXPAT ICU::uc LibArchive::LibArchive ZLIB::ZLIB nanoarrow)
-
-file(GLOB nested_sources CONFIGURE_DEPENDS */*.cpp)
-target_sources(ferrule_data PRIVATE ${nested_sources})
+ferrule_layer(data USES text hub FOLDERS formats
+              LIBRARIES PkgConfig::xxhash EXPAT::EXPAT ICU::uc LibArchive::LibArchive ZLIB::ZLIB nanoarrow)
 
 if(FERRULE_TESTS)
   add_executable(text_probe ${PROJECT_SOURCE_DIR}/tests/data/probe/main.cpp)

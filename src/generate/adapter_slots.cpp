@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
+#include "checkpoint/value_checks.h"
 #include "core/error.h"
 #include "placement/model_source.h"
-#include "weights/value_checks.h"
 
 namespace ferrule {
 

@@ -9,8 +9,8 @@
 #include <string>
 #include <vector>
 
-#include "models/model.h"
-#include "weights/stored_adapter.h"
+#include "checkpoint/adapter/stored_adapter.h"
+#include "nn/model.h"
 
 namespace ferrule {
 

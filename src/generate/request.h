@@ -7,6 +7,8 @@
 #include <utility>
 #include <vector>
 
+#include "cache/cache_stats.h"
+
 namespace ferrule {
 
 class Grammar;
@@ -68,18 +70,12 @@ struct Update {
 };
 
 // Counts are since the scheduler was made.
-struct SchedulerStats {
+struct SchedulerStats : CacheStats {
   int64_t waiting = 0;
   int64_t running = 0;
-  int64_t blocks = 0;  // of the KV cache
-  int64_t used_blocks = 0;
   int64_t prefilled_tokens = 0;
   int64_t generated_tokens = 0;
   int64_t preemptions = 0;
-  // Tokens that were not computed, by the tier of the prefix cache that had them.
-  int64_t device_hits = 0;
-  int64_t memory_hits = 0;
-  int64_t disk_hits = 0;
 };
 
 }  // namespace ferrule

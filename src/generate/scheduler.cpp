@@ -40,7 +40,7 @@ Scheduler::Scheduler(Context& context, const Model& model, DType dtype, const Ge
                      const SchedulerOptions& options)
     : model_(model),
       plan_(plan),
-      on_host_(context.workspace().device().info().host_memory),
+      on_host_(!context.workspace().device().info().accelerator),
       embeds_only_(options.embeds_only),
       root_(BlockKey().then_text(format_text("{} {} {}", options.identity, on_host_, plan.quantize_cache))),
       pipeline_(context, model, dtype, plan, options.stages),

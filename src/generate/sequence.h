@@ -3,8 +3,8 @@
 #include <cstdint>
 #include <optional>
 
+#include "cache/prefix_cache.h"
 #include "generate/adapter_slots.h"
-#include "generate/prefix_cache.h"
 #include "generate/sampler.h"
 
 namespace ferrule {

@@ -49,7 +49,8 @@ class WordPack {
   std::vector<int32_t> words_;
 };
 
-PagedLayout::Group add_group(WordPack& pack, std::span<const Piece> pieces, int64_t first_row, int64_t context) {
+PagedLayout::Group add_group(WordPack& pack, std::span<const Piece> pieces, int64_t first_row, int64_t context,
+                             size_t states) {
   PagedLayout::Group group{.first_row = first_row, .max_context = context};
   const auto [offsets, offset] = pack.add(std::ssize(pieces) + 1);
   for (size_t i = 0; i < pieces.size(); ++i) {
@@ -62,7 +63,7 @@ PagedLayout::Group add_group(WordPack& pack, std::span<const Piece> pieces, int6
   for (size_t i = 0; i < pieces.size(); ++i)
     std::copy_n(pieces[i].blocks.begin(), std::min(std::ssize(pieces[i].blocks), width), entries + i * width);
   group.offsets = offsets;
-  group.block_table = table.reshaped(std::ssize(pieces), width);
+  group.block_tables.assign(states, table.reshaped(std::ssize(pieces), width));
   return group;
 }
 
@@ -196,11 +197,12 @@ StepRunner::Inputs StepRunner::upload_inputs(std::span<const Piece> given, const
   inputs.layout.caches = cache_.tensors();
   if (!decoding.empty()) {
     const int64_t reach = reach_of(decoding);
-    inputs.layout.groups.push_back(
-        add_group(pack, decoding, 0, as_graph ? context_bucket(std::ssize(decoding), reach) : reach));
+    inputs.layout.groups.push_back(add_group(
+        pack, decoding, 0, as_graph ? context_bucket(std::ssize(decoding), reach) : reach, model_.states().size()));
   }
   if (!prefilling.empty())
-    inputs.layout.groups.push_back(add_group(pack, prefilling, std::ssize(decoding), reach_of(prefilling)));
+    inputs.layout.groups.push_back(
+        add_group(pack, prefilling, std::ssize(decoding), reach_of(prefilling), model_.states().size()));
   pack.upload();
 
   const int64_t mask_words = ceil_div<int64_t>(model_.vocab_size(), 32);

@@ -5,10 +5,10 @@
 #include <span>
 #include <vector>
 
+#include "cache/kv_cache.h"
 #include "generate/adapter_slots.h"
 #include "generate/border.h"
 #include "generate/generation_plan.h"
-#include "generate/kv_cache.h"
 #include "generate/sampler.h"
 
 namespace ferrule {

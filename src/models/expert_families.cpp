@@ -4,11 +4,11 @@
 #include <nlohmann/json.hpp>
 
 #include "core/error.h"
-#include "models/grouped_attention.h"
-#include "models/indexer.h"
-#include "models/latent_attention.h"
-#include "models/mixture.h"
-#include "models/mlp.h"
+#include "nn/grouped_attention.h"
+#include "nn/indexer.h"
+#include "nn/latent_attention.h"
+#include "nn/mixture.h"
+#include "nn/mlp.h"
 
 namespace ferrule {
 namespace {

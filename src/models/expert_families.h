@@ -1,6 +1,6 @@
 #pragma once
 
-#include "models/model.h"
+#include "nn/model.h"
 
 // The families with experts. Their configs come with the defaults that families.cpp has for them.
 namespace ferrule {

@@ -7,8 +7,8 @@
 #include "core/error.h"
 #include "models/chronos/model.h"
 #include "models/expert_families.h"
-#include "models/grouped_attention.h"
-#include "models/mlp.h"
+#include "nn/grouped_attention.h"
+#include "nn/mlp.h"
 
 namespace ferrule {
 namespace {

@@ -8,8 +8,9 @@
 namespace ferrule::ops {
 namespace {
 
-void attend_paged(Context& context, const kernel::AttentionInputs& all, const PagedLayout& paged, const Tensor& cache,
+void attend_paged(Context& context, const kernel::AttentionInputs& all, const PagedLayout& paged, size_t state,
                   const Tensor& out) {
+  const Tensor& cache = paged.caches[state];
   const int64_t width = all.k.cols + all.v.cols;
   const bool quantized = cache.dtype == DType::U8;
   check_shape("a layer's cache", cache, quantized ? DType::U8 : out.dtype, cache.rows,
@@ -18,7 +19,7 @@ void attend_paged(Context& context, const kernel::AttentionInputs& all, const Pa
     kernel::AttentionInputs in = all;
     for (Tensor* rows : {&in.q, &in.k, &in.v}) *rows = rows->row_range(group.first_row, group.rows);
     in.positions = all.positions.col_range(group.first_row, group.rows);
-    context.launch(kernel::PagedAttention{in, cache, group.offsets, group.block_table, group.max_queries,
+    context.launch(kernel::PagedAttention{in, cache, group.offsets, group.block_tables[state], group.max_queries,
                                           group.max_context, out.row_range(group.first_row, group.rows)});
   }
 }
@@ -29,7 +30,7 @@ kernel::Attention launch_attention(Context& context, const Tensor& q, const Tens
   kernel::Attention call{{q, k, v, batch.positions, shape.head_dim, scale, shape.window},
                          context.result(q.dtype, q.rows, q.cols)};
   if (const PagedLayout* paged = batch.paged) {
-    attend_paged(context, call.in, *paged, paged->caches[state], call.out);
+    attend_paged(context, call.in, *paged, state, call.out);
   } else {
     call.log_sum_exp = context.result(DType::F32, shape.heads, q.rows);
     context.launch(call);

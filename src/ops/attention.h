@@ -1,37 +1,9 @@
 #pragma once
 
-#include <span>
-#include <vector>
-
+#include "ops/batch.h"
 #include "ops/context.h"
 
-namespace ferrule {
-
-// Where the sequences of a generation batch keep their state; see kernel::PagedAttention.
-struct PagedLayout {
-  // Rows of the batch that attend in one call. Decoding and prefill have kernels of their own.
-  struct Group {
-    int64_t first_row = 0;
-    int64_t rows = 0;
-    Tensor offsets;
-    Tensor block_table;
-    int64_t max_queries = 0;
-    int64_t max_context = 0;
-  };
-
-  std::span<const Tensor> caches;  // one for each token mixer
-  std::vector<Group> groups;
-};
-
-// Tokens packed end to end. Only token mixers look at more than their number.
-struct Batch {
-  Tensor ids;  // int32 [1, tokens], as are the positions
-  Tensor positions;
-  const PagedLayout* paged = nullptr;  // null when the batch holds whole sequences
-  int64_t longest = 0;                 // if not 0, no whole sequence has more tokens
-};
-
-namespace ops {
+namespace ferrule::ops {
 
 struct AttentionShape {
   int64_t heads = 0;
@@ -62,5 +34,4 @@ Var attention(Context& context, const Var& q, const Var& k, const Var& v, const 
 // RoPE on heads that are as wide as the rotation.
 Var rotate_heads(Context& context, const Var& x, const Tensor& rotation);
 
-}  // namespace ops
-}  // namespace ferrule
+}  // namespace ferrule::ops

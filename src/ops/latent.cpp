@@ -20,7 +20,7 @@ struct Reach {
 };
 
 // `rows` are a cache when generating, and else the batch's own.
-std::vector<Reach> reaches_of(const Batch& batch, const Tensor& rows) {
+std::vector<Reach> reaches_of(const Batch& batch, const Tensor& rows, size_t state) {
   if (batch.paged == nullptr) {
     const int64_t longest = batch.longest > 0 ? std::min(batch.longest, batch.positions.cols) : batch.positions.cols;
     return {{0, {.rows = rows, .positions = batch.positions, .max_context = longest}}};
@@ -28,8 +28,8 @@ std::vector<Reach> reaches_of(const Batch& batch, const Tensor& rows) {
   std::vector<Reach> reaches;
   for (const PagedLayout::Group& group : batch.paged->groups) {
     reaches.push_back({group.first_row,
-                       {rows, batch.positions.col_range(group.first_row, group.rows), group.offsets, group.block_table,
-                        group.max_queries, group.max_context}});
+                       {rows, batch.positions.col_range(group.first_row, group.rows), group.offsets,
+                        group.block_tables[state], group.max_queries, group.max_context}});
   }
   return reaches;
 }
@@ -39,7 +39,8 @@ Tensor store_keys(Context& context, const Tensor& keys, const Batch& batch, size
   if (batch.paged == nullptr) return keys;
   const Tensor& cache = batch.paged->caches[state];
   check_shape("a layer's cache", cache, keys.dtype, cache.rows, keys.cols);
-  for (const Reach& reach : reaches_of(batch, cache)) context.launch(kernel::StoreKeyRows{reach.of(keys), reach.keys});
+  for (const Reach& reach : reaches_of(batch, cache, state))
+    context.launch(kernel::StoreKeyRows{reach.of(keys), reach.keys});
   return cache;
 }
 
@@ -148,7 +149,7 @@ Var attend(Context& context, const Var& queries, const Var& keys, const LatentSh
   const Tensor out = context.result(q.dtype, q.rows, shape.heads * shape.latent);
   kernel::LatentAttention call{.value_dim = shape.latent, .scale = shape.scale};
   if (trained) call.log_sum_exp = context.result(DType::F32, q.rows, shape.heads);
-  for (const Reach& reach : reaches_of(batch, store_keys(context, keys.value, batch, state))) {
+  for (const Reach& reach : reaches_of(batch, store_keys(context, keys.value, batch, state), state)) {
     call.q = reach.of(q);
     call.keys = reach.keys;
     call.chosen = chosen_keys && reach.chooses(chosen_keys.cols) ? reach.of(chosen_keys) : Tensor{};
@@ -191,7 +192,8 @@ Var latent_attention(Context& context, const Var& queries, const Var& low_keys, 
 }
 
 Tensor room_for_chosen_keys(Context& context, const Batch& batch, int64_t count) {
-  if (std::ranges::none_of(reaches_of(batch, {}), [&](const Reach& reach) { return reach.chooses(count); })) return {};
+  if (std::ranges::none_of(reaches_of(batch, {}, 0), [&](const Reach& reach) { return reach.chooses(count); }))
+    return {};
   return context.lasting(DType::I32, batch.positions.cols, count);
 }
 
@@ -206,11 +208,12 @@ Tensor index_keys(Context& context, const Tensor& keys, const Tensor& norm, cons
 }
 
 void choose_keys(Context& context, const Tensor& queries, const Tensor& weights, const Tensor& keys,
-                 const IndexerShape& shape, const Tensor& rotation, const Batch& batch, const Tensor& chosen_keys) {
+                 const IndexerShape& shape, const Tensor& rotation, const Batch& batch, size_t state,
+                 const Tensor& chosen_keys) {
   check_shape("the indexer's queries", queries, keys.dtype, chosen_keys.rows, shape.heads * shape.head_dim);
   check_shape("the indexer's weights", weights, DType::F32, chosen_keys.rows, shape.heads);
   context.launch(kernel::RotateHeads{queries, shape.heads, shape.head_dim, rotation, shape.interleaved});
-  for (const Reach& reach : reaches_of(batch, keys)) {
+  for (const Reach& reach : reaches_of(batch, keys, state)) {
     if (reach.chooses(chosen_keys.cols))
       context.launch(kernel::ChooseKeys{reach.of(queries), reach.of(weights), reach.keys, reach.of(chosen_keys)});
   }

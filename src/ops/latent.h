@@ -47,6 +47,7 @@ Tensor index_keys(Context& context, const Tensor& keys, const Tensor& norm, cons
 
 // See kernel::ChooseKeys. It rotates the queries in place.
 void choose_keys(Context& context, const Tensor& queries, const Tensor& weights, const Tensor& keys,
-                 const IndexerShape& shape, const Tensor& rotation, const Batch& batch, const Tensor& chosen_keys);
+                 const IndexerShape& shape, const Tensor& rotation, const Batch& batch, size_t state,
+                 const Tensor& chosen_keys);
 
 }  // namespace ferrule::ops

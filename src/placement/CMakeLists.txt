@@ -1,1 +1,1 @@
-ferrule_layer(placement USES models weights)
+ferrule_layer(placement USES models checkpoint)

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <set>
 
+#include "checkpoint/expert_names.h"
 #include "core/error.h"
-#include "models/lookahead.h"
-#include "weights/expert_names.h"
+#include "nn/lookahead.h"
 
 namespace ferrule {
 namespace {

@@ -3,8 +3,8 @@
 #include <string>
 #include <vector>
 
-#include "models/model.h"
-#include "weights/adapter_config.h"
+#include "checkpoint/adapter/adapter_config.h"
+#include "nn/model.h"
 
 namespace ferrule {
 

@@ -4,9 +4,9 @@
 #include <cmath>
 #include <set>
 
+#include "checkpoint/adapter/fused_adapters.h"
+#include "checkpoint/expert_names.h"
 #include "core/error.h"
-#include "weights/expert_names.h"
-#include "weights/fused_adapters.h"
 
 namespace ferrule {
 namespace {

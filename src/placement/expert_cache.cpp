@@ -38,7 +38,7 @@ ExpertCache::ExpertCache(Context& context, const ExpertParameters& parameters, i
       held_(parameters.take(context.workspace()[Region::Weights], slots)),
       slot_of_(static_cast<size_t>(parameters.count()), -1),
       expert_in_(static_cast<size_t>(slots), -1),
-      passing_slots_(passing_slots(parameters, slots, context.workspace().device().info().host_memory)) {
+      passing_slots_(passing_slots(parameters, slots, context.workspace().device().info().host_addressable)) {
   Arena& shared = context.workspace()[Region::OffloadSlot];
   passing_ = parameters.take(shared, passing_slots_);
   shared.release_to(0);

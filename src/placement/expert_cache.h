@@ -5,7 +5,7 @@
 #include <span>
 #include <vector>
 
-#include "models/parameters.h"
+#include "nn/parameters.h"
 #include "ops/expert_store.h"
 
 namespace ferrule {

@@ -5,7 +5,7 @@
 #include <functional>
 #include <vector>
 
-#include "models/model.h"
+#include "nn/model.h"
 
 namespace ferrule {
 

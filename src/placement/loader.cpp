@@ -56,12 +56,12 @@ std::vector<WeightMatrix> lay_out_staging(std::span<const Piece> wave, std::vect
 size_t staging_bytes(const DeviceInfo& device, int threads) {
   constexpr size_t kWriterBytes = size_t{8} << 20;
   constexpr size_t kConversionBytes = size_t{640} << 10;  // a thread's
-  return kWriterBytes + threads * kConversionBytes + (device.host_memory ? 0 : kStagedPieces * kPieceBytes);
+  return kWriterBytes + threads * kConversionBytes + (device.host_addressable ? 0 : kStagedPieces * kPieceBytes);
 }
 
 void Loader::load(std::span<const Transfer> transfers, OnStop on_stop) {
   const std::vector<Piece> pieces = cut_into_pieces(transfers);
-  const bool direct = device_.info().host_memory;
+  const bool direct = device_.info().host_addressable;
   const size_t wave_size = direct ? kDirectPieces : kStagedPieces;
   if (direct) device_.synchronize();
   for (size_t first = 0; first < pieces.size(); first += wave_size) {

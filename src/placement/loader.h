@@ -3,9 +3,9 @@
 #include <span>
 #include <vector>
 
+#include "checkpoint/safetensors.h"
 #include "core/arena.h"
-#include "models/parameters.h"
-#include "weights/safetensors.h"
+#include "nn/parameters.h"
 
 namespace ferrule {
 

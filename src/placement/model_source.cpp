@@ -10,7 +10,7 @@
 #include "core/log.h"
 #include "core/quantize.h"
 #include "models/chronos/loop.h"
-#include "models/lookahead.h"
+#include "nn/lookahead.h"
 #include "placement/named_tensors.h"
 #include "placement/random_experts.h"
 

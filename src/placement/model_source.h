@@ -8,9 +8,9 @@
 #include <string>
 #include <vector>
 
-#include "models/model.h"
+#include "checkpoint/stored_rows.h"
+#include "nn/model.h"
 #include "placement/replaced_weights.h"
-#include "weights/stored_rows.h"
 
 namespace ferrule {
 

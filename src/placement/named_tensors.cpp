@@ -5,9 +5,9 @@
 #include <cmath>
 #include <optional>
 
+#include "checkpoint/adapter/expert_adapter.h"
 #include "core/error.h"
 #include "placement/loader.h"
-#include "weights/expert_adapter.h"
 
 namespace ferrule {
 namespace {

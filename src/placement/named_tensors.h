@@ -4,8 +4,8 @@
 #include <functional>
 #include <span>
 
-#include "models/parameters.h"
-#include "weights/safetensors.h"
+#include "checkpoint/safetensors.h"
+#include "nn/parameters.h"
 
 // Whole float tensors, between a device and the files that hold them by name.
 namespace ferrule {

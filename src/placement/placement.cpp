@@ -132,7 +132,7 @@ void Placement::place_run(Parameter& parameter, Run& run, int64_t first_row) {
 
   Workspace& workspace = homes_.front().context->workspace();
   Device& device = workspace.device();
-  const size_t slot_bytes = device.info().host_memory ? kCpuSlotBytes : kGpuSlotBytes;
+  const size_t slot_bytes = device.info().accelerator ? kGpuSlotBytes : kCpuSlotBytes;
   // Multiples of 64 rows keep the columns that a part reads and writes aligned.
   const auto fitting = static_cast<int64_t>(slot_bytes / row_bytes(format, parameter.width)) / 64 * 64;
   const int64_t step = std::max(fitting, round_up<int64_t>(ceil_div(run.rows, kMostParts), 64));

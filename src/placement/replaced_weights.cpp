@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <set>
 
+#include "checkpoint/expert_names.h"
 #include "core/error.h"
-#include "weights/expert_names.h"
 
 namespace ferrule {
 namespace {

@@ -3,8 +3,8 @@
 #include <map>
 #include <string>
 
-#include "models/model.h"
-#include "weights/stored_adapter.h"
+#include "checkpoint/adapter/stored_adapter.h"
+#include "nn/model.h"
 
 namespace ferrule {
 

@@ -74,7 +74,7 @@ void TieredExperts::fetch(const ExpertCache& cache, std::span<const ExpertCache:
 
 void TieredExperts::prefetch(std::vector<int32_t> experts) {
   ExpertCache& cache = memory_ ? *memory_ : device_;
-  if (prefetching_.valid() || !cache.context().workspace().device().info().host_memory) return;
+  if (prefetching_.valid() || !cache.context().workspace().device().info().host_addressable) return;
   std::erase_if(experts, [&](int32_t expert) { return expert < 0 || expert >= parameters_.count(); });
   std::ranges::sort(experts);
   experts.erase(std::ranges::unique(experts).begin(), experts.end());

@@ -4,7 +4,7 @@
 #include <nlohmann/json.hpp>
 #include <utility>
 
-#include "pool/model_pool.h"
+#include "workers/model_pool.h"
 
 namespace ferrule::server {
 namespace {

@@ -7,7 +7,7 @@
 
 #include "core/error.h"
 #include "core/json.h"
-#include "server/http.h"
+#include "server/http/http.h"
 
 namespace ferrule::server {
 

@@ -6,7 +6,7 @@
 #include <utility>
 
 #include "server/api_error.h"
-#include "server/http_limits.h"
+#include "server/http/http_limits.h"
 #include "server/prompt.h"
 #include "server/prompt_ids.h"
 #include "text/constraints.h"

@@ -8,11 +8,11 @@
 #include <string_view>
 #include <vector>
 
-#include "pool/model_pool.h"
 #include "server/fields.h"
 #include "server/job.h"
 #include "server/options.h"
 #include "text/chat/conversation.h"
+#include "workers/model_pool.h"
 
 namespace ferrule::server {
 

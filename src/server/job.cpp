@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "core/random.h"
-#include "server/http_limits.h"
+#include "server/http/http_limits.h"
 #include "text/constraints.h"
 
 namespace ferrule::server {

@@ -5,9 +5,9 @@
 #include <optional>
 #include <vector>
 
-#include "pool/model_pool.h"
 #include "server/options.h"
 #include "server/prompt_ids.h"
+#include "workers/model_pool.h"
 
 namespace ferrule::server {
 

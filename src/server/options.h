@@ -5,8 +5,8 @@
 #include <string>
 #include <vector>
 
-#include "pool/model_pool.h"
 #include "server/fields.h"
+#include "workers/model_pool.h"
 
 namespace ferrule::server {
 

@@ -4,7 +4,7 @@
 #include <span>
 #include <utility>
 
-#include "server/http_limits.h"
+#include "server/http/http_limits.h"
 #include "text/reply/markup.h"
 
 namespace ferrule::server {

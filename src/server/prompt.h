@@ -5,9 +5,9 @@
 #include <vector>
 
 #include "core/json.h"
-#include "pool/model_pool.h"
 #include "server/chat.h"
 #include "text/chat/encoder.h"
+#include "workers/model_pool.h"
 
 namespace ferrule::server {
 

@@ -5,8 +5,8 @@
 #include <string_view>
 #include <vector>
 
-#include "pool/model_pool.h"
 #include "server/fields.h"
+#include "workers/model_pool.h"
 
 // A request's prompts as token ids.
 namespace ferrule::server {

@@ -3,10 +3,10 @@
 #include <chrono>
 #include <functional>
 
-#include "server/http.h"
-#include "server/http_server.h"
+#include "server/apis/response_store.h"
+#include "server/http/http.h"
+#include "server/http/http_server.h"
 #include "server/metrics.h"
-#include "server/response_store.h"
 
 namespace ferrule::server {
 

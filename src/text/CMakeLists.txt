@@ -6,10 +6,7 @@ add_library(xgrammar STATIC IMPORTED)
 set_target_properties(xgrammar PROPERTIES IMPORTED_LOCATION ${XGRAMMAR_LIBRARY})
 target_include_directories(xgrammar INTERFACE ${XGRAMMAR_HEADERS})
 target_link_libraries(xgrammar INTERFACE ferrule_text) # it calls back into rules/meter.cpp
-ferrule_layer(text USES core LIBRARIES PkgConfig::pcre2 PkgConfig::utf8proc xgrammar)
-
-file(GLOB nested_sources CONFIGURE_DEPENDS */*.cpp)
-target_sources(ferrule_text PRIVATE ${nested_sources})
+ferrule_layer(text USES core LIBRARIES PkgConfig::pcre2 PkgConfig::utf8proc xgrammar FOLDERS chat jinja reply rules)
 
 if(FERRULE_TESTS)
   add_executable(grammar_probe ${PROJECT_SOURCE_DIR}/tests/text/probe/main.cpp)

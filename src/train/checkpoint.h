@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "models/config.h"
+#include "nn/config.h"
 #include "train/trainer.h"
 
 namespace ferrule {
@@ -34,7 +34,7 @@ struct CheckpointState {
   static constexpr int64_t kFormatVersion = 2;
   static constexpr const char* kMomentsFile = "optimizer.safetensors";
 
-  Config settings;  // all that changes the result, by the keys of engine/run_settings.h
+  Config settings;  // all that changes the result, by the keys of jobs/run_settings.h
   TrainState train;
   RunRecord record;
   PassPlan plan;

@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "models/config.h"
+#include "nn/config.h"
 
 // Format 1 of a checkpoint, which Ferrule 0.1.0 wrote. Its settings have phrases for keys, and numbers for choices.
 namespace ferrule {

@@ -40,7 +40,7 @@ class Grpo final : public Objective {
         settings_(settings.grpo),
         beta_(settings.beta),
         at_once_(plan.samples),
-        scheduler_(context, model, dtype, generation_plan(plan, context.workspace().device().info().host_memory)) {}
+        scheduler_(context, model, dtype, generation_plan(plan, !context.workspace().device().info().accelerator)) {}
 
   void rehearse() override { scheduler_.rehearse(); }
 

@@ -5,10 +5,10 @@
 #include <nlohmann/json.hpp>
 #include <utility>
 
+#include "checkpoint/output_files.h"
 #include "core/log.h"
 #include "core/stopwatch.h"
 #include "ranks/group.h"
-#include "weights/output_files.h"
 
 namespace ferrule {
 namespace {

@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "models/parameters.h"
+#include "nn/parameters.h"
 
 namespace ferrule {
 

@@ -16,7 +16,7 @@ size_t blocks_until_whole(const Model& model, const Parameter& parameter) {
 }
 
 bool needs_staging(const Group& group, const Device& device) {
-  return !device.info().host_memory && group.gpus == nullptr;
+  return !device.info().host_addressable && group.gpus == nullptr;
 }
 
 }  // namespace

@@ -3,7 +3,7 @@
 #include <span>
 #include <vector>
 
-#include "models/model.h"
+#include "nn/model.h"
 #include "train/optimizer.h"
 #include "train/steps.h"
 

@@ -4,7 +4,7 @@
 #include <string_view>
 #include <vector>
 
-#include "models/model.h"
+#include "nn/model.h"
 #include "ops/basic.h"
 
 namespace ferrule {

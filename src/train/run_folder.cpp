@@ -7,11 +7,11 @@
 #include <nlohmann/json.hpp>
 #include <utility>
 
+#include "checkpoint/output_files.h"
 #include "core/error.h"
 #include "core/files.h"
 #include "core/os_files.h"
-#include "models/config.h"
-#include "weights/output_files.h"
+#include "nn/config.h"
 
 namespace ferrule {
 namespace {

@@ -3,7 +3,7 @@
 #include <utility>
 #include <vector>
 
-#include "models/parameters.h"
+#include "nn/parameters.h"
 
 namespace ferrule {
 

@@ -11,7 +11,7 @@
 
 namespace ferrule {
 
-// All of these change the result. engine/tables/training.cpp declares the flags that set them.
+// All of these change the result. jobs/tables/training.cpp declares the flags that set them.
 struct TrainSettings {
   Batching batching;
   Schedule schedule;

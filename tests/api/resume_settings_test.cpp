@@ -4,7 +4,7 @@
 #include <set>
 
 #include "api/tiny_job.h"
-#include "engine/tables/training.h"
+#include "jobs/tables/training.h"
 #include "support/expect_error.h"
 
 namespace ferrule {

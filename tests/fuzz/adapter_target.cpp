@@ -2,8 +2,8 @@
 
 #include <cmath>
 
+#include "checkpoint/adapter/stored_adapter.h"
 #include "fuzz/target.h"
-#include "weights/stored_adapter.h"
 
 namespace ferrule::fuzz {
 namespace {

@@ -4,8 +4,8 @@
 #include <cmath>
 
 #include "fuzz/target.h"
-#include "models/model.h"
-#include "models/rope.h"
+#include "nn/model.h"
+#include "nn/rope.h"
 
 namespace ferrule::fuzz {
 namespace {

@@ -3,11 +3,11 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
+#include "checkpoint/stored_matrix.h"
 #include "core/error.h"
 #include "core/quantize.h"
 #include "core/random.h"
 #include "fuzz/target.h"
-#include "weights/stored_matrix.h"
 
 namespace ferrule::fuzz {
 namespace {

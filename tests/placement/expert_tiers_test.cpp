@@ -102,7 +102,7 @@ class ExpertTiers : public ::testing::TestWithParam<const char*> {
   }
 
   void expect_same(Job& job, Job& resident, uint64_t key, int64_t tokens) const {
-    const double tolerance = device_->info().host_memory ? 0 : 1e-4;
+    const double tolerance = device_->info().accelerator ? 1e-4 : 0;
     ASSERT_THAT(job.logits(key, tokens),
                 ::testing::Pointwise(::testing::FloatNear(tolerance), resident.logits(key, tokens)));
   }
@@ -113,7 +113,7 @@ class ExpertTiers : public ::testing::TestWithParam<const char*> {
 
 TEST_P(ExpertTiers, GiveTheResidentOutput) {
   std::vector<Precision> precisions = {{DType::F32}, {DType::F32, "affine4"}, {DType::F32, "mxfp4"}};
-  if (device_->info().host_memory) precisions.insert(precisions.end(), {{DType::BF16}, {DType::BF16, "affine4"}});
+  if (!device_->info().accelerator) precisions.insert(precisions.end(), {{DType::BF16}, {DType::BF16, "affine4"}});
   for (const Precision& precision : precisions) {
     Job resident(*device_, *host_, precision, {});
     EXPECT_FALSE(resident.placement.experts().counts());
@@ -144,7 +144,7 @@ TEST_P(ExpertTiers, TheMostUsedMoveToTheDevice) {
 
 TEST_P(ExpertTiers, APredictionChangesNoOutput) {
   Job resident(*device_, *host_, {DType::F32}, {});
-  Job job(*device_, *host_, {DType::F32}, device_->info().host_memory ? Rooms{0.3} : Rooms{0.1, 0.3});
+  Job job(*device_, *host_, {DType::F32}, device_->info().accelerator ? Rooms{0.1, 0.3} : Rooms{0.3});
   uint64_t asked = 0;
   job.placement.experts().set_predictor([&](size_t) {
     std::vector<int32_t> guesses;

@@ -1,4 +1,4 @@
-#include "server/response_store.h"
+#include "server/apis/response_store.h"
 
 #include <gtest/gtest.h>
 

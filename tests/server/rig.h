@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "server/client.h"
-#include "server/http_server.h"
+#include "server/http/http_server.h"
 #include "server/scripted_pool.h"
 
 namespace ferrule::testing {

@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "pool/model_pool.h"
+#include "workers/model_pool.h"
 
 namespace ferrule::testing {
 

@@ -3,7 +3,7 @@ option(FERRULE_ONEDNN "Use oneDNN for matrix products, if it is installed" ON)
 find_package(hwy REQUIRED)
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 
-file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
 target_sources(ferrule_backend PRIVATE ${sources})
 target_link_libraries(ferrule_backend PRIVATE hwy::hwy OpenMP::OpenMP_CXX)
 
@@ -16,7 +16,7 @@ set_source_files_properties(
   PROPERTIES COMPILE_DEFINITIONS "HWY_DISABLED_TARGETS=(${unused_targets}|HWY_AVX3_DL)")
 # Only integer products gain from AVX-512 with VNNI. The device lists the targets that it is compiled with.
 set_source_files_properties(
-  integer_rows.cpp integer_tiles.cpp cpu_device.cpp TARGET_DIRECTORY ferrule_backend
+  matmul/integer_rows.cpp matmul/integer_tiles.cpp cpu_device.cpp TARGET_DIRECTORY ferrule_backend
   PROPERTIES COMPILE_DEFINITIONS "HWY_DISABLED_TARGETS=(${unused_targets})")
 
 if(FERRULE_ONEDNN)

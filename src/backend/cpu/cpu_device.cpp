@@ -4,9 +4,9 @@
 
 #include <cstring>
 
-#include "backend/cpu/integer_tile.h"
 #include "backend/cpu/kernels.h"
-#include "backend/cpu/onednn.h"
+#include "backend/cpu/matmul/integer_tile.h"
+#include "backend/cpu/matmul/onednn.h"
 #include "backend/open_device.h"
 #include "core/error.h"
 #include "core/os.h"
@@ -55,7 +55,8 @@ class CpuDevice final : public Device {
         .name = "cpu",
         .description = format_text("{}, {} thread{}, {}{}", os::processor_name(), threads_, threads_ == 1 ? "" : "s",
                                    target_.name, library_ ? ", " + library_->description() : ""),
-        .host_memory = true,
+        .memory_pool = std::string(kHostPool),
+        .host_addressable = true,
         .total_bytes = os::total_memory(),
         .reserve_bytes = kCodeBytes + threads_ * kStackBytes + (library_ ? library_->reserve_bytes() : 0)};
     // Starts the threads now, while there is room for their stacks.

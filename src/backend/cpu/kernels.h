@@ -2,6 +2,7 @@
 
 #include "backend/cpu/team.h"
 #include "backend/kernel.h"
+#include "core/error.h"
 
 // The CPU's own kernels. Those without a scratch_bytes() need no scratch.
 namespace ferrule::cpu {
@@ -77,5 +78,10 @@ size_t scratch_bytes(const kernel::SampleTokens& call, int threads);
 void run(const kernel::SumSquares& call, const Team& team);
 size_t scratch_bytes(const kernel::SumSquares& call, int threads);
 void run(const kernel::AdamW& call, const Team& team);
+
+template <class Call>
+void run(const Call&, const Team&) {
+  throw Error("the CPU lacks this kernel");
+}
 
 }  // namespace ferrule::cpu

@@ -1,7 +1,7 @@
 #include <cstring>
 
-#include "backend/cpu/dequantize.h"
 #include "backend/cpu/kernels.h"
+#include "backend/cpu/matmul/dequantize.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "backend/cpu/rows.cpp"

@@ -3,7 +3,7 @@
 #include <limits>
 
 #include "backend/cpu/kernels.h"
-#include "backend/cpu/tiles.h"
+#include "backend/cpu/matmul/tiles.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "backend/cpu/sampling.cpp"

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "backend/cuda/handles.h"
-#include "backend/cuda/thin_products.h"
+#include "backend/cuda/matmul/thin_products.h"
 #include "backend/kernel.h"
 
 namespace ferrule::cuda {

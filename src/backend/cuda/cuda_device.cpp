@@ -1,8 +1,8 @@
 #include <algorithm>
 #include <cstring>
 
-#include "backend/cuda/blas.h"
 #include "backend/cuda/kernels.h"
+#include "backend/cuda/matmul/blas.h"
 #include "backend/cuda/process_memory.h"
 #include "backend/cuda/schedule.h"
 #include "backend/cuda/transfers.h"
@@ -54,6 +54,8 @@ class CudaDevice final : public Device, public LinkableGpu {
              .description = format_text("{}, {}, compute capability {}.{}, CUDA {}", properties.name,
                                         format_bytes(properties.totalGlobalMem), properties.major, properties.minor,
                                         version_text(CUDART_VERSION)),
+             .memory_pool = format_text("cuda:{}", index),
+             .accelerator = true,
              .captures = true,
              .token_bucket = 64,
              .total_bytes = properties.totalGlobalMem,

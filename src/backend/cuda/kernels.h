@@ -84,6 +84,18 @@ void enqueue(Context& context, const kernel::SumSquares& call);
 void enqueue(Context& context, const kernel::AdamW& call);
 size_t scratch_bytes(const kernel::SumSquares& call);
 
+void enqueue(Context& context, const kernel::PackColumns& call);
+void enqueue(Context& context, const kernel::GatedRmsNorm& call);
+void enqueue(Context& context, const kernel::GatedRmsNormBackward& call);
+void enqueue(Context& context, const kernel::CausalConv& call);
+void enqueue(Context& context, const kernel::CausalConvBackward& call);
+void enqueue(Context& context, const kernel::GatedDelta& call);
+void enqueue(Context& context, const kernel::GatedDeltaBackward& call);
+size_t scratch_bytes(const kernel::GatedRmsNormBackward& call);
+size_t scratch_bytes(const kernel::CausalConvBackward& call);
+size_t scratch_bytes(const kernel::GatedDelta& call);
+size_t scratch_bytes(const kernel::GatedDeltaBackward& call);
+
 // These do the work of neighbouring calls in fewer passes, or return false and do nothing.
 bool enqueue_fused(Context& context, const kernel::AddRmsNorm& first, const kernel::Matmul& second);
 bool enqueue_fused(Context& context, const kernel::SwiGlu& first, const kernel::Matmul& second);

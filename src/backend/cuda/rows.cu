@@ -1,5 +1,5 @@
 #include "backend/cuda/column_sums.cuh"
-#include "backend/cuda/quantized.h"
+#include "backend/cuda/matmul/quantized.h"
 
 namespace ferrule::cuda {
 namespace {

@@ -62,6 +62,16 @@ Tensors outputs_of(const kernel::SampleTokens& call) {
 Tensors outputs_of(const kernel::SumSquares& call) { return {call.total}; }
 Tensors outputs_of(const kernel::AdamW& call) { return {call.master, call.gradient, call.m, call.v, call.working}; }
 
+Tensors outputs_of(const kernel::PackColumns& call) { return {call.inverse ? call.spread : call.packed}; }
+Tensors outputs_of(const kernel::GatedRmsNorm& call) { return {call.y}; }
+Tensors outputs_of(const kernel::GatedRmsNormBackward& call) { return {call.dx, call.dgate, call.dweight}; }
+Tensors outputs_of(const kernel::CausalConv& call) { return {call.y, call.sequences.states}; }
+Tensors outputs_of(const kernel::CausalConvBackward& call) { return {call.dx, call.dweight}; }
+Tensors outputs_of(const kernel::GatedDelta& call) { return {call.out, call.sequences.states}; }
+Tensors outputs_of(const kernel::GatedDeltaBackward& call) {
+  return {call.dq, call.dk, call.dv, call.db, call.da, call.da_log, call.ddt_bias};
+}
+
 Tensors outputs_of_any(const Kernel& call) {
   return std::visit([](const auto& one) { return outputs_of(one); }, call);
 }

@@ -49,7 +49,8 @@ constexpr int64_t quantized_cache_cols(int64_t width, int64_t head_dim) {
 // Stores the new tokens' [k | v] in the cache, then attends over all that their sequences have cached.
 // Sequence s owns rows offsets[s] up to offsets[s + 1], perhaps none, at consecutive positions. Position p of it is
 // row block_table[s][p / kCacheBlockTokens] * kCacheBlockTokens + p % kCacheBlockTokens of the cache.
-// Cache rows past a sequence's end may hold anything, NaN too.
+// Cache rows past a sequence's end may hold anything, NaN too. So may the blocks that lie wholly before the window of
+// its first new token: their entries in the table are valid blocks, but no longer its own.
 struct PagedAttention {
   AttentionInputs in;
   Tensor cache;             // [blocks * kCacheBlockTokens, k.cols + v.cols], of k's type; or quantized

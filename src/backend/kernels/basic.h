@@ -16,6 +16,7 @@ struct Map {
     AtLeast,   // 1 where a >= b, else 0
     Log,       // of a normal, positive a
     Sigmoid,   // of a
+    Gated,     // alpha * a * sigmoid(beta * b)
   };
 
   Function function = Function::Sum;

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <array>
+
 #include "core/random.h"
 #include "core/tensor.h"
 
@@ -15,6 +17,26 @@ struct Copy {
   Tensor x;
   Tensor out;
   bool operator==(const Copy&) const = default;
+};
+
+// Reorders columns: `packed` has the runs of `spread` side by side, in order. With `inverse` the copy goes from
+// `packed` to `spread`, which is the backward step. The runs cover each column of both once.
+struct PackColumns {
+  // `count` pieces of `width` columns, of which piece i starts at first + i * step. An unused run has no pieces.
+  struct Run {
+    int64_t first = 0;
+    int64_t width = 0;
+    int64_t count = 0;
+    int64_t step = 0;
+    bool operator==(const Run&) const = default;
+  };
+  using Runs = std::array<Run, 4>;
+
+  Tensor spread;
+  Runs runs{};
+  Tensor packed;
+  bool inverse = false;
+  bool operator==(const PackColumns&) const = default;
 };
 
 // out = a + b. out may be either of them.

@@ -4,7 +4,7 @@
 
 namespace ferrule::kernel {
 
-// sum = x + update, rounded to its type; y = weight * sum / sqrt(mean(sum^2) + eps).
+// sum = x + update, rounded to its type; y = (weight_offset + weight) * sum / sqrt(mean(sum^2) + eps).
 // Without an update, x stands for sum, which is then absent too.
 struct AddRmsNorm {
   Tensor x;
@@ -13,6 +13,7 @@ struct AddRmsNorm {
   float eps = 0;
   Tensor sum;
   Tensor y;
+  float weight_offset = 0;  // added in float32; 1 for a zero-centred norm
   bool operator==(const AddRmsNorm&) const = default;
 };
 
@@ -25,7 +26,28 @@ struct AddRmsNormBackward {
   Tensor dsum;     // optional
   Tensor dx;       // out
   Tensor dweight;  // optional, float32, added to
+  float weight_offset = 0;
   bool operator==(const AddRmsNormBackward&) const = default;
+};
+
+// y = weight * x / sqrt(mean(x^2) + eps) * silu(gate), for each head of weight.cols columns.
+struct GatedRmsNorm {
+  Tensor x;
+  Tensor gate;    // like x
+  Tensor weight;  // [1, at most 256]
+  float eps = 0;
+  Tensor y;
+  bool operator==(const GatedRmsNorm&) const = default;
+};
+
+// It does not read forward.y.
+struct GatedRmsNormBackward {
+  GatedRmsNorm forward;
+  Tensor dy;
+  Tensor dx;  // out, as is dgate
+  Tensor dgate;
+  Tensor dweight;  // optional, float32, added to
+  bool operator==(const GatedRmsNormBackward&) const = default;
 };
 
 // y = weight * (x - mean) / sqrt(variance + eps) + bias, for each row.

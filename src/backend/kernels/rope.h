@@ -13,8 +13,8 @@ struct RopeTable {
   bool operator==(const RopeTable&) const = default;
 };
 
-// Each head of qk = [query heads | key heads] is RMS-normed, if there are weights, and then its
-// pairs (i, i + head_dim / 2) are rotated. head_dim is rotation.cols.
+// Each head of qk = [query heads | key heads] is RMS-normed, if there are weights. Then its first r = rotation.cols
+// elements are rotated, in pairs (i, i + r / 2).
 struct NormRope {
   Tensor qk;
   Tensor rotation;
@@ -22,8 +22,12 @@ struct NormRope {
   Tensor q_weight;  // both or neither; [1, head_dim]
   Tensor k_weight;
   float eps = 0;
-  Tensor out;  // may be qk
+  Tensor out;               // may be qk
+  int64_t unrotated = 0;    // the further elements of a head, for partial RoPE
+  float weight_offset = 0;  // as in AddRmsNorm
   bool operator==(const NormRope&) const = default;
+
+  constexpr int64_t head_dim() const { return rotation.cols + unrotated; }
 };
 
 // Turns dqk, in place, from the gradient of forward.out into that of forward.qk.

@@ -11,7 +11,8 @@ Attention::Attention(Model& model, size_t layer, const Settings& settings, int64
   const std::string prefix = layer_prefix(layer) + "self_attn.";
   const int64_t hidden = model.hidden_size();
   const auto [heads, kv_heads, head_dim, window] = shape_;
-  for (int64_t pass = 0; pass < passes; ++pass) model.declare_state({2 * kv_heads * head_dim, head_dim});
+  for (int64_t pass = 0; pass < passes; ++pass)
+    model.declare_state(MixerState::per_token(2 * kv_heads * head_dim, head_dim));
   if (settings.latent > 0 && layer % 2 == 0) {
     shape_.window = 0;
     rotated_ = 2 * std::ssize(settings.latent_frequencies[0]);

@@ -5,7 +5,7 @@
 
 #include "models/chronos/attention.h"
 #include "models/chronos/loop.h"
-#include "models/lookahead.h"
+#include "nn/lookahead.h"
 #include "ops/norm.h"
 
 namespace ferrule::chronos {

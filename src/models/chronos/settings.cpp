@@ -6,7 +6,7 @@
 #include <numbers>
 
 #include "core/error.h"
-#include "models/grouped_attention.h"
+#include "nn/grouped_attention.h"
 
 namespace ferrule::chronos {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <array>
 
-#include "models/mixture.h"
+#include "nn/mixture.h"
 
 namespace ferrule::chronos {
 

@@ -4,7 +4,7 @@
 
 #include "api/faults/injection.h"
 #include "api/tiny_job.h"
-#include "weights/safetensors.h"
+#include "checkpoint/safetensors.h"
 
 namespace ferrule::testing {
 namespace {

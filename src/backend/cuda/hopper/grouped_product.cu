@@ -1,4 +1,4 @@
-#include "backend/cuda/grouped.cuh"
+#include "backend/cuda/experts/grouped.cuh"
 #include "backend/cuda/hopper/ring.cuh"
 
 // Blocks stay for the whole launch, and draw tiles of up to 256 rows of an expert from a counter. While one group of

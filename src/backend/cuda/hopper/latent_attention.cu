@@ -1,5 +1,5 @@
 #include "backend/cuda/hopper/instructions.cuh"
-#include "backend/cuda/latent.cuh"
+#include "backend/cuda/latent/latent.cuh"
 
 // Of a block's three groups of four warps, one gathers the keys. The leader scores them, sums one half of the values,
 // and hands its weights to the follower, who sums the other half.

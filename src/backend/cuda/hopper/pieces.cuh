@@ -1,7 +1,7 @@
 #pragma once
 
+#include "backend/cuda/attention/paged.cuh"
 #include "backend/cuda/hopper/boxes.cuh"
-#include "backend/cuda/paged.cuh"
 
 // How Hopper's attention shares out the queries.
 namespace ferrule::cuda::groups {

@@ -3,7 +3,7 @@
 #include "backend/cuda/activations.cuh"
 #include "backend/cuda/hopper/instructions.cuh"
 #include "backend/cuda/hopper/thin_product.h"
-#include "backend/cuda/thin_jobs.cuh"
+#include "backend/cuda/matmul/thin_jobs.cuh"
 
 // A block takes enough tokens that the adapter is a small part of what it reads. To fill the GPU even so, the blocks
 // of a cluster share out the features, and add up their sums through each other's shared memory.

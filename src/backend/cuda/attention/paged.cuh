@@ -1,0 +1,98 @@
+#pragma once
+
+#include "backend/cuda/attention/cache.cuh"
+#include "backend/cuda/attention/splits.cuh"
+
+// What prefill and decode share.
+namespace ferrule::cuda {
+
+static_assert(kFlashTile == kernel::kCacheBlockTokens, "a tile of keys is a block of the cache");
+
+__host__ __device__ inline int64_t sequences_of(const kernel::PagedAttention& call) { return call.offsets.cols - 1; }
+
+__device__ inline KeyRange range_at(const kernel::AttentionInputs& in, int position) {
+  return {position - reach(in, position), position};
+}
+
+__device__ inline int block_start(int position) { return position / kFlashTile * kFlashTile; }
+
+// Stands in for KeyStages where the cache is quantized.
+template <class T, int Dim>
+struct CodeStages {
+  // Of the keys, and of the values.
+  struct alignas(16) Codes {
+    int8_t codes[kFlashTile][Dim];
+    float scales[kFlashTile];
+  };
+
+  KeyStage<T, Dim> decoded;
+  Codes stages[2][2];
+
+  __device__ auto& passage() { return decoded.k; }
+
+  __device__ const KeyStage<T, Dim>& open(int stage) {
+    constexpr int kRowPacks = Dim / kPack;
+    const int col = threadIdx.x % kRowPacks * kPack;
+#pragma unroll
+    for (int first = 0; first < 2 * kFlashTile; first += kFlashThreads / kRowPacks) {
+      const Codes& source = stages[stage][first / kFlashTile];
+      const int row = first % kFlashTile + threadIdx.x / kRowPacks;
+      *reinterpret_cast<uint4*>(&(first < kFlashTile ? decoded.k : decoded.v).values[row][col]) =
+          decoded_pack<T>(*reinterpret_cast<const uint2*>(&source.codes[row][col]), source.scales[row]);
+    }
+    __syncthreads();
+    return decoded;
+  }
+
+  // Starts to read `rows` rows of one head from cache row `first` on, and makes the rest zeros.
+  template <int Bytes>
+  __device__ static void fetch(Codes& target, const kernel::PagedAttention& call, int64_t first, int rows, int head) {
+    constexpr int kRowPieces = Dim / Bytes;
+    const int col = threadIdx.x % kRowPieces * Bytes;
+#pragma unroll
+    for (int pass = 0; pass < kFlashTile; pass += kFlashThreads / kRowPieces) {
+      const int row = pass + threadIdx.x / kRowPieces;
+      fetch_pack<Bytes>(shared_address(&target.codes[row][col]), codes_at(call, first + row, head) + col,
+                        row < rows && col < call.in.head_dim);
+    }
+    if (const int row = threadIdx.x; row < kFlashTile) {
+      fetch_pack<sizeof(float)>(shared_address(&target.scales[row]), scale_at(call, first + row, head), row < rows);
+    }
+  }
+};
+
+// These read the cache block that starts at position `key`, as far as position `last`.
+template <class T, int Dim>
+__device__ void fetch_block(KeyStages<T, Dim>& target, int stage, const kernel::PagedAttention& call,
+                            const Heads& heads, int sequence, int key_head, int key, int last) {
+  const T* keys = at<T>(call.cache, key <= last ? cache_row(call, sequence, key) : 0, key_head * heads.dim);
+  KeyStage<T, Dim>& tiles = target.stages[stage];
+  tiles.k.template fetch<kFlashThreads>(keys, call.cache.stride, last + 1 - key, heads.dim);
+  tiles.v.template fetch<kFlashThreads>(keys + call.in.k.cols, call.cache.stride, last + 1 - key, heads.dim);
+}
+
+template <class T, int Dim>
+__device__ void fetch_block(CodeStages<T, Dim>& target, int stage, const kernel::PagedAttention& call,
+                            const Heads& heads, int sequence, int key_head, int key, int last) {
+  const int64_t row = key <= last ? cache_row(call, sequence, key) : 0;
+  for (int half = 0; half < 2; ++half) {
+    auto& codes = target.stages[stage][half];
+    const int head = half * heads.keys + key_head;
+    (heads.dim | call.cache.stride) % 16 == 0 ? target.template fetch<16>(codes, call, row, last + 1 - key, head)
+                                              : target.template fetch<kPack>(codes, call, row, last + 1 - key, head);
+  }
+}
+
+// Calls `body` with a value of the type, the padded head size as a constant, and the type of the cache's stages.
+template <class Body>
+void with_stages(const kernel::PagedAttention& call, Body body) {
+  with_head_size(call.in, [&]<class T, class Dim>(T type, Dim dim) {
+    is_quantized(call.cache) ? body(type, dim, std::type_identity<CodeStages<T, Dim::value>>{})
+                             : body(type, dim, std::type_identity<KeyStages<T, Dim::value>>{});
+  });
+}
+
+// For calls that fit the tensor cores, with at most one new token in each sequence.
+void enqueue_decode(Context& context, const kernel::PagedAttention& call);
+
+}  // namespace ferrule::cuda

@@ -1,0 +1,67 @@
+#include "checkpoint/expert_names.h"
+
+#include <algorithm>
+#include <array>
+#include <charconv>
+
+namespace ferrule {
+namespace {
+
+constexpr std::string_view kMiniMaxBlock = ".block_sparse_moe";
+// In the order of ExpertMatrix.
+constexpr std::array<std::string_view, 3> kUsualNames = {"gate_proj", "up_proj", "down_proj"};
+constexpr std::array<std::string_view, 3> kMiniMaxNames = {"w1", "w3", "w2"};
+
+// Takes the last part off a dotted name.
+std::string_view pop(std::string_view& name) {
+  const size_t dot = name.rfind('.');
+  const std::string_view last = name.substr(dot + 1);
+  name = name.substr(0, dot == std::string_view::npos ? 0 : dot);
+  return last;
+}
+
+}  // namespace
+
+std::optional<ExpertModule> ExpertModule::parse(std::string_view module) {
+  const std::string_view leaf = pop(module);
+  const auto& names = leaf.starts_with('w') ? kMiniMaxNames : kUsualNames;
+  const auto name = std::ranges::find(names, leaf);
+  if (name == names.end()) return std::nullopt;
+  const auto matrix = static_cast<ExpertMatrix>(name - names.begin());
+  const std::string_view owner = pop(module);
+  if (owner == "switch_mlp") return ExpertModule{std::string(module), matrix};
+  uint32_t index = 0;
+  const auto [end, error] = std::from_chars(owner.data(), owner.data() + owner.size(), index);
+  if (error != std::errc() || end != owner.data() + owner.size() || pop(module) != "experts") return std::nullopt;
+  return ExpertModule{std::string(module), matrix, index};
+}
+
+std::string ExpertModule::of_expert(int64_t index) const {
+  const auto& names = block.ends_with(kMiniMaxBlock) ? kMiniMaxNames : kUsualNames;
+  return (block + ".experts." + std::to_string(index) + '.').append(names.at(static_cast<size_t>(matrix)));
+}
+
+std::string ExpertModule::fused() const {
+  return transformers_name(block) + (matrix == ExpertMatrix::Down ? ".experts.down_proj" : ".experts.gate_up_proj");
+}
+
+std::string transformers_name(std::string name) {
+  if (const size_t start = name.find(kMiniMaxBlock); start != std::string::npos)
+    name.replace(start, kMiniMaxBlock.size(), ".mlp");
+  return name;
+}
+
+bool is_router(std::string_view module) { return module.ends_with(".mlp.gate"); }
+
+bool is_fused_experts(std::string_view module) {
+  return module.ends_with(".experts.gate_up_proj") || module.ends_with(".experts.down_proj");
+}
+
+bool is_latent_expansion(std::string_view module) { return module.ends_with(".kv_b_proj"); }
+
+bool is_target(std::string_view module, std::string_view target) {
+  return module.ends_with(target) &&
+         (module.size() == target.size() || module[module.size() - target.size() - 1] == '.');
+}
+
+}  // namespace ferrule

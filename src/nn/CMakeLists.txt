@@ -1,0 +1,1 @@
+ferrule_layer(nn USES ops checkpoint)

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <array>
+#include <string>
+
+#include "nn/linear.h"
+#include "ops/experts.h"
+
+namespace ferrule {
+
+struct ExpertsShape {
+  std::string module;     // as in transformers: "model.layers.0.mlp.experts"
+  std::string stored_as;  // as in MLX: "model.layers.0.mlp.switch_mlp"
+  int64_t count = 0;
+  int64_t hidden = 0;
+  int64_t inner = 0;
+};
+
+// The routed experts of a layer. As in PEFT, an expert's gate and up share one adapter, and down has another.
+class Experts {
+ public:
+  struct Projection {
+    std::string module;  // ends in gate_up_proj or down_proj
+    int64_t inputs = 0;
+    int64_t outputs = 0;  // of each part
+    int64_t parts = 1;
+  };
+
+  Experts(Parameters& parameters, const ExpertsShape& shape);
+
+  int64_t count() const { return shape_.count; }
+  std::array<Projection, 2> projections() const;
+  void add_adapter(Parameters& parameters, const LoraChoice& choose);
+  ops::ExpertWeights weights() const;
+
+ private:
+  struct Adapter {
+    const Parameter* a = nullptr;
+    const Parameter* b = nullptr;
+    float scale = 1;
+  };
+
+  ExpertsShape shape_;
+  const Parameter *gate_, *up_, *down_;
+  std::array<Adapter, 2> adapters_;  // for each projection
+};
+
+}  // namespace ferrule

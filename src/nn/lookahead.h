@@ -1,0 +1,25 @@
+#pragma once
+
+#include "nn/model.h"
+
+namespace ferrule {
+
+// Predicts, from an early hidden state, where the next tokens will be routed. It never changes the output.
+class LookaheadHead {
+ public:
+  static constexpr std::string_view kPrefix = "model.lookahead_router.";
+
+  // After the model's mixtures. With layer_aware_lookahead, each of `layers` gets a prediction of its own.
+  LookaheadHead(Model& model, const Config& config, std::vector<size_t> layers);
+
+  // It runs only for a pass that wants it.
+  void operator()(Context& context, const Var& hidden, const Batch& batch) const;
+
+ private:
+  Var logits(Context& context, const Var& hidden) const;
+
+  bool detached_;
+  const Linear *in_, *out_;
+};
+
+}  // namespace ferrule

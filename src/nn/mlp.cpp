@@ -1,0 +1,29 @@
+#include "nn/mlp.h"
+
+#include "ops/activation.h"
+
+namespace ferrule {
+namespace {
+
+class Mlp final : public FeedForward {
+ public:
+  Mlp(Model& model, const std::string& prefix, int64_t inner, bool bias)
+      : gate_up_(model.declare_linear({{prefix + "gate_proj", inner}, {prefix + "up_proj", inner}}, model.hidden_size(),
+                                      {.bias = bias})),
+        down_(model.declare_linear({{prefix + "down_proj", model.hidden_size()}}, inner, {.bias = bias})) {}
+
+  Var operator()(Context& context, const Var& x) const override {
+    return (*down_)(context, ops::swiglu(context, (*gate_up_)(context, x)));
+  }
+
+ private:
+  const Linear *gate_up_, *down_;
+};
+
+}  // namespace
+
+std::unique_ptr<FeedForward> make_mlp(Model& model, const std::string& prefix, int64_t inner, bool bias) {
+  return std::make_unique<Mlp>(model, prefix, inner, bias);
+}
+
+}  // namespace ferrule

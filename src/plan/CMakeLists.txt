@@ -1,0 +1,1 @@
+ferrule_layer(plan USES settings hub placement generate train)

@@ -1,0 +1,84 @@
+#include "plan/pools.h"
+
+#include <algorithm>
+
+#include "core/log.h"
+
+namespace ferrule {
+namespace {
+
+constexpr size_t kMiB = size_t{1} << 20;
+// The heap's growth while a job runs: batches, the tape, lists of calls, the report.
+constexpr size_t kHostSlack = 16 * kMiB;
+// What a GPU's libraries and driver come to hold in host memory as kernels load.
+constexpr size_t kGpuHostLibraries = 512 * kMiB;
+constexpr const char* kProgram = "program and data";
+
+}  // namespace
+
+void Pools::add(std::unique_ptr<Device> device, bool computes) { pools_.emplace_back(std::move(device), computes); }
+
+void Pools::name_idle_limits() {
+  for (const auto& [name, bytes] : limits_.by_pool()) {
+    if (name.empty() || std::ranges::any_of(pools_, [&](const Pool& pool) { return pool.device->info().name == name; }))
+      continue;
+    notice("--max-memory limits {}, which is not used; the job runs on {}", name, device().info().name);
+  }
+}
+
+std::vector<Placement::Home> Pools::count() {
+  if (!pools_.front().workspace) {
+    os::trim_heap();
+    name_idle_limits();
+  }
+  for (Pool& pool : pools_) {
+    if (!pool.workspace) {
+      pool.used = pool.device->used_bytes();
+      pool.free = pool.device->available_bytes() / (pool.device->info().uses_host_pool() ? sharers_ : 1);
+    }
+    pool.context.reset();
+    pool.workspace.emplace(*pool.device);
+  }
+  return homes();
+}
+
+std::vector<Placement::Home> Pools::reserve() {
+  for (Pool& pool : pools_) {
+    pool.context.reset();
+    pool.workspace = Workspace::reserve(pool.workspace.value());
+  }
+  return homes();
+}
+
+std::vector<Placement::Home> Pools::homes() {
+  std::vector<Placement::Home> homes;
+  for (Pool& pool : pools_) homes.push_back({&pool.context.emplace(*pool.workspace, compile_), pool.computes});
+  return homes;
+}
+
+std::vector<PoolPlan> Pools::plans(size_t graph_calls) const {
+  const DeviceInfo& main = pools_.front().device->info();
+  std::vector<PoolPlan> plans;
+  for (const Pool& pool : pools_) {
+    const DeviceInfo& info = pool.device->info();
+    // Some memory is left for the system and for allocators' rounding.
+    PoolPlan plan{.name = info.name, .budget = pool.used + pool.free - std::min(pool.free / 32, 512 * kMiB)};
+    const auto limit = limits_.of(info.name, pool.computes);
+    plan.limited_by_flag = limit && *limit <= plan.budget;
+    if (plan.limited_by_flag) plan.budget = *limit;
+
+    for (const Arena& arena : pool.workspace->arenas()) plan.add(arena.name(), arena.peak());
+    if (plans.empty()) plan.add("graphs", graph_calls * main.bytes_per_captured_kernel);
+    plan.add(kProgram, pool.used + (pool.computes ? info.reserve_bytes : 0));
+    if (info.uses_host_pool()) plan.add(kProgram, staging_bytes(main, threads_) + kHostSlack);
+    for (const auto& [part, bytes] : host_parts_) plan.add(part, info.uses_host_pool() ? bytes : 0);
+    if (info.uses_host_pool() && !main.uses_host_pool()) {
+      plan.add(kProgram, kGpuHostLibraries);
+      plan.add("graphs", graph_calls * (sizeof(Kernel) + main.bytes_per_captured_kernel));
+    }
+    plans.push_back(std::move(plan));
+  }
+  return plans;
+}
+
+}  // namespace ferrule

@@ -1,1 +1,0 @@
-ferrule_layer(pool USES engine)

@@ -1,0 +1,1 @@
+ferrule_layer(workers USES jobs)

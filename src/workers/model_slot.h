@@ -1,0 +1,118 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "workers/request_book.h"
+
+namespace ferrule::pool {
+
+// What the supervisor needs to know of a model.
+struct ModelSpec {
+  std::string id;
+  std::string folder;
+  int64_t context = 0;       // as the flags and settings have it
+  int64_t adapter_rank = 0;  // the highest among its adapters
+  bool pinned = false;
+  std::optional<double> ttl_seconds;
+  Variant variant;
+};
+
+// One model, its requests, and the life of its workers, of which it has one at a time.
+class ModelSlot {
+ public:
+  static constexpr double kLeaveSeconds = 10;
+  static constexpr double kCompileSeconds = 30;
+  static constexpr double kFirstPauseSeconds = 0.1;
+  static constexpr double kLongestPauseSeconds = 10;
+  static constexpr int kLoadAttempts = 3;
+
+  enum class Phase : uint8_t { Planning, Loading, Loaded, Leaving };
+
+  struct Worker {
+    std::shared_ptr<WorkerLink> link;
+    Setup setup;
+    Phase phase = Phase::Planning;
+    Planned plan;           // empty until it is told to load
+    bool squeezed = false;  // by a neighbour that was busy then
+    SchedulerStats stats;
+    double silent_seconds = 0;
+    double phase_seconds = 0;
+    std::optional<std::string> last_words;  // why it is dying, where that is known
+    bool lost_rank = false;                 // to a cause outside, for which no request is to blame
+  };
+
+  ModelSlot(ModelSpec spec, Totals& totals) : spec_(std::move(spec)), totals_(totals), requests_(totals) {}
+
+  const ModelSpec& spec() const { return spec_; }
+  void configure(ModelSpec spec);
+  RequestBook& requests() { return requests_; }
+  const RequestBook& requests() const { return requests_; }
+  const std::optional<Worker>& worker() const { return worker_; }
+  bool in(Phase phase) const { return worker_ && worker_->phase == phase; }
+  bool busy() const { return requests_.size() > 0 || !awaiting_load_.empty(); }
+  bool needs_worker() const { return !worker_ && (busy() || restarting_); }
+  // After a single death it keeps its place through the pause, so that no other model takes its memory.
+  bool in_line() const { return needs_worker() && pause_seconds_ <= kFirstPauseSeconds; }
+  bool pausing() const { return pause_seconds_ > 0; }
+  bool restarting() const { return restarting_; }
+  bool draining() const { return drain_before_ != RequestBook::kAll; }
+  // Killed long ago, and still there.
+  bool stuck() const { return in(Phase::Leaving) && worker_->phase_seconds > 2 * kLeaveSeconds; }
+  bool expired() const;
+  int64_t context() const;
+  int64_t restarts() const { return restarts_; }
+  const std::optional<std::string>& last_error() const { return last_error_; }
+  const char* state() const;
+
+  void await_load(std::shared_ptr<Mailbox> mailbox) { awaiting_load_.push_back(std::move(mailbox)); }
+  void start(std::shared_ptr<WorkerLink> link, Setup setup);
+  void load(Planned plan, bool squeezed);
+  // The worker ends once the requests before that id have. Later ones wait for the next worker.
+  void drain(uint64_t before);
+  // The worker ends now, and its requests wait for the next.
+  void dismiss();
+  void restart();
+  // All that wait for the model get the error, and nothing is tried again until it is asked for again.
+  void give_up(const ServeError& error);
+  // Does what the last event has made possible.
+  void advance();
+
+  // Any report but Planned. True if advance() may have something to do.
+  bool take(Report report);
+  void worker_ended(const std::string& how);
+  void tick(double seconds, double stall_seconds);
+
+  // The supervisor's notes.
+  uint64_t turn = 0;  // in the line for a worker, or 0
+  uint64_t last_use = 0;
+  size_t server_bytes = 0;             // that its last plan allowed for
+  std::optional<ServeError> shortage;  // it waits for others to leave
+
+ private:
+  void enter(Phase phase);
+  void worker_died(const std::string& how);
+
+  ModelSpec spec_;
+  Totals& totals_;
+  RequestBook requests_;
+  std::vector<std::shared_ptr<Mailbox>> awaiting_load_;
+  std::optional<Worker> worker_;
+  uint64_t drain_before_ = RequestBook::kAll;
+  bool restarting_ = false;
+  int64_t restarts_ = 0;
+  int64_t last_context_ = 0;
+  int recent_deaths_ = 0;
+  int load_deaths_ = 0;
+  double pause_seconds_ = 0;
+  double idle_seconds_ = 0;
+  std::optional<std::string> last_error_;
+};
+
+// Adds the counts that only grow.
+void add_counts(SchedulerStats& sum, const SchedulerStats& part);
+
+}  // namespace ferrule::pool
