@@ -34,7 +34,7 @@ void Indexer::choose(Context& context, const Tensor& x, const Tensor& low_querie
   if (!inputs.chosen_keys) return;
   const Tensor queries = (*queries_)(context, {low_queries}).value;
   const Tensor weights = (*weights_)(context, {x}).value;
-  ops::choose_keys(context, queries, weights, keys, shape_, inputs.rotation, batch, inputs.state_, chosen_keys);
+  ops::choose_keys(context, queries, weights, keys, shape_, inputs.rotation, batch, state_, inputs.chosen_keys);
 }
 
 }  // namespace ferrule
