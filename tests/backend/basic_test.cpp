@@ -16,12 +16,18 @@ Outcomes twin(const kernel::Map& call, const Reader& read) {
     for (int64_t col = 0; col < call.out.cols; ++col) {
       const double a = as[row % as.rows][col % as.cols];
       const double b = bs[row % bs.rows][col % bs.cols];
-      const std::array values = {
-          call.alpha * a + call.beta * b, call.alpha * a * b, call.alpha * a / b,    std::max(a, call.beta * b),
-          a >= call.beta * b ? 1.0 : 0.0, std::log(a),        1 / (1 + std::exp(-a))};
+      const std::array values = {call.alpha * a + call.beta * b,
+                                 call.alpha * a * b,
+                                 call.alpha * a / b,
+                                 std::max(a, call.beta * b),
+                                 a >= call.beta * b ? 1.0 : 0.0,
+                                 std::log(a),
+                                 sigmoid(a),
+                                 call.alpha * a * sigmoid(call.beta * b)};
       const double value = values.at(static_cast<size_t>(call.function));
       const double size = call.function == Function::Sum ? std::abs(call.alpha * a) + std::abs(call.beta * b) : value;
-      out.set(row, col, value, std::abs(size) * exp_error(call.function == Function::Sigmoid ? a : 0));
+      const double exponent = call.function == Function::Gated ? call.beta * b : a;
+      out.set(row, col, value, std::abs(size) * exp_error(call.function >= Function::Sigmoid ? exponent : 0));
     }
   }
   return {out};
@@ -85,7 +91,7 @@ TEST_P(KernelTest, Map) {
   constexpr int64_t kRows = 5;
   for (const int64_t cols : {1, 37}) {
     for (const Layout layout : kLayouts) {
-      for (int index = 0; index <= static_cast<int>(Function::Sigmoid); ++index) {
+      for (int index = 0; index <= static_cast<int>(Function::Gated); ++index) {
         SCOPED_TRACE(format_text("function {} on {} columns", index, cols));
         start_case(layout);
         const auto function = static_cast<Function>(index);

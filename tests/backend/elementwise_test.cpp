@@ -4,11 +4,6 @@
 #include "core/error.h"
 
 namespace ferrule::testing {
-namespace {
-
-double sigmoid(double x) { return 1 / (1 + std::exp(-x)); }
-
-}  // namespace
 
 Outcomes twin(const kernel::Zero& call, const Reader& /*read*/) { return {Outcome("out", call.out)}; }
 
@@ -16,6 +11,22 @@ Outcomes twin(const kernel::Copy& call, const Reader& read) {
   Outcome out("out", call.out);
   out.value = read(call.x);
   for (double& value : out.value.values) value = rounded(value, call.out.dtype);
+  return {out};
+}
+
+Outcomes twin(const kernel::PackColumns& call, const Reader& read) {
+  std::vector<int64_t> spread_cols;
+  for (const auto& run : call.runs) {
+    for (int64_t i = 0; i < run.count * run.width; ++i)
+      spread_cols.push_back(run.first + i / run.width * run.step + i % run.width);
+  }
+  const Matrix source = read(call.inverse ? call.packed : call.spread);
+  Outcome out = call.inverse ? Outcome("spread", call.spread) : Outcome("packed", call.packed);
+  for (int64_t row = 0; row < source.rows; ++row) {
+    for (int64_t col = 0; col < source.cols; ++col) {
+      out.set(row, call.inverse ? spread_cols[col] : col, source[row][call.inverse ? col : spread_cols[col]]);
+    }
+  }
   return {out};
 }
 
@@ -167,6 +178,23 @@ TEST_P(KernelTest, CopyKeepsWhatIsNotFinite) {
   check(kernel::Copy{narrow, output(1, 40, DType::F32)});
   // This NaN has all its bits set, so rounding it as an integer would wrap around.
   check(kernel::Copy{output(1, 40, DType::F32), narrow});
+}
+
+TEST_P(KernelTest, PackColumnsAndBack) {
+  using Runs = kernel::PackColumns::Runs;
+  // Odd pieces; heads of [query | gate] before keys and values; and [q | k | v | z] for each key head.
+  for (const Runs& runs :
+       {Runs{{{3, 1, 5, 4}, {0, 3, 5, 4}}}, Runs{{{0, 256, 4, 512}, {2048, 1024, 1, 0}, {256, 256, 4, 512}}},
+        Runs{{{0, 16, 3, 96}, {16, 16, 3, 96}, {32, 32, 3, 96}, {64, 32, 3, 96}}}}) {
+    int64_t cols = 0;
+    for (const auto& pieces : runs) cols += pieces.count * pieces.width;
+    for (const Layout layout : kLayouts) {
+      start_case(layout);
+      const int64_t rows = layout == Layout::Dense ? 1 : 13;
+      check(kernel::PackColumns{random(rows, cols), runs, output(rows, cols)});
+      check(kernel::PackColumns{output(rows, cols), runs, random(rows, cols), true});
+    }
+  }
 }
 
 TEST_P(KernelTest, Add) {

@@ -1,3 +1,4 @@
+#include "backend/finite_differences.h"
 #include "backend/rig.h"
 #include "core/error.h"
 
@@ -46,11 +47,10 @@ struct NormGradient {
   }
 };
 
-Outcome added_to(const char* name, const Tensor& total, int64_t terms, const Reader& read) {
-  Outcome outcome(name, total);
-  outcome.value = read(total);
-  for (int64_t i = 0; i < total.cols; ++i) outcome.slack[0][i] = sum_error(terms) * std::abs(outcome.value[0][i]);
-  return outcome;
+Matrix weight_of(const Tensor& stored, double offset, const Reader& read) {
+  Matrix weight = stored ? read(stored) : Matrix(0, 0);
+  for (double& value : weight.values) value += offset;
+  return weight;
 }
 
 }  // namespace
@@ -65,7 +65,7 @@ Outcomes twin(const kernel::AddRmsNorm& call, const Reader& read) {
     }
     outcomes.emplace_back("sum", call.sum).value = sum;
   }
-  const Matrix weight = read(call.weight);
+  const Matrix weight = weight_of(call.weight, call.weight_offset, read);
   Outcome& y = outcomes.emplace_back("y", call.y);
   for (int64_t row = 0; row < sum.rows; ++row) {
     const double scale = inverse_rms(sum[row], sum.cols, call.eps);
@@ -79,7 +79,7 @@ Outcomes twin(const kernel::AddRmsNorm& call, const Reader& read) {
 
 Outcomes twin(const kernel::AddRmsNormBackward& call, const Reader& read) {
   const Matrix sum = read(call.sum);
-  const Matrix weight = read(call.weight);
+  const Matrix weight = weight_of(call.weight, call.weight_offset, read);
   const Matrix dy = read(call.dy);
   Outcomes outcomes = {Outcome("dx", call.dx)};
   if (call.dsum) outcomes[0].value = read(call.dsum);
@@ -88,6 +88,55 @@ Outcomes twin(const kernel::AddRmsNormBackward& call, const Reader& read) {
     const NormGradient gradient = {sum[row], weight[0], dy[row], dy[row], sum.cols, call.eps};
     gradient.add_to_input(outcomes[0].value[row], outcomes[0].slack[row]);
     if (call.dweight) gradient.add_to_weight(outcomes[1], sum.rows);
+  }
+  return outcomes;
+}
+
+Outcomes twin(const kernel::GatedRmsNorm& call, const Reader& read) {
+  const Matrix x = read(call.x);
+  const Matrix gates = read(call.gate);
+  const Matrix weight = read(call.weight);
+  Outcome y("y", call.y);
+  for (int64_t row = 0; row < x.rows; ++row) {
+    for (int64_t first = 0; first < x.cols; first += weight.cols) {
+      const double scale = inverse_rms(x[row] + first, weight.cols, call.eps);
+      for (int64_t i = 0; i < weight.cols; ++i) {
+        const double gate = gates[row][first + i];
+        const double value = weight[0][i] * x[row][first + i] * scale * gate * sigmoid(gate);
+        y.set(row, first + i, value, (norm_error(weight.cols) + exp_error(gate)) * std::abs(value));
+      }
+    }
+  }
+  return {y};
+}
+
+Outcomes twin(const kernel::GatedRmsNormBackward& call, const Reader& read) {
+  const Matrix x = read(call.forward.x);
+  const Matrix gates = read(call.forward.gate);
+  const Matrix weight = read(call.forward.weight);
+  const Matrix dy = read(call.dy);
+  const int64_t size = weight.cols;
+  const int64_t vectors = call.dy.count() / size;
+  Outcomes outcomes = {Outcome("dx", call.dx), Outcome("dgate", call.dgate)};
+  if (call.dweight) outcomes.push_back(added_to("dweight", call.dweight, vectors, read));
+  std::vector<double> dnormed(size);
+  std::vector<double> dnormed_size(size);
+  for (int64_t row = 0; row < x.rows; ++row) {
+    for (int64_t first = 0; first < x.cols; first += size) {
+      const double scale = inverse_rms(x[row] + first, size, call.forward.eps);
+      for (int64_t i = 0; i < size; ++i) {
+        const double gate = gates[row][first + i];
+        const double outer = dy[row][first + i] * weight[0][i] * x[row][first + i] * scale;
+        outcomes[1].set(row, first + i, outer * silu_slope(gate),
+                        std::abs(outer) * (silu_slope_slack(gate) + norm_error(size) * std::abs(silu_slope(gate))));
+        dnormed[i] = dy[row][first + i] * gate * sigmoid(gate);
+        dnormed_size[i] = dnormed[i] * (1 + exp_error(gate) / norm_error(size));
+      }
+      const NormGradient gradient = {x[row] + first,      weight[0], dnormed.data(),
+                                     dnormed_size.data(), size,      call.forward.eps};
+      gradient.add_to_input(outcomes[0].value[row] + first, outcomes[0].slack[row] + first);
+      if (call.dweight) gradient.add_to_weight(outcomes[2], vectors);
+    }
   }
   return outcomes;
 }
@@ -108,17 +157,18 @@ Outcomes twin(const kernel::RopeTable& call, const Reader& read) {
 
 Outcomes twin(const kernel::NormRope& call, const Reader& read) {
   const Matrix rotation = read(call.rotation);
-  const int64_t size = rotation.cols;
-  const int64_t half = size / 2;
+  const int64_t size = call.head_dim();
+  const int64_t half = rotation.cols / 2;
   Matrix qk = read(call.qk);
   Outcome out("out", call.out);
   for (int64_t first = 0; first < qk.cols; first += size) {
     const Tensor& head_weight = first < call.query_heads * size ? call.q_weight : call.k_weight;
-    const Matrix weight = head_weight ? read(head_weight) : Matrix(0, 0);
+    const Matrix weight = weight_of(head_weight, call.weight_offset, read);
     for (int64_t token = 0; token < qk.rows; ++token) {
       double* x = qk[token] + first;
       const double scale = inverse_rms(x, size, call.eps);
       for (int64_t i = 0; head_weight && i < size; ++i) x[i] *= scale * weight[0][i];
+      for (int64_t i = 2 * half; i < size; ++i) out.set(token, first + i, x[i], norm_error(size) * std::abs(x[i]));
       for (int64_t i = 0; i < half; ++i) {
         const double cos = rotation[token][i];
         const double sin = rotation[token][half + i];
@@ -136,8 +186,8 @@ Outcomes twin(const kernel::NormRopeBackward& call, const Reader& read) {
   const Matrix rotation = read(forward.rotation);
   const Matrix dout = read(call.dqk);
   const Matrix qk = forward.q_weight ? read(forward.qk) : Matrix(0, 0);
-  const int64_t size = rotation.cols;
-  const int64_t half = size / 2;
+  const int64_t size = forward.head_dim();
+  const int64_t half = rotation.cols / 2;
   const int64_t vectors = call.dqk.count() / size;
   Outcomes outcomes = {Outcome("dqk", call.dqk)};
   if (call.dq_weight) {
@@ -148,9 +198,13 @@ Outcomes twin(const kernel::NormRopeBackward& call, const Reader& read) {
   std::vector<double> dy_size(size);
   for (int64_t first = 0; first < dout.cols; first += size) {
     const bool is_query = first < forward.query_heads * size;
-    const Matrix weight = forward.q_weight ? read(is_query ? forward.q_weight : forward.k_weight) : Matrix(0, 0);
+    const Matrix weight = weight_of(is_query ? forward.q_weight : forward.k_weight, forward.weight_offset, read);
     for (int64_t token = 0; token < dout.rows; ++token) {
       const double* d = dout[token] + first;
+      for (int64_t i = 2 * half; i < size; ++i) {
+        dy[i] = d[i];
+        dy_size[i] = std::abs(d[i]);
+      }
       for (int64_t i = 0; i < half; ++i) {
         const double cos = rotation[token][i];
         const double sin = rotation[token][half + i];
@@ -201,7 +255,53 @@ TEST_P(KernelTest, AddRmsNormForwardAndBackward) {
       check(kernel::AddRmsNormBackward{sum, weight, kEps, dy, (options & 1) != 0 ? x : Tensor(), output(rows, cols),
                                        (options & 2) != 0 ? random(1, cols, 1, DType::F32) : Tensor()});
     }
+    check(kernel::AddRmsNorm{x, dy, weight, kEps, sum, output(rows, cols), 1});
+    check(kernel::AddRmsNormBackward{sum, weight, kEps, dy, x, output(rows, cols), random(1, cols, 1, DType::F32), 1});
   }
+}
+
+TEST_P(KernelTest, GatedRmsNormForwardAndBackward) {
+  struct Size {
+    int64_t rows;
+    int64_t heads;
+    int64_t head_dim;
+    Layout layout;
+  };
+  for (const auto [rows, heads, head_dim, layout] : {Size{1, 1, 1, Layout::Dense},
+                                                     {7, 3, 19, Layout::Ragged},
+                                                     {300, 2, 24, Layout::Padded},
+                                                     {1, 32, 128, Layout::Dense},
+                                                     {9, 32, 128, Layout::Padded},
+                                                     {3, 2, 128, Layout::Ragged},
+                                                     {5, 2, 256, Layout::Dense}}) {
+    SCOPED_TRACE(format_text("{} x {} heads of {}", rows, heads, head_dim));
+    start_case(layout);
+    const int64_t cols = heads * head_dim;
+    const kernel::GatedRmsNorm forward = {random(rows, cols), random(rows, cols + 8, 4).col_range(8, cols),
+                                          random(1, head_dim), kEps, output(rows, cols)};
+    kernel::GatedRmsNormBackward backward = {forward, random(rows, cols), output(rows, cols), output(rows, cols)};
+    check(backward);
+    backward.dweight = random(1, head_dim, 1, DType::F32);
+    check(backward);
+    check(forward);
+    if (rows > 100) expect_same_bits({backward}, {backward});
+  }
+}
+
+TEST_P(KernelTest, NormTwinsMatchFiniteDifferences) {
+  start_case(Layout::Dense);
+  const Reader reader = [this](const Tensor& tensor) { return read(tensor); };
+  const auto zeros = [&] { return random(1, 6, 0, DType::F32); };
+  const kernel::GatedRmsNorm norm = {random(3, 12), random(3, 12), random(1, 6), kEps, output(3, 12)};
+  const kernel::GatedRmsNormBackward gated = {norm, random(3, 12), output(3, 12), output(3, 12), zeros()};
+  expect_twins_agree(gated, gated.dy, {{norm.x, gated.dx}, {norm.gate, gated.dgate}, {norm.weight, gated.dweight}},
+                     reader);
+  const kernel::NormRope rope = {
+      random(3, 18), random(3, 4, 0.7, DType::F32), 2, random(1, 6), random(1, 6), kEps, output(3, 18), 2, 1};
+  const kernel::NormRopeBackward partial = {rope, random(3, 18), zeros(), zeros()};
+  expect_twins_agree(partial, partial.dqk,
+                     {{rope.qk, partial.dqk}, {rope.q_weight, partial.dq_weight}, {rope.k_weight, partial.dk_weight}},
+                     reader);
 }
 
 TEST_P(KernelTest, RopeTable) {
@@ -224,26 +324,36 @@ TEST_P(KernelTest, NormRopeForwardAndBackward) {
     int64_t key_heads;
     int64_t head_dim;
     Layout layout;
+    int64_t unrotated = 0;
+    float weight_offset = 0;
   };
-  for (const auto [tokens, query_heads, key_heads, head_dim, layout] : {Size{1, 1, 1, 2, Layout::Dense},
-                                                                        {5, 4, 2, 2, Layout::Ragged},
-                                                                        {7, 3, 1, 38, Layout::Ragged},
-                                                                        {1, 16, 8, 128, Layout::Padded},
-                                                                        {50, 9, 3, 64, Layout::Padded},
-                                                                        {70, 4, 2, 128, Layout::Dense},
-                                                                        {4, 2, 2, 80, Layout::Dense},
-                                                                        {3, 2, 1, 256, Layout::Dense}}) {
+  for (const auto [tokens, query_heads, key_heads, head_dim, layout, unrotated, weight_offset] :
+       {Size{1, 1, 1, 2, Layout::Dense},
+        {5, 4, 2, 2, Layout::Ragged},
+        {7, 3, 1, 38, Layout::Ragged},
+        {1, 16, 8, 128, Layout::Padded},
+        {50, 9, 3, 64, Layout::Padded},
+        {70, 4, 2, 128, Layout::Dense},
+        {4, 2, 2, 80, Layout::Dense},
+        {3, 2, 1, 256, Layout::Dense},
+        {6, 2, 1, 128, Layout::Dense, 0, 1},
+        {7, 3, 1, 37, Layout::Ragged, 31, 1},
+        {5, 2, 2, 64, Layout::Padded, 32, 0},
+        {1, 16, 4, 256, Layout::Dense, 192, 1},
+        {20, 8, 2, 256, Layout::Padded, 192, 1}}) {
     for (const bool normed : {false, true}) {
       SCOPED_TRACE(format_text("{} tokens, heads of {}, normed: {}", tokens, head_dim, normed));
       start_case(layout);
       const int64_t cols = (query_heads + key_heads) * head_dim;
       kernel::NormRope forward = {.qk = random(tokens, cols),
-                                  .rotation = random(tokens, head_dim, 0.7, DType::F32),
+                                  .rotation = random(tokens, head_dim - unrotated, 0.7, DType::F32),
                                   .query_heads = query_heads,
                                   .q_weight = normed ? random(1, head_dim) : Tensor(),
                                   .k_weight = normed ? random(1, head_dim) : Tensor(),
                                   .eps = kEps,
-                                  .out = output(tokens, cols)};
+                                  .out = output(tokens, cols),
+                                  .unrotated = unrotated,
+                                  .weight_offset = weight_offset};
       check(forward);
       check(kernel::NormRopeBackward{forward, random(tokens, cols)});
       if (normed) {

@@ -240,14 +240,7 @@ void KernelTest::compare(const Outcomes& outcomes, std::vector<Bytes> results) c
 
 Outcomes KernelTest::outcomes_of(const Kernel& call) const {
   const Reader reader = [this](const Tensor& tensor) { return read(tensor); };
-  return std::visit(
-      [&](const auto& kernel) -> Outcomes {
-        if constexpr (requires { twin(kernel, reader); })
-          return twin(kernel, reader);
-        else
-          return {};
-      },
-      call);
+  return std::visit([&](const auto& kernel) { return twin(kernel, reader); }, call);
 }
 
 void KernelTest::check(const Kernel& call) {

@@ -96,6 +96,21 @@ constexpr double kWalkFactor = 4;
 // The relative error of exp(x) in float32, where x is itself rounded and may be rescaled to base 2.
 inline double exp_error(double x) { return kFormulaError + 4 * std::abs(x) * roundoff(DType::F32); }
 
+inline double sigmoid(double x) { return 1 / (1 + std::exp(-x)); }
+
+// The derivative of silu(x) = x * sigmoid(x), a bound on it, and its slack. 1 - sigmoid cancels, so that is absolute.
+inline double silu_slope(double x) { return sigmoid(x) * (1 + x * (1 - sigmoid(x))); }
+constexpr double kSteepestSilu = 1.1;
+inline double silu_slope_slack(double x) { return exp_error(x) * sigmoid(x) * (1 + std::abs(x)); }
+
+// A float32 row that a call adds so many terms to, as it is before them.
+inline Outcome added_to(const char* name, const Tensor& total, int64_t terms, const Reader& read) {
+  Outcome outcome(name, total);
+  outcome.value = read(total);
+  for (int64_t i = 0; i < total.cols; ++i) outcome.slack[0][i] = sum_error(terms) * std::abs(outcome.value[0][i]);
+  return outcome;
+}
+
 struct LogSumExp {
   LogSumExp(const double* logits, int64_t size) {
     const double largest = *std::max_element(logits, logits + size);
@@ -114,6 +129,7 @@ Outcomes twin(const kernel::Lora& call, const Reader& read);
 Outcomes twin(const kernel::LoraBackward& call, const Reader& read);
 Outcomes twin(const kernel::Zero& call, const Reader& read);
 Outcomes twin(const kernel::Copy& call, const Reader& read);
+Outcomes twin(const kernel::PackColumns& call, const Reader& read);
 Outcomes twin(const kernel::Add& call, const Reader& read);
 Outcomes twin(const kernel::Dropout& call, const Reader& read);
 Outcomes twin(const kernel::SwiGlu& call, const Reader& read);
@@ -124,12 +140,18 @@ Outcomes twin(const kernel::SumRows& call, const Reader& read);
 Outcomes twin(const kernel::MoveRows& call, const Reader& read);
 Outcomes twin(const kernel::AddRmsNorm& call, const Reader& read);
 Outcomes twin(const kernel::AddRmsNormBackward& call, const Reader& read);
+Outcomes twin(const kernel::GatedRmsNorm& call, const Reader& read);
+Outcomes twin(const kernel::GatedRmsNormBackward& call, const Reader& read);
 Outcomes twin(const kernel::RopeTable& call, const Reader& read);
 Outcomes twin(const kernel::NormRope& call, const Reader& read);
 Outcomes twin(const kernel::NormRopeBackward& call, const Reader& read);
 Outcomes twin(const kernel::Attention& call, const Reader& read);
 Outcomes twin(const kernel::AttentionBackward& call, const Reader& read);
 Outcomes twin(const kernel::PagedAttention& call, const Reader& read);
+Outcomes twin(const kernel::CausalConv& call, const Reader& read);
+Outcomes twin(const kernel::CausalConvBackward& call, const Reader& read);
+Outcomes twin(const kernel::GatedDelta& call, const Reader& read);
+Outcomes twin(const kernel::GatedDeltaBackward& call, const Reader& read);
 Outcomes twin(const kernel::RotateHeads& call, const Reader& read);
 Outcomes twin(const kernel::LayerNorm& call, const Reader& read);
 Outcomes twin(const kernel::HeadMatmul& call, const Reader& read);

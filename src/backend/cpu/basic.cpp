@@ -44,6 +44,8 @@ HWY_INLINE Floats apply(const kernel::Map& call, Floats a, Floats b) {
       return hn::IfThenElseZero(hn::Ge(a, scaled_b), splat(1));
     case Function::Log:
       return hn::Log(kFloats, a);
+    case Function::Gated:
+      return hn::Mul(scaled_a, sigmoid(scaled_b));
     case Function::Sigmoid:
       break;
   }

@@ -60,10 +60,9 @@ void swiglu_backward_range(const kernel::SwiGluBackward& call, int64_t row, int6
   for (int64_t i = first; i < end; i += kLanes) {
     const Floats gate = gates.load(i);
     const Floats open = sigmoid(gate);
-    const Floats passed = hn::Mul(dout.load(i), open);
-    const Floats slope = hn::MulAdd(gate, hn::Sub(splat(1), open), splat(1));
-    dgates.store(i, hn::Mul(hn::Mul(passed, ups.load(i)), slope));
-    dups.store(i, hn::Mul(passed, gate));
+    const Floats gradient = dout.load(i);
+    dgates.store(i, hn::Mul(hn::Mul(gradient, ups.load(i)), silu_slope(gate, open)));
+    dups.store(i, hn::Mul(hn::Mul(gradient, open), gate));
   }
 }
 
@@ -88,6 +87,19 @@ void run(const kernel::Zero& call, const Team& team) {
 
 void run(const kernel::Copy& call, const Team& team) {
   team.for_each_range(call.out, std::bind_front(HWY_DYNAMIC_DISPATCH(copy_range), call));
+}
+
+void run(const kernel::PackColumns& call, const Team& team) {
+  team.for_each_row(call.packed.rows, call.packed.cols, [&](int64_t row) {
+    std::byte* packed = call.packed.address(row);
+    for (const kernel::PackColumns::Run& pieces : call.runs) {
+      const size_t bytes = pieces.width * size_of(call.packed.dtype);
+      for (int64_t piece = 0; piece < pieces.count; ++piece, packed += bytes) {
+        std::byte* spread = call.spread.address(row, pieces.first + piece * pieces.step);
+        std::memcpy(call.inverse ? spread : packed, call.inverse ? packed : spread, bytes);
+      }
+    }
+  });
 }
 
 void run(const kernel::Add& call, const Team& team) {

@@ -2,7 +2,6 @@
 
 #include "backend/cpu/team.h"
 #include "backend/kernel.h"
-#include "core/error.h"
 
 // The CPU's own kernels. Those without a scratch_bytes() need no scratch.
 namespace ferrule::cpu {
@@ -16,6 +15,7 @@ size_t scratch_bytes(const kernel::LoraBackward& call, int threads);
 
 void run(const kernel::Zero& call, const Team& team);
 void run(const kernel::Copy& call, const Team& team);
+void run(const kernel::PackColumns& call, const Team& team);
 void run(const kernel::Add& call, const Team& team);
 void run(const kernel::Dropout& call, const Team& team);
 void run(const kernel::SwiGlu& call, const Team& team);
@@ -29,6 +29,9 @@ void run(const kernel::MoveRows& call, const Team& team);
 void run(const kernel::AddRmsNorm& call, const Team& team);
 void run(const kernel::AddRmsNormBackward& call, const Team& team);
 size_t scratch_bytes(const kernel::AddRmsNormBackward& call, int threads);
+void run(const kernel::GatedRmsNorm& call, const Team& team);
+void run(const kernel::GatedRmsNormBackward& call, const Team& team);
+size_t scratch_bytes(const kernel::GatedRmsNormBackward& call, int threads);
 
 void run(const kernel::RopeTable& call, const Team& team);
 void run(const kernel::NormRope& call, const Team& team);
@@ -41,6 +44,13 @@ void run(const kernel::AttentionBackward& call, const Team& team);
 size_t scratch_bytes(const kernel::AttentionBackward& call, int threads);
 void run(const kernel::PagedAttention& call, const Team& team);
 size_t scratch_bytes(const kernel::PagedAttention& call, int threads);
+
+void run(const kernel::CausalConv& call, const Team& team);
+void run(const kernel::CausalConvBackward& call, const Team& team);
+void run(const kernel::GatedDelta& call, const Team& team);
+size_t scratch_bytes(const kernel::GatedDelta& call, int threads);
+void run(const kernel::GatedDeltaBackward& call, const Team& team);
+size_t scratch_bytes(const kernel::GatedDeltaBackward& call, int threads);
 
 void run(const kernel::RotateHeads& call, const Team& team);
 void run(const kernel::LayerNorm& call, const Team& team);
@@ -78,10 +88,5 @@ size_t scratch_bytes(const kernel::SampleTokens& call, int threads);
 void run(const kernel::SumSquares& call, const Team& team);
 size_t scratch_bytes(const kernel::SumSquares& call, int threads);
 void run(const kernel::AdamW& call, const Team& team);
-
-template <class Call>
-void run(const Call&, const Team&) {
-  throw Error("the CPU lacks this kernel");
-}
 
 }  // namespace ferrule::cpu

@@ -50,8 +50,13 @@ HWY_INLINE Floats exp_or_nan(Floats x) {
 }
 
 HWY_INLINE Floats sigmoid(Floats x) {
-  const Floats small = hn::Exp(kFloats, hn::Neg(hn::Abs(x)));
+  const Floats small = exp_or_nan(hn::Neg(hn::Abs(x)));
   return hn::Div(hn::IfNegativeThenElse(x, small, splat(1)), hn::Add(splat(1), small));
+}
+
+// The derivative of silu(x) = x * sigmoid(x).
+HWY_INLINE Floats silu_slope(Floats x, Floats sigmoid_of_x) {
+  return hn::Mul(sigmoid_of_x, hn::MulAdd(x, hn::Sub(splat(1), sigmoid_of_x), splat(1)));
 }
 
 HWY_INLINE Floats load_vector(const std::byte* source, DType dtype) {
