@@ -26,7 +26,7 @@ PrefixCache::PrefixCache(Device& device, CacheBlocks& cache, int64_t blocks, con
 }
 
 int64_t PrefixCache::reusable_blocks(const CachedTokens& sequence) const {
-  return tiers_ ? (std::ssize(sequence.tokens) - 1) / kBlock : 0;
+  return tiers_ ? sequence.skippable() / kBlock : 0;
 }
 
 void PrefixCache::extend_keys(CachedTokens& sequence) const {
@@ -99,9 +99,10 @@ PrefixCache::Reused PrefixCache::reuse(CachedTokens& sequence) {
 }
 
 int64_t PrefixCache::copy_similar_block(CachedTokens& sequence) {
+  if (sequence.computed >= sequence.skippable()) return 0;
   const int64_t index = sequence.computed / kBlock;
   const BlockPool::Similar similar =
-      pool_.find_similar(sequence.keys[index], tokens_in(sequence, index, std::ssize(sequence.tokens) - 1));
+      pool_.find_similar(sequence.keys[index], tokens_in(sequence, index, sequence.skippable()));
   const int64_t gain = similar.shared_tokens - sequence.computed % kBlock;
   if (gain < kWorthCopying) return 0;
   cache_.copy({similar.block, sequence.blocks[index]});

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <optional>
 #include <vector>
@@ -17,8 +18,10 @@ struct CachedTokens {
   // keys[0] stands for the weights, the adapter and the settings, and keys[i + 1] for full block i.
   std::vector<BlockKey> keys;
   DiskCache::Time started;
+  int64_t needed_from = INT64_MAX;  // the hidden states from this position on are read, so no cache may skip them
 
   int64_t remaining() const { return std::ssize(tokens) - computed; }
+  int64_t skippable() const { return std::min<int64_t>(needed_from, std::ssize(tokens) - 1); }
 };
 
 // Gives sequences their blocks, and spares them what any sequence has computed before. A sequence's last token is never

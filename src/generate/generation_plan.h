@@ -15,6 +15,7 @@ struct GenerationPlan {
   bool quantize_cache = false;
   int64_t adapter_slots = 0;
   int64_t adapter_rank = 0;
+  bool scores_prompts = false;  // whether requests may ask for that
 
   DType cache_type(DType dtype) const { return quantize_cache ? DType::U8 : dtype; }
 };

@@ -29,8 +29,8 @@ void LaterStage::obey() {
 
 void LaterStage::run(const stage::Step& step) {
   std::vector<StepRunner::Piece> pieces;
-  for (const auto& [tokens, position, blocks, adapter_slot, wanted] : step.pieces)
-    pieces.push_back({tokens, position, blocks, adapter_slot, wanted});
+  for (const auto& [tokens, position, blocks, adapter_slot, wanted, scored] : step.pieces)
+    pieces.push_back({tokens, position, blocks, adapter_slot, wanted, scored});
   const Border border = Border::await(group_);
   runner_.launch(pieces, step.draws, &border);
   if (group_.rank() + 1 < group_.size()) {

@@ -27,7 +27,9 @@ size_t Pipeline::message_bytes(const Model& model, DType dtype, const Generation
     for (const BorderPart& part : model.border_before(layer, dtype)) bytes += part.cols * size_of(part.dtype);
     widest = std::max(widest, bytes);
   }
-  const size_t step = widest * plan.step_tokens + plan.sequences * model.vocab_size() / 8;
+  const size_t score = sizeof(PromptScore) + GenerationRequest::kMaxAlternatives * sizeof(ScoredToken);
+  const size_t step =
+      (widest + (plan.scores_prompts ? score : 0)) * plan.step_tokens + plan.sequences * model.vocab_size() / 8;
   const size_t block = KvCache::block_bytes(model.states(), plan.cache_type(dtype));
   // All steps may wait at one stage, and a message is copied as it is made and read.
   return (stages + 3) * step + 3 * stage::blocks_at_once(block) * block;
@@ -36,9 +38,9 @@ size_t Pipeline::message_bytes(const Model& model, DType dtype, const Generation
 void Pipeline::launch(std::span<const StepRunner::Piece> pieces, const Draws& draws) {
   if (last() == 0) return runner_.launch(pieces, draws);
   stage::Step step;
-  for (const auto& [tokens, position, blocks, adapter_slot, wanted] : pieces)
+  for (const auto& [tokens, position, blocks, adapter_slot, wanted, scored] : pieces)
     step.pieces.push_back(
-        {{tokens.begin(), tokens.end()}, position, {blocks.begin(), blocks.end()}, adapter_slot, wanted});
+        {{tokens.begin(), tokens.end()}, position, {blocks.begin(), blocks.end()}, adapter_slot, wanted, scored});
   for (int rank = 1; rank <= last(); ++rank) {
     if (rank == last()) step.draws = draws;
     stages_.group->send(rank, stage::Command(step));

@@ -41,6 +41,15 @@ struct GenerationRequest {
   std::string adapter;   // its folder, or empty for none
   bool embed = false;    // give the last token's hidden state, scaled to length 1, in place of an answer
   std::shared_ptr<const Grammar> grammar;
+  // Requests of one group, such as all choices of one call, share what a single request would get of the running
+  // places and of prefill. 0 is a group of its own.
+  uint64_t group = 0;
+  // Report the log-probability of each of the prompt's tokens but the first, even if max_tokens is 0.
+  bool score_prompt = false;
+  int64_t scored = 0;  // the scores that the caller has already, which are not reported again
+  // How many of the prompt's first tokens other requests are likely to start with, such as a system prompt. Layers that
+  // keep no row for each token can only resume where that was foreseen. 0 means up to the first of the stop_ids.
+  int64_t shared_length = 0;
 };
 
 enum class Ending : uint8_t {
@@ -58,7 +67,15 @@ struct ScoredToken {
   float log_prob = 0;  // the model's own, before any sampling setting
 };
 
-// What one step did for one request: a token, its end, or both. A stop token is reported like any other.
+struct PromptScore {
+  ScoredToken token;
+  std::vector<ScoredToken> alternatives;
+
+  void fields(auto& io) { io(token, alternatives); }
+};
+
+// What one step did for one request: a token, its end, or both. A stop token is reported like any other. The prompt's
+// scores come before these, in updates of their own.
 struct Update {
   uint64_t request = 0;
   std::optional<ScoredToken> token;
@@ -67,6 +84,7 @@ struct Update {
   std::optional<Ending> ending;
   std::string error;  // if it was refused or failed
   std::vector<float> embedding;
+  std::vector<PromptScore> prompt_scores;  // the next few, in order
 };
 
 // Counts are since the scheduler was made.

@@ -26,6 +26,7 @@ class Sampler {
   // Throws InputError for a setting that is out of range.
   Sampler(const GenerationRequest& request, int64_t vocab_size);
 
+  int32_t top_count() const { return row_.top_count; }
   size_t adjustment_count() const { return adjustments_.size(); }
   // Adds the row that draws the next token.
   void prepare(Draws& draws);

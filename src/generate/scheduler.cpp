@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <cmath>
+#include <map>
+#include <ranges>
 #include <set>
 #include <utility>
 
@@ -29,9 +31,14 @@ constexpr const char* kNotFinite =
 
 StepRunner::Piece next_piece(const LiveSequence& sequence, int64_t count) {
   const CachedTokens& cached = sequence.cached;
-  const Wanted result = sequence.request.embed ? Wanted::Embedding : Wanted::Token;
-  return {std::span(cached.tokens).subspan(cached.computed, count), cached.computed, cached.blocks,
-          sequence.adapter_slot, count == cached.remaining() ? result : Wanted::Nothing};
+  StepRunner::Piece piece{std::span(cached.tokens).subspan(cached.computed, count), cached.computed, cached.blocks,
+                          sequence.adapter_slot};
+  if (count == cached.remaining() && !sequence.ending)
+    piece.wanted = sequence.request.embed ? Wanted::Embedding : Wanted::Token;
+  const int64_t first = std::max(cached.computed, cached.needed_from);
+  if (const int64_t end = std::min(cached.computed + count, sequence.prompt_length - 1); first < end)
+    piece.scored = {first - cached.computed, end - first, cached.tokens[end], sequence.sampler.top_count()};
+  return piece;
 }
 
 }  // namespace
@@ -49,26 +56,27 @@ Scheduler::Scheduler(Context& context, const Model& model, DType dtype, const Ge
 }
 
 void Scheduler::add(uint64_t id, GenerationRequest request) {
-  if (waiting_.contains(id) || running_.contains(id)) throw InputError("request {} was given twice", id);
+  if (queue_.find(id) != nullptr) throw InputError("request {} was given twice", id);
   if (embeds_only_ && !request.embed) throw InputError("this model has no output head, so it only gives embeddings");
+  if (request.score_prompt && !plan_.scores_prompts)
+    throw InputError("this job has no memory planned for the log-probabilities of a prompt");
   auto sequence = std::make_unique<LiveSequence>(id, std::move(request), model_.vocab_size(), plan_.context);
-  if (sequence->ending) {
+  if (sequence->ending && !sequence->scoring()) {
     updates_.push_back({.request = id, .ending = sequence->ending});
     return;
   }
   if (!sequence->request.adapter.empty())
     sequence->adapter = pipeline_.own_stage().adapters().open(sequence->request.adapter);
   sequence->cached.keys = {root_.then_text(sequence->adapter ? sequence->adapter->identity : "")};
-  waiting_.emplace(id, std::move(sequence));
+  queue_.add(std::move(sequence));
 }
 
 void Scheduler::cancel(uint64_t id) {
   std::erase_if(updates_, [id](const Update& update) { return update.request == id; });
-  waiting_.erase(id);
-  const auto found = running_.find(id);
-  if (found == running_.end()) return;
-  release(*found->second);
-  running_.erase(found);
+  LiveSequence* sequence = queue_.find(id);
+  if (sequence == nullptr) return;
+  release(*sequence);
+  queue_.remove(*sequence);
 }
 
 std::vector<Update> Scheduler::step() {
@@ -83,57 +91,78 @@ std::vector<Update> Scheduler::step() {
 
 std::vector<uint64_t> Scheduler::running() const {
   std::vector<uint64_t> ids;
-  for (const auto& [id, sequence] : running_) ids.push_back(id);
+  for (const LiveSequence* sequence : queue_.running()) ids.push_back(sequence->id);
   return ids;
 }
 
 SchedulerStats Scheduler::stats() const {
   SchedulerStats stats = stats_;
-  stats.waiting = std::ssize(waiting_);
-  stats.running = std::ssize(running_);
+  stats.running = std::ssize(queue_.running());
+  stats.waiting = std::ssize(queue_) - stats.running;
   cache_.report(stats);
   return stats;
 }
 
 // The cache holds a whole context, so the oldest always gets its block.
 void Scheduler::make_room() {
-  for (auto next = running_.begin(); next != running_.end();) {
-    if (cache_.grow(next->second->cached)) {
+  for (size_t next = 0; next < queue_.running().size();) {
+    if (cache_.grow(queue_.running()[next]->cached)) {
       ++next;
-      continue;
+    } else {
+      preempt(*queue_.running().back());
     }
-    const auto youngest = std::prev(running_.end());
-    if (youngest == next) ++next;
-    release(*youngest->second);
-    youngest->second->preempted = true;
-    waiting_.insert(running_.extract(youngest));
-    ++stats_.preemptions;
   }
 }
 
-// Strictly in order, so that small requests cannot starve a large one.
+// No sequence passes the one whose turn it is, so that small requests cannot starve a large one.
 void Scheduler::admit() {
-  while (!waiting_.empty() && std::ssize(running_) < plan_.sequences) {
-    LiveSequence& sequence = *waiting_.begin()->second;
+  while (LiveSequence* sequence = queue_.next()) {
     try {
-      if (sequence.adapter) sequence.adapter_slot = pipeline_.own_stage().adapters().hold(sequence.adapter);
+      while (const std::optional<Lack> lack = try_start(*sequence)) {
+        if (!displace_for(*sequence, *lack)) return;
+      }
     } catch (const InputError& error) {
-      end(sequence, Ending::Refused, {.error = error.what()});
-      continue;
+      end(*sequence, Ending::Refused, {.error = error.what()});
     }
-    // One that was preempted leaves the others room to grow, or it would soon be again.
-    const int64_t spare = sequence.preempted ? std::ssize(running_) : 0;
-    if ((sequence.adapter && !sequence.adapter_slot) || !cache_.admit(sequence.cached, spare)) {
-      release(sequence);
-      return;
-    }
-    if (!sequence.preempted) sequence.reused_tokens = sequence.cached.computed;
-    running_.insert(waiting_.extract(waiting_.begin()));
   }
+}
+
+// Throws InputError for an adapter with bad values.
+std::optional<Scheduler::Lack> Scheduler::try_start(LiveSequence& sequence) {
+  const int64_t running = std::ssize(queue_.running());
+  if (running == plan_.sequences) return Lack::Room;
+  if (sequence.adapter) {
+    sequence.adapter_slot = pipeline_.own_stage().adapters().hold(sequence.adapter);
+    if (!sequence.adapter_slot) return Lack::AdapterSlot;
+  }
+  // One that was preempted leaves the others room to grow, or it would soon be preempted again.
+  if (!cache_.admit(sequence.cached, sequence.preempted ? running : 0)) {
+    release(sequence);
+    return Lack::Room;
+  }
+  if (!sequence.preempted) sequence.reused_tokens = sequence.cached.computed;
+  queue_.start(sequence);
+  return std::nullopt;
+}
+
+bool Scheduler::displace_for(const LiveSequence& waiting, Lack lack) {
+  for (LiveSequence* running : std::views::reverse(queue_.running())) {
+    if ((lack == Lack::AdapterSlot && !running->adapter_slot) || !queue_.must_yield(*running, waiting)) continue;
+    preempt(*running);
+    return true;
+  }
+  return false;
+}
+
+void Scheduler::preempt(LiveSequence& sequence) {
+  release(sequence);
+  queue_.preempt(sequence);
+  ++stats_.preemptions;
 }
 
 size_t Scheduler::answering() const {
-  return std::ranges::count_if(running_, [](const auto& item) { return item.second->cached.remaining() <= 1; });
+  return std::ranges::count_if(queue_.running(),
+                               [](const LiveSequence* sequence) { return sequence->cached.remaining() <= 1; });
 }
 
 // One for each stage. A spare one evens out the pace of prompts, but would cut answers into smaller groups.
@@ -160,7 +189,7 @@ std::vector<Scheduler::Share> Scheduler::share_out() {
   std::vector<Share> shares;
   std::vector<LiveSequence*> prefilling;
   size_t adjustments = 0;
-  for (const auto& [id, sequence] : running_) {
+  for (LiveSequence* sequence : queue_.running()) {
     const int64_t remaining = sequence->cached.remaining();
     if (remaining == 0 || (remaining == 1 && shares.size() >= group_size && pipeline_.stage_count() > 1)) continue;
     if (adjustments + sequence->sampler.adjustment_count() > pipeline_.own_stage().adjustment_room()) continue;
@@ -171,13 +200,16 @@ std::vector<Scheduler::Share> Scheduler::share_out() {
       if (reused.more) continue;
     }
     if (sequence->cached.remaining() > 1) {
-      prefilling.push_back(sequence.get());
+      prefilling.push_back(sequence);
     } else {
-      shares.push_back({sequence.get(), next_piece(*sequence, 1)});
+      shares.push_back({sequence, next_piece(*sequence, 1)});
     }
   }
-  if (prefilling.empty()) return shares;
+  if (!prefilling.empty()) share_out_prefill(std::move(prefilling), shares);
+  return shares;
+}
 
+void Scheduler::share_out_prefill(std::vector<LiveSequence*> prefilling, std::vector<Share>& shares) {
   int64_t budget = prompt_budget(prefilling, std::ssize(shares));
   // Of those with the same next block, one computes it for all.
   std::set<BlockKey> claimed;
@@ -185,17 +217,21 @@ std::vector<Scheduler::Share> Scheduler::share_out() {
     const std::optional<BlockKey> key = cache_.next_key(sequence->cached);
     return key && !claimed.insert(*key).second;
   });
-  // Short prompts go first, so that a long one does not hold them up; but the oldest always gets somewhere.
+  // Short prompts go first, so that a long one does not hold them up; but the oldest always gets somewhere. As in fair
+  // queuing, a prompt counts as long as itself and the shorter ones of its group together.
   const LiveSequence* oldest = prefilling.front();
   int64_t reserved = std::min(oldest->cached.remaining(), ceil_div<int64_t>(budget, 4));
   std::ranges::stable_sort(prefilling, {}, [](const LiveSequence* sequence) { return sequence->cached.remaining(); });
-  for (LiveSequence* sequence : prefilling) {
+  std::map<RequestQueue::GroupKey, int64_t> group_tokens;
+  std::multimap<int64_t, LiveSequence*> line;
+  for (LiveSequence* sequence : prefilling)
+    line.emplace(group_tokens[RequestQueue::group_of(*sequence)] += sequence->cached.remaining(), sequence);
+  for (const auto& [tokens, sequence] : line) {
     if (sequence == oldest) reserved = 0;
     const int64_t count = std::min(sequence->cached.remaining(), budget - reserved);
     if (count > 0) shares.push_back({sequence, next_piece(*sequence, count)});
     budget -= count;
   }
-  return shares;
 }
 
 bool Scheduler::launch() {
@@ -219,20 +255,27 @@ bool Scheduler::launch() {
   std::vector<StepRunner::Piece> pieces;
   for (const Share& share : shares) pieces.push_back(share.piece);
   pipeline_.launch(pieces, draws);
-  auto& [drawing, embedding] = flights_.emplace_back();
+  auto& [drawing, embedding, scoring, score_counts] = flights_.emplace_back();
   for (const auto& [sequence, piece] : shares) {
     const int64_t count = std::ssize(piece.tokens);
     if (count > 1 || piece.position < sequence->prompt_length) stats_.prefilled_tokens += count;
     cache_.advance(sequence->cached, count);
     if (piece.wanted != Wanted::Nothing) (piece.wanted == Wanted::Token ? drawing : embedding).push_back(sequence);
+    if (piece.scored.count == 0) continue;
+    scoring.push_back(sequence);
+    score_counts.push_back(piece.scored.count);
   }
   return true;
 }
 
 void Scheduler::collect() {
   StepRunner::Results results = pipeline_.collect();
-  const auto [drawing, embedding] = std::move(flights_.front());
-  flights_.pop_front();
+  // It stays listed meanwhile, so that a sequence that ends is struck from all its lists.
+  const auto& [drawing, embedding, scoring, score_counts] = flights_.front();
+  for (size_t index = 0, first = 0; index < scoring.size(); first += score_counts[index++]) {
+    if (scoring[index] != nullptr)
+      take_scores(*scoring[index], std::span(results.scores).subspan(first, score_counts[index]));
+  }
   for (size_t row = 0; row < drawing.size(); ++row) {
     if (drawing[row] == nullptr) continue;
     take_token(*drawing[row], {.token = results.tokens[row], .alternatives = std::move(results.alternatives[row])});
@@ -245,6 +288,15 @@ void Scheduler::collect() {
       end(*embedding[row], Ending::Failed, {.error = kNotFinite});
     }
   }
+  flights_.pop_front();
+}
+
+void Scheduler::take_scores(LiveSequence& sequence, std::span<PromptScore> scores) {
+  if (!std::ranges::all_of(scores, [](const PromptScore& score) { return std::isfinite(score.token.log_prob); }))
+    return end(sequence, Ending::Failed, {.error = kNotFinite});
+  sequence.count_scores(std::ssize(scores));
+  post(sequence, {.prompt_scores = {std::move_iterator(scores.begin()), std::move_iterator(scores.end())}});
+  if (sequence.ending && !sequence.scoring()) end(sequence, *sequence.ending);
 }
 
 void Scheduler::take_token(LiveSequence& sequence, Update update) {
@@ -272,6 +324,7 @@ void Scheduler::release(LiveSequence& sequence) {
   for (Flight& flight : flights_) {
     std::ranges::replace(flight.drawing, &sequence, nullptr);
     std::ranges::replace(flight.embedding, &sequence, nullptr);
+    std::ranges::replace(flight.scoring, &sequence, nullptr);
   }
   cache_.release(sequence.cached);
   if (const auto slot = std::exchange(sequence.adapter_slot, std::nullopt))
@@ -279,12 +332,10 @@ void Scheduler::release(LiveSequence& sequence) {
 }
 
 void Scheduler::end(LiveSequence& sequence, Ending ending, Update update) {
-  const uint64_t id = sequence.id;
   update.ending = ending;
   post(sequence, std::move(update));
   release(sequence);
-  waiting_.erase(id);
-  running_.erase(id);
+  queue_.remove(sequence);
 }
 
 }  // namespace ferrule

@@ -2,7 +2,6 @@
 
 #include <cstdint>
 #include <deque>
-#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -10,7 +9,7 @@
 
 #include "generate/pipeline.h"
 #include "generate/request.h"
-#include "generate/sequence.h"
+#include "generate/request_queue.h"
 
 namespace ferrule {
 
@@ -22,8 +21,8 @@ struct SchedulerOptions {
   std::function<void(const StoredAdapter& adapter)> check_adapter;  // see AdapterSlots::on_open
 };
 
-// Runs many requests on one model, in steps that mix chunks of prompts with the next token of every answer.
-// One thread uses it.
+// Continuous batching with chunked prefill: it runs many requests on one model, in steps that mix chunks of prompts
+// with the next token of every answer. One thread uses it.
 class Scheduler {
  public:
   Scheduler(Context& context, const Model& model, DType dtype, const GenerationPlan& plan,
@@ -33,7 +32,7 @@ class Scheduler {
   // The weights have changed, so later requests must find nothing that was cached so far.
   void forget_cache() { root_ = root_.then_text("changed"); }
 
-  // Throws InputError if the request can never run. Ids are the caller's, and requests are served in their order.
+  // Throws InputError if the request can never run. Ids are the caller's, and a lower one counts as older.
   void add(uint64_t id, GenerationRequest request);
   // No further update names the request. An id that has ended is ignored.
   void cancel(uint64_t id);
@@ -49,7 +48,8 @@ class Scheduler {
   SchedulerStats stats() const;
 
  private:
-  using Sequences = std::map<uint64_t, std::unique_ptr<LiveSequence>>;
+  // What keeps a sequence waiting. Room is a running place, or blocks.
+  enum class Lack : uint8_t { Room, AdapterSlot };
   struct Share {
     LiveSequence* sequence;
     StepRunner::Piece piece;
@@ -58,17 +58,24 @@ class Scheduler {
   struct Flight {
     std::vector<LiveSequence*> drawing;
     std::vector<LiveSequence*> embedding;
+    std::vector<LiveSequence*> scoring;
+    std::vector<int64_t> score_counts;
   };
 
-  bool has_requests() const { return !waiting_.empty() || !running_.empty(); }
+  bool has_requests() const { return queue_.size() > 0; }
   void make_room();
   void admit();
+  std::optional<Lack> try_start(LiveSequence& sequence);
+  bool displace_for(const LiveSequence& waiting, Lack lack);
+  void preempt(LiveSequence& sequence);
   size_t answering() const;
   size_t most_flights() const;
   int64_t prompt_budget(const std::vector<LiveSequence*>& prefilling, int64_t decoding) const;
   std::vector<Share> share_out();
+  void share_out_prefill(std::vector<LiveSequence*> prefilling, std::vector<Share>& shares);
   bool launch();
   void collect();
+  void take_scores(LiveSequence& sequence, std::span<PromptScore> scores);
   void take_token(LiveSequence& sequence, Update update);
   void post(const LiveSequence& sequence, Update update);
   void release(LiveSequence& sequence);
@@ -82,8 +89,7 @@ class Scheduler {
   Pipeline pipeline_;
   PrefixCache cache_;
 
-  Sequences waiting_;
-  Sequences running_;
+  RequestQueue queue_;
   std::deque<Flight> flights_;
   uint64_t steps_ = 0;
   std::vector<Update> updates_;

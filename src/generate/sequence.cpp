@@ -42,11 +42,18 @@ LiveSequence::LiveSequence(uint64_t request_id, GenerationRequest given, int64_t
     throw InputError("the prompt has {} tokens, which leaves no room in a context of {}", prompt_length, context);
   check_ids(cached.tokens, vocab_size);
   check_ids(request.generated, vocab_size);
+  if (request.scored < 0) throw InputError("a request cannot have {} of its prompt's scores", request.scored);
+  count_scores(0);
   if (request.embed) return;
   if (request.max_tokens < 1) ending = Ending::MaxTokens;
   for (const int32_t token : std::exchange(request.generated, {})) {
     if (!ending) append(token);
   }
+}
+
+void LiveSequence::count_scores(int64_t count) {
+  request.scored += count;
+  cached.needed_from = scoring() ? request.scored : INT64_MAX;
 }
 
 void LiveSequence::append(int32_t token) {

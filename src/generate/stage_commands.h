@@ -17,8 +17,9 @@ struct Step {
     std::vector<int32_t> blocks;
     std::optional<int64_t> adapter_slot;
     StepRunner::Wanted wanted = StepRunner::Wanted::Nothing;
+    StepRunner::Scored scored;
 
-    void fields(auto& io) { io(tokens, position, blocks, adapter_slot, wanted); }
+    void fields(auto& io) { io(tokens, position, blocks, adapter_slot, wanted, scored); }
   };
 
   std::vector<Piece> pieces;

@@ -15,6 +15,8 @@ using Piece = StepRunner::Piece;
 using Wanted = StepRunner::Wanted;
 
 constexpr int64_t kAlternatives = kernel::SampleTokens::kMaxAlternatives;
+// Prompts are scored in the room that a step's logits have, but at least this many rows share one read of the head.
+constexpr int64_t kFewestScoredRows = 32;
 
 Tensor as_type(Tensor words, DType dtype) {
   words.dtype = dtype;
@@ -73,6 +75,20 @@ int64_t reach_of(std::span<const Piece> pieces) {
   return reach;
 }
 
+std::vector<PromptScorer::Target> targets_of(std::span<const Piece> pieces) {
+  std::vector<PromptScorer::Target> targets;
+  int64_t row = 0;
+  for (const Piece& piece : pieces) {
+    const auto& [first, count, last_successor, top_count] = piece.scored;
+    for (int64_t i = first; i < first + count; ++i) {
+      const int32_t successor = i + 1 < first + count ? piece.tokens[i + 1] : last_successor;
+      targets.push_back({static_cast<int32_t>(row + i), successor, top_count});
+    }
+    row += std::ssize(piece.tokens);
+  }
+  return targets;
+}
+
 std::vector<float> unit_vector(const std::byte* values, DType dtype, int64_t size) {
   std::vector<float> vector(static_cast<size_t>(size));
   convert_floats(values, dtype, vector.data(), DType::F32, vector.size());
@@ -99,6 +115,7 @@ StepRunner::StepRunner(Context& context, const Model& model, DType dtype, const 
       cache_(context, model.states_of(model.kept()), plan.cache_type(dtype),
              plan.cache_blocks + (context.stream().captures() && plan.sequences > 1 ? 1 : 0)),
       adapters_(context, model, dtype, plan.adapter_slots, plan.adapter_rank),
+      scorer_(context, model, std::max(plan.sequences, kFewestScoredRows)),
       filler_block_(static_cast<int32_t>(plan.cache_blocks)) {}
 
 size_t StepRunner::adjustment_room() const {
@@ -131,6 +148,7 @@ size_t StepRunner::rehearse() {
       const int64_t length = std::min(context, 1 + extra - (&pieces.back() - &piece));
       piece.tokens = std::span(zeros).first(length);
       piece.position = context - length;
+      if (plan_.scores_prompts) piece.scored = {.count = length, .top_count = kAlternatives};
       extra -= length - 1;
     }
     launch(pieces, {.rows = std::vector<kernel::RowSampling>(pieces.size())});
@@ -243,7 +261,9 @@ void StepRunner::launch(std::span<const Piece> pieces, const Draws& draws, const
   Bundle state = first == 0 ? model_.embed(context_, batch) : take_over(handed, inputs.ids.cols, inputs.fillers);
   state = model_.run_layers(context_, batch, std::move(state), first, end);
   if (end == model_.layer_count()) {
-    draw(model_.finish(context_, state).value, inputs, draws);
+    const Tensor hidden = model_.finish(context_, state).value;
+    scorer_.launch(hidden, targets_of(pieces));
+    draw(hidden, inputs, draws);
   } else {
     leaving_.clear();
     for (const BorderPart& part : model_.border_before(end, dtype_)) {
@@ -315,7 +335,7 @@ StepRunner::Results StepRunner::collect() {
   // Else steps that draw nothing would pile up on the device, ahead of any request that comes meanwhile.
   context_.workspace().device().synchronize();
 
-  Results results;
+  Results results{.scores = scorer_.collect()};
   for (size_t row = 0; row < top_counts_.size(); ++row) {
     results.tokens.push_back(scored(drawn, row));
     std::vector<ScoredToken>& alternatives = results.alternatives.emplace_back();

@@ -9,6 +9,7 @@
 #include "generate/adapter_slots.h"
 #include "generate/border.h"
 #include "generate/generation_plan.h"
+#include "generate/prompt_scorer.h"
 #include "generate/sampler.h"
 
 namespace ferrule {
@@ -18,6 +19,14 @@ class StepRunner {
  public:
   enum class Wanted : uint8_t { Nothing, Token, Embedding };
 
+  // The tokens of a piece that get their successor's log-probability.
+  struct Scored {
+    int64_t first = 0;
+    int64_t count = 0;
+    int32_t last_successor = 0;  // which may lie past the piece
+    int32_t top_count = 0;
+  };
+
   // Consecutive tokens of one sequence.
   struct Piece {
     std::span<const int32_t> tokens;
@@ -25,6 +34,7 @@ class StepRunner {
     std::span<const int32_t> blocks;
     std::optional<int64_t> adapter_slot;
     Wanted wanted = Wanted::Nothing;
+    Scored scored;
 
     bool decodes() const { return tokens.size() == 1 && wanted == Wanted::Token; }
   };
@@ -34,8 +44,9 @@ class StepRunner {
     std::vector<ScoredToken> tokens;
     std::vector<std::vector<ScoredToken>> alternatives;
     std::vector<std::vector<float>> embeddings;
+    std::vector<PromptScore> scores;
 
-    void fields(auto& io) { io(tokens, alternatives, embeddings); }
+    void fields(auto& io) { io(tokens, alternatives, embeddings, scores); }
   };
 
   StepRunner(Context& context, const Model& model, DType dtype, const GenerationPlan& plan);
@@ -71,6 +82,7 @@ class StepRunner {
   GenerationPlan plan_;
   KvCache cache_;
   AdapterSlots adapters_;
+  PromptScorer scorer_;
   int32_t filler_block_;
 
   // Of the last launch.

@@ -50,7 +50,8 @@ PlannedGeneration ServeJob::plan_cache(int64_t blocks, int64_t longest_step, Run
                              .sequences = options_.max_sequences,
                              .quantize_cache = options_.quantize_cache,
                              .adapter_slots = options_.adapter_slots,
-                             .adapter_rank = options_.adapter_rank};
+                             .adapter_rank = options_.adapter_rank,
+                             .scores_prompts = !runtime_.lacks_head()};
   return plan_steps(runtime_, shape, longest_step, spread);
 }
 

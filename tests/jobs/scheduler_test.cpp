@@ -22,12 +22,19 @@ constexpr int64_t kBlock = kernel::kCacheBlockTokens;
 
 struct Outcome {
   std::vector<int32_t> tokens;
+  std::vector<int32_t> scored;
   std::vector<float> numbers;  // log-probabilities, or the embedding
   int64_t cached_tokens = 0;
   std::optional<Ending> ending;
 
   void add(const Update& update) {
     EXPECT_FALSE(ending) << "an update came after the end";
+    if (!update.prompt_scores.empty()) EXPECT_THAT(tokens, ::testing::IsEmpty());
+    for (const PromptScore& score : update.prompt_scores) {
+      scored.push_back(score.token.id);
+      numbers.push_back(score.token.log_prob);
+      for (const ScoredToken& other : score.alternatives) numbers.push_back(other.log_prob);
+    }
     if (update.token) tokens.push_back(update.token->id);
     if (update.token) numbers.push_back(update.token->log_prob);
     for (const ScoredToken& other : update.alternatives) numbers.push_back(other.log_prob);
@@ -39,6 +46,7 @@ struct Outcome {
 
 void expect_same(const Outcome& found, const Outcome& expected) {
   EXPECT_EQ(found.tokens, expected.tokens);
+  EXPECT_EQ(found.scored, expected.scored);
   EXPECT_EQ(found.ending, expected.ending);
   EXPECT_THAT(found.numbers, ::testing::Pointwise(::testing::FloatNear(1e-4), expected.numbers));
 }
@@ -133,6 +141,8 @@ TEST_P(SchedulerTest, RandomTrafficThroughSmallTiersGivesTheLoneAnswers) {
       GenerationRequest& request = requests.emplace_back(request_of(family, length, 1 + below(90)));
       request.adapter = adapters[below(adapters.size())];
       request.embed = below(10) == 0;
+      request.score_prompt = below(8) == 0;
+      request.group = below(3);
       request.alternatives = static_cast<int>(below(3));
       if (below(2) == 0) request.sampling = {.temperature = 1, .top_k = 0, .top_p = 1, .seed = draws};
       if (below(4) == 0) request.sampling.repetition_penalty = request.sampling.frequency_penalty = 1.2;
@@ -185,6 +195,89 @@ TEST_P(SchedulerTest, AShortPromptDoesNotWaitForALongOne) {
   const std::vector<Update> updates = scheduler.step();
   ASSERT_EQ(updates.size(), 1);
   EXPECT_EQ(updates[0].request, 1);
+}
+
+TEST_P(SchedulerTest, ASmallRequestBehindAGroupStartsWithinTwoSteps) {
+  struct Case {
+    const char* lacking;
+    int64_t places, cache_blocks, members;
+    size_t length;
+    bool embed, adapters;
+  };
+  const std::string ours = write_adapter("a", 8, "self_attn.v_proj", 32);
+  const std::string theirs = write_adapter("b", 3, "self_attn.q_proj", 64);
+  options_.adapter_slots = 1;
+  for (const Case& bulk :
+       {Case{"places", 6, 64, 128, 20}, Case{"the only place", 1, 64, 128, 20}, Case{"blocks", 6, 4, 128, 70},
+        Case{"prefill", 6, 200, 128, 1500}, Case{"places, to embeddings", 6, 64, 2048, 5, true},
+        Case{"the adapter's slot", 6, 64, 128, 20, false, true}}) {
+    options_.max_sequences = bulk.places;
+    options_.cache_tokens = bulk.cache_blocks * kBlock;
+    ServeJob job(options_);
+    Scheduler& scheduler = job.load();
+    uint64_t id = 0;
+    while (std::cmp_less(id, bulk.members)) {
+      GenerationRequest member = request_of(id, bulk.length, 50);
+      member.group = 7;
+      member.embed = bulk.embed;
+      member.adapter = bulk.adapters ? theirs : "";
+      scheduler.add(id++, member);
+    }
+    // The first comes before the group's first step.
+    for (int round = 0; round < 3; ++round, ++id) {
+      GenerationRequest small = request_of(id, 8, 1);
+      small.adapter = bulk.adapters ? ours : "";
+      scheduler.add(id, small);
+      Outcome outcome;
+      for (int step = 0; step < 2; ++step) {
+        for (const Update& update : scheduler.step()) {
+          if (update.request == id) outcome.add(update);
+        }
+      }
+      SCOPED_TRACE(bulk.lacking);
+      expect_same(outcome, expected(small));
+      scheduler.step();
+    }
+  }
+}
+
+TEST_P(SchedulerTest, AGroupFinishesUnderAStreamOfSingleRequests) {
+  options_.max_sequences = 1;
+  options_.reuse_prefixes = false;
+  ServeJob job(options_);
+  Scheduler& scheduler = job.load();
+  uint64_t id = 0;
+  for (; id < 4; ++id) {
+    GenerationRequest member = request_of(id, 5, 3);
+    member.group = 1;
+    scheduler.add(id, member);
+  }
+  int open = 4;
+  for (int step = 0; step < 100; ++step) {
+    while (scheduler.stats().waiting < 6) scheduler.add(id++, request_of(9, 5, 2));
+    for (const Update& update : scheduler.step()) open -= update.request < 4 && update.ending ? 1 : 0;
+  }
+  EXPECT_EQ(open, 0);
+}
+
+TEST_P(SchedulerTest, APromptsScoresAreThoseOfGeneratingIt) {
+  ServeJob job(options_);
+  GenerationRequest request = request_of(1, 1, 200);
+  request.sampling = {.temperature = 1, .top_k = 0, .top_p = 1};
+  request.alternatives = 3;
+  const Outcome generated = run_alone(job.load(), request);
+
+  // The prefix cache has all of it by now.
+  request.prompt.insert(request.prompt.end(), generated.tokens.begin(), generated.tokens.end());
+  request.score_prompt = true;
+  request.max_tokens = 0;
+  for (const int64_t known : {0, 70, 199, 200}) {
+    request.scored = known;
+    expect_same(run_alone(job.load(), request),
+                {.scored = {generated.tokens.begin() + known, generated.tokens.end()},
+                 .numbers = {generated.numbers.begin() + 4 * known, generated.numbers.end()},
+                 .ending = Ending::MaxTokens});
+  }
 }
 
 TEST_P(SchedulerTest, TheDiskServesOnlyTheSameWeightsAdapterAndSettings) {
