@@ -70,7 +70,7 @@ __device__ void add_rms_norm(const kernel::AddRmsNorm& call, int64_t row, Emit e
       sum = sum_at(col);
     }
     auto y = widened(weight);
-    for (int i = 0; i < N; ++i) y[i] *= static_cast<float>(sum[i]) * factor;
+    for (int i = 0; i < N; ++i) y[i] = (call.weight_offset + y[i]) * (static_cast<float>(sum[i]) * factor);
     emit(col, widened(sum), y);
   }
 }

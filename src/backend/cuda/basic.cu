@@ -29,16 +29,35 @@ __device__ float apply(const kernel::Map& call, float a, float b) {
       return a >= call.beta * b ? 1 : 0;
     case Function::Log:
       return logf(a);
+    case Function::Gated:
+      return call.alpha * a * sigmoid_for<float>(call.beta * b);
     default:
       return sigmoid_for<float>(a);
   }
 }
 
-template <class T>
+// N elements from `col` on.
+template <int N>
+__device__ Floats<N> elements(const Tensor& tensor, int64_t row, int64_t col) {
+  if (N == 1 || tensor.data == nullptr || tensor.cols == 1) {
+    Floats<N> repeated;
+    for (float& value : repeated.values) value = element(tensor, row, col);
+    return repeated;
+  }
+  row = tensor.rows > 1 ? row : 0;
+  if (tensor.dtype == DType::F32) return load<float, N>(tensor, row, col);
+  return tensor.dtype == DType::BF16 ? load<Bf16, N>(tensor, row, col) : load<F16, N>(tensor, row, col);
+}
+
+template <class T, int N>
 __global__ void map_kernel(kernel::Map call) {
   begin_kernel();
-  for_each_pack<1>(call.out, [&](int64_t row, int64_t col) {
-    *at<T>(call.out, row, col) = static_cast<T>(apply(call, element(call.a, row, col), element(call.b, row, col)));
+  for_each_pack<N>(call.out, [&](int64_t row, int64_t col) {
+    Floats<N> a = elements<N>(call.a, row, col);
+    const Floats<N> b = elements<N>(call.b, row, col);
+#pragma unroll
+    for (int i = 0; i < N; ++i) a[i] = apply(call, a[i], b[i]);
+    store<T>(call.out, row, col, a);
   });
 }
 
@@ -104,7 +123,13 @@ __global__ void number_units_kernel(kernel::NumberUnits call) {
 }  // namespace
 
 void enqueue(Context& context, const kernel::Map& call) {
-  with_float(call.out.dtype, [&]<class T>(T) { launch(context, map_kernel<T>, pack_grid(call.out, 1), call); });
+  // A small map is done sooner with a thread for each element.
+  constexpr int64_t kManyElements = 1 << 16;
+  const auto has_packs = [](const Tensor& input) { return input.cols == 1 || packed(input); };
+  const bool by_packs = call.out.count() >= kManyElements && packed(call.out) && has_packs(call.a) && has_packs(call.b);
+  with_packs(call.out.dtype, by_packs, [&]<class T>(T, auto width) {
+    launch(context, map_kernel<T, width()>, pack_grid(call.out, width), call);
+  });
 }
 
 void enqueue(Context& context, const kernel::SumColumns& call) {

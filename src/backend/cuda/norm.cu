@@ -42,7 +42,9 @@ __global__ void __launch_bounds__(kMaxThreads, sizeof(T) == 2 ? 2 : 1)
     Pack<T, N> sum, dy, weight, dsum;
 
     __device__ float x(int i) const { return static_cast<float>(sum[i]); }
-    __device__ float dnormed(int i) const { return static_cast<float>(dy[i]) * static_cast<float>(weight[i]); }
+    __device__ float dnormed(int i, float offset) const {
+      return static_cast<float>(dy[i]) * (offset + static_cast<float>(weight[i]));
+    }
   };
   const int row = blockIdx.x;
   const auto part_at = [&](int col) {
@@ -58,7 +60,7 @@ __global__ void __launch_bounds__(kMaxThreads, sizeof(T) == 2 ? 2 : 1)
   const auto add = [&](const Part& part) {
     for (int i = 0; i < N; ++i) {
       squares += part.x(i) * part.x(i);
-      dot += part.x(i) * part.dnormed(i);
+      dot += part.x(i) * part.dnormed(i, call.weight_offset);
     }
   };
 #pragma unroll 1
@@ -71,7 +73,7 @@ __global__ void __launch_bounds__(kMaxThreads, sizeof(T) == 2 ? 2 : 1)
   if (threadIdx.x == 0) factors[row] = factor;
   const auto write = [&](int col, const Part& part) {
     auto dx = widened(part.dsum);
-    for (int i = 0; i < N; ++i) dx[i] += factor * (part.dnormed(i) - part.x(i) * projection);
+    for (int i = 0; i < N; ++i) dx[i] += factor * (part.dnormed(i, call.weight_offset) - part.x(i) * projection);
     store<T>(call.dx, row, col, dx);
   };
   if (first < cols) write(first, own);
