@@ -227,6 +227,9 @@ TEST_P(KernelTest, AttentionForwardAndBackward) {
       {{2, 1, 64}, std::vector<int32_t>(150, 1)},
       {{2, 1, 80}, {70}},
       {{2, 1, 256}, {5, 70}},
+      {{4, 2, 256, 0, Layout::Padded}, {31, 1, 33, 140}},
+      {{1, 1, 256, 45}, {3, 270}},
+      {{3, 1, 136}, {17, 130}},
       {{1, 1, 8}, {1100, 30}},
       {{1, 1, 8, 600}, {7, 1100}},
   };
@@ -307,6 +310,9 @@ std::vector<PagedCase> paged_cases() {
       {{16, 1, 64}, {150}, {{1}, {2}}},
       {{7, 1, 80}, {70}, {{20}, {1}}},
       {{2, 1, 256}, {70}, {{20}, {1}}},
+      {{8, 1, 256, 0, Layout::Padded}, {0, 31, 330}, {{35, 1, 2}, {1, 1, 1}, {1, 0, 1}}},
+      {{2, 2, 256, 70}, {260, 63}, {{1, 1}, {67, 3}, {1, 1}}},
+      {{17, 1, 200}, {95}, {{1}, {9}}},
       {{1, 1, 8}, {700}, {{600}}},
       {{4, 2, 32},
        {5, 900, 0, 64, 31, 300, 17, 16, 127, 2, 1, 77, 200, 15, 63, 640, 33, 9},
@@ -341,6 +347,11 @@ class PagedTest : public KernelTest {
       std::vector<int32_t> positions;
       std::vector<int32_t> offsets = {0};
       for (size_t sequence = 0; sequence < lengths.size(); ++sequence) {
+        // A block that lies wholly before the window may have been freed.
+        for (int64_t i = 0; i < first_visible(lengths[sequence], heads.window) / kCacheBlockTokens; ++i) {
+          write(cache.row_range(table[sequence * kTableCols + i] * kCacheBlockTokens, kCacheBlockTokens),
+                [&](int64_t, int64_t) { return quantized ? 255 : std::nan(""); });
+        }
         for (int32_t i = 0; i < step[sequence]; ++i) positions.push_back(lengths[sequence]++);
         offsets.push_back(static_cast<int32_t>(positions.size()));
       }

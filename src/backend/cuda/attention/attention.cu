@@ -7,7 +7,8 @@ namespace {
 // A tile of queries may span several sequences; each row's range keeps them apart. The grid thus depends on the
 // number of tokens alone. Late tiles go first, since in a long sequence they have the most to do.
 template <class T, int Dim>
-__global__ void __launch_bounds__(kFlashThreads, 3) flash_attention_kernel(kernel::Attention call, Heads heads) {
+__global__ void __launch_bounds__(kFlashThreads, resident_blocks(Dim))
+    flash_attention_kernel(kernel::Attention call, Heads heads) {
   begin_kernel();
   const kernel::AttentionInputs& in = call.in;
   const int head = blockIdx.x % heads.queries;
@@ -25,7 +26,8 @@ __global__ void __launch_bounds__(kFlashThreads, 3) flash_attention_kernel(kerne
   const int rows = last + 1 - token;
   FlashState<T, Dim> state;
   attend_tile(
-      state, stages, in, token, rows, head, first, (last - first) / kFlashTile + 1, ranges, [&](int index, int key) {
+      state, stages, in, token, rows, head, first, (last - first) / stage_keys(Dim) + 1, ranges,
+      [&](int index, int key) {
         KeyStage<T, Dim>& stage = stages.stages[index];
         stage.k.template fetch<kFlashThreads>(at<T>(in.k, key, key_col), in.k.stride, last + 1 - key, heads.dim);
         stage.v.template fetch<kFlashThreads>(at<T>(in.v, key, key_col), in.v.stride, last + 1 - key, heads.dim);
@@ -39,6 +41,10 @@ __global__ void __launch_bounds__(kFlashThreads, 3) flash_attention_kernel(kerne
 }
 
 }  // namespace
+
+std::string slow_path(const kernel::Attention& call) {
+  return fits_tensor_cores(call.in, call.out) ? "" : plain_attention_reason(call.in);
+}
 
 void enqueue(Context& context, const kernel::Attention& call) {
   if (!fits_tensor_cores(call.in, call.out)) return attend_plainly(context, call);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "backend/cuda/packs.cuh"
+#include "backend/cuda/slow_paths.h"
 
 // What all attention kernels share.
 namespace ferrule::cuda {
@@ -51,19 +52,31 @@ struct alignas(16) QueryFacts {
   int first_key;
 };
 
-// The tensor-core kernels pad a head to 64 or 128 elements.
+// The tensor-core kernels pad a head to 64, 128 or 256 elements.
 template <class... Tensors>
 bool fits_tensor_cores(const kernel::AttentionInputs& in, const Tensors&... others) {
-  return is_half(in.q.dtype) && in.head_dim % kPack == 0 && in.head_dim <= 128 && in.scale > 0 &&
-         packed(in.q, in.k, in.v, others...);
+  return is_half(in.q.dtype) && in.head_dim % kPack == 0 && in.scale > 0 && packed(in.q, in.k, in.v, others...);
 }
+
+// Heads of 256 leave room for less in registers and in shared memory, so their kernels take smaller steps.
+__host__ __device__ constexpr bool is_wide(int64_t head_dim) { return head_dim > 128; }
+
+// In how many passes the backward kernels make a key's two gradients.
+__host__ __device__ constexpr int key_passes(int64_t head_dim) { return is_wide(head_dim) ? 2 : 1; }
 
 // Calls `body` with a value of the type, and the padded head size as a constant.
 template <class Body>
 void with_head_size(const kernel::AttentionInputs& in, Body body) {
   with_half(in.q.dtype, [&](auto type) {
+    if (is_wide(in.head_dim)) return body(type, std::integral_constant<int, kernel::kMaxHeadDim>{});
     in.head_dim <= 64 ? body(type, std::integral_constant<int, 64>{}) : body(type, std::integral_constant<int, 128>{});
   });
+}
+
+// Why a call that does not fit the tensor cores is slow.
+inline std::string plain_attention_reason(const kernel::AttentionInputs& in) {
+  return "attention with heads of " + std::to_string(in.head_dim) +
+         " runs without tensor cores, which need aligned heads of a multiple of 8, and a positive scale";
 }
 
 // For any type, head size and alignment. The new keys must be in the cache already.

@@ -12,7 +12,10 @@ namespace {
 constexpr int64_t kDecodeBlocks = 256;
 constexpr int kLongSplitTiles = 16;
 constexpr int kDecodeWarps = kFlashThreads / kWarp;
-constexpr int kHeadLanes = 8;  // threads that norm and rotate one head
+constexpr int kMostRotatedHeads = kFragment;  // by one block: a group of queries, and their key
+
+// Threads that norm and rotate one head.
+__host__ __device__ constexpr int head_lanes(int head_dim) { return is_wide(head_dim) ? 16 : 8; }
 
 struct Plan {
   Heads heads;
@@ -28,11 +31,11 @@ struct Plan {
 
 // The one new token of a sequence.
 struct DecodeStep {
-  __device__ DecodeStep(const kernel::PagedAttention& call, const Plan& plan, int sequence)
+  __device__ DecodeStep(const kernel::PagedAttention& call, const Plan& plan, int sequence, int tile_keys)
       : token(int_at(call.offsets, sequence)) {
     if (int_at(call.offsets, sequence + 1) == token) return;
     keys = range_at(call.in, int_at(call.in.positions, token));
-    tiles = keys.last / kFlashTile - keys.first / kFlashTile + 1;
+    tiles = keys.last / tile_keys - keys.first / tile_keys + 1;
     splits = plan.splits_of(tiles, plan.partials.splits);
   }
 
@@ -44,9 +47,13 @@ struct DecodeStep {
 
 template <class T, int Dim, class Stages>
 struct DecodeShared {
+  // Each warp takes 16 keys of a stage. Where there are more warps than that needs, they share the values' columns.
+  static constexpr int kKeyWarps = stage_keys(Dim) / kFragment;
+  static constexpr int kWarpValues = Dim * kKeyWarps / kDecodeWarps;
+
   union {
     Stages stages;
-    float of_warps[kFragment * kDecodeWarps * Partials::floats_each(Dim)];
+    float of_warps[kFragment * kKeyWarps * Partials::floats_each(Dim)];
   };
   Tile<T, kFragment, Dim> q;
 };
@@ -66,7 +73,7 @@ __device__ KeyStage<T, Dim>& new_tiles(CodeStages<T, Dim>& stages) {
 template <class T, int Dim, class Stages>
 __device__ void store_new(Stages& stages, const kernel::PagedAttention& call, const Heads& heads, int64_t new_row,
                           int key_head, bool writes) {
-  const int row = new_row % kFlashTile;
+  const int row = new_row % stage_keys(Dim);
   const int half = warp_index();
   const int head = half * heads.keys + key_head;
   const T* values = (half == 0 ? new_tiles(stages).k : new_tiles(stages).v).values[row];
@@ -96,9 +103,13 @@ __device__ void store_new(Stages& stages, const kernel::PagedAttention& call, co
 // The rows of a fragment are query heads that share a key head, so the cache is read once. Blocks along x are
 // the key heads of each sequence, along y the splits, and along z further fragments of a large group.
 template <class T, int Dim, class Stages>
-__global__ void __launch_bounds__(kFlashThreads, 3)
+__global__ void __launch_bounds__(kFlashThreads, resident_blocks(Dim))
     decode_kernel(kernel::PagedAttention call, kernel::NormRope rope, Plan plan) {
-  auto& shared = shared_as<DecodeShared<T, Dim, Stages>>();
+  using Shared = DecodeShared<T, Dim, Stages>;
+  constexpr int kKeys = stage_keys(Dim);
+  constexpr int kHeadLanes = head_lanes(Dim);
+  constexpr int kHeadsAtOnce = kFlashThreads / kHeadLanes;
+  auto& shared = shared_as<Shared>();
   const kernel::AttentionInputs& in = call.in;
   const Heads& heads = plan.heads;
   release_successor();
@@ -106,10 +117,10 @@ __global__ void __launch_bounds__(kFlashThreads, 3)
   const int key_head = blockIdx.x % heads.keys;
   const int sequence = blockIdx.x / heads.keys;
   const int split = blockIdx.y;
-  const DecodeStep step(call, plan, sequence);
+  const DecodeStep step(call, plan, sequence, kKeys);
   if (split >= step.splits) return wait_for_predecessor();
   const int last = step.keys.last;
-  const auto key_of = [&](int turn) { return block_start(last) - (split + turn * step.splits) * kFlashTile; };
+  const auto key_of = [&](int turn) { return (last / kKeys - split - turn * step.splits) * kKeys; };
 
   const int64_t new_row = cache_row(call, sequence, last);
   const int first_head = key_head * heads.group + blockIdx.z * kFragment;
@@ -118,25 +129,33 @@ __global__ void __launch_bounds__(kFlashThreads, 3)
 
   const auto put_new = [&](bool is_value, int col, const Floats<kPack>& values) {
     KeyStage<T, Dim>& tiles = new_tiles(shared.stages);
-    store(&(is_value ? tiles.v : tiles.k).values[last % kFlashTile][col], values);
+    store(&(is_value ? tiles.v : tiles.k).values[last % kKeys][col], values);
   };
   // A group of threads for each query head, and one more for the key.
-  const int own = threadIdx.x / kHeadLanes;
-  const bool is_key = own == head_count;
-  const HeadShare<kPack> share(step.token, is_key ? heads.queries + key_head : first_head + own, heads.dim / 2,
-                               kHeadLanes, own < head_count || (is_key && split == 0));
-  if (rope.q_weight.data != nullptr && share.first < share.end) prefetch(norm_weight<T>(rope, share) + 2 * share.first);
+  const auto share_of = [&](int own) {
+    const bool is_key = own == head_count;
+    return HeadShare<kPack>(rope, step.token, is_key ? heads.queries + key_head : first_head + own, kHeadLanes,
+                            own < head_count || (is_key && split == 0));
+  };
+  if (const int col = lane_index() * kPack; rope.q_weight.data != nullptr && warp_index() < 2 && col < heads.dim) {
+    prefetch(warp_index() == 0 ? at<T>(rope.q_weight, 0, col) : at<T>(rope.k_weight, 0, col));
+  }
   const auto take_inputs = [&] {
     const int col = threadIdx.x * kPack;
     const bool holds_new = split == 0 && col < heads.dim;
     const auto value = holds_new ? load<T, kPack>(in.v, step.token, key_head * heads.dim + col) : Floats<kPack>{};
     if (rope.qk.data != nullptr) {
-      norm_rope<T>(rope, share, [&](int low, const Pairs<kPack>& out) {
-        if (step.splits == 1) share.write(share.template in<T>(rope.out), low, out);
-        if (!is_key) return share.write(shared.q.values[own], low, out);
-        put_new(false, low, out.low);
-        put_new(false, share.half + low, out.high);
-      });
+#pragma unroll
+      for (int first = 0; first < kMostRotatedHeads; first += kHeadsAtOnce) {
+        if (first > head_count) break;
+        const int own = first + threadIdx.x / kHeadLanes;
+        const HeadShare<kPack> share = share_of(own);
+        norm_rope<T>(rope, share, [&](int pair, const Pairs<kPack>& out) {
+          if (step.splits == 1) share.write(share.template in<T>(rope.out), pair, out);
+          share.write(own == head_count ? new_tiles(shared.stages).k.values[last % kKeys] : shared.q.values[own], pair,
+                      out);
+        });
+      }
     } else {
       shared.q.template fetch<kFlashThreads>(at<T>(in.q, step.token, first_head * heads.dim), heads.dim, head_count,
                                              heads.dim);
@@ -149,15 +168,17 @@ __global__ void __launch_bounds__(kFlashThreads, 3)
   };
 
   const WarpRanges ranges([&](int) { return step.keys; });
-  const int warp_row = warp_index() * kFragment;
-  FlashState<T, Dim> state;
+  const int key_warp = warp_index() % Shared::kKeyWarps;
+  const int warp_row = key_warp * kFragment;
+  const int first_value = Shared::kWarpValues < Dim ? warp_index() / Shared::kKeyWarps * Shared::kWarpValues : 0;
+  FlashState<T, Dim, Shared::kWarpValues> state;
   pipeline<2>((step.tiles - 1 - split) / step.splits + 1,
               [&](int turn, int stage) {
                 fetch_block(shared.stages, stage, call, heads, sequence, key_head, key_of(turn), last - 1);
               },
               [&](int turn, int stage) {
                 state.template fold<kFragment>(shared.stages.open(stage), warp_row, key_of(turn) + warp_row, ranges,
-                                               in.scale);
+                                               in.scale, first_value);
               },
               [&] {
                 wait_for_predecessor();
@@ -166,16 +187,18 @@ __global__ void __launch_bounds__(kFlashThreads, 3)
               });
   state.finish();
 
-  const Partials of_warps{shared.of_warps, Dim, kDecodeWarps};
+  const Partials of_warps{shared.of_warps, Dim, Shared::kKeyWarps};
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    if (Sums::row_of_half(half) < head_count) of_warps.put(Sums::row_of_half(half), warp_index(), state, half);
+    if (Sums::row_of_half(half) < head_count) of_warps.put(Sums::row_of_half(half), key_warp, state, half, first_value);
   }
   __syncthreads();
-  const int col = threadIdx.x % Dim;
 #pragma unroll 2
-  for (int row = threadIdx.x / Dim; row < head_count && col < heads.dim; row += kFlashThreads / Dim) {
-    const Partials::Merged merged = of_warps.merged(row, col, kDecodeWarps);
+  for (unsigned index = threadIdx.x; index < head_count * Dim; index += kFlashThreads) {
+    const int row = index / Dim;
+    const int col = index % Dim;
+    if (col >= heads.dim) continue;
+    const Partials::Merged merged = of_warps.merged(row, col, Shared::kKeyWarps);
     if (step.splits == 1) {
       *at<T>(call.out, step.token, (first_head + row) * heads.dim + col) = static_cast<T>(merged.out);
     } else {
@@ -187,21 +210,21 @@ __global__ void __launch_bounds__(kFlashThreads, 3)
 }
 
 // A block for each head of each sequence, and a thread for each element. Its last warp is for the rotation.
-template <class T>
+template <class T, int Dim>
 __global__ void merge_splits_kernel(kernel::PagedAttention call, kernel::NormRope rope, Plan plan) {
   const Heads& heads = plan.heads;
   release_successor();
   if (!plan.constant_past) wait_for_predecessor();
   const int head = blockIdx.x % heads.queries;
-  const DecodeStep step(call, plan, blockIdx.x / heads.queries);
+  const DecodeStep step(call, plan, blockIdx.x / heads.queries, stage_keys(Dim));
   wait_for_predecessor();
   if (step.splits <= 1) return;
   if (rope.qk.data != nullptr && threadIdx.x >= blockDim.x - kWarp) {
     // The first query head of each group also sees to the key.
-    const int own = lane_index() / kHeadLanes;
+    const int own = lane_index() / head_lanes(Dim);
     const bool present = own == 0 || (own == 1 && head % heads.group == 0);
-    norm_rope<T>(rope, HeadShare<kPack>(step.token, own == 0 ? head : heads.queries + head / heads.group, heads.dim / 2,
-                                        kHeadLanes, present));
+    norm_rope<T>(rope, HeadShare<kPack>(rope, step.token, own == 0 ? head : heads.queries + head / heads.group,
+                                        head_lanes(Dim), present));
   }
   if (threadIdx.x >= heads.dim) return;
   *at<T>(call.out, step.token, head * heads.dim + threadIdx.x) =
@@ -216,14 +239,15 @@ void decode(Context& context, const kernel::PagedAttention& call, const kernel::
             .filling_splits = ceil_div<int>(kDecodeBlocks, sequences * heads.keys),
             .constant_past = context.is_constant(call.offsets) && context.is_constant(call.in.positions) &&
                              context.is_constant(call.block_table) && context.writers_of(call.cache) == 1};
-  const int splits = plan.splits_of(ceil_div<int>(call.max_context, kFlashTile), most_splits(call));
+  const int splits = plan.splits_of(ceil_div<int>(call.max_context, stage_keys(heads.dim)), most_splits(call));
   plan.partials = partials_in_scratch(context, call, splits);
   with_stages(call, [&]<class T, class Stages>(T, auto dim, std::type_identity<Stages>) {
     const dim3 grid = blocks(sequences * heads.keys, splits, ceil_div(heads.group, kFragment));
     launch(context, decode_kernel<T, dim(), Stages>, {grid, kFlashThreads, sizeof(DecodeShared<T, dim(), Stages>)},
            call, rope, plan);
     if (splits == 1) return;
-    launch(context, merge_splits_kernel<T>, {blocks(sequences * heads.queries), dim() + kWarp}, call, rope, plan);
+    launch(context, merge_splits_kernel<T, dim()>, {blocks(sequences * heads.queries), dim() + kWarp}, call, rope,
+           plan);
   });
 }
 
@@ -233,14 +257,14 @@ void enqueue_decode(Context& context, const kernel::PagedAttention& call) { deco
 
 bool enqueue_fused(Context& context, const kernel::NormRope& first, const kernel::PagedAttention& second) {
   const kernel::AttentionInputs& in = second.in;
-  const bool feeds = first.rotation.cols == in.head_dim && first.query_heads == Heads(in).queries &&
+  const bool feeds = first.head_dim() == in.head_dim && first.query_heads == Heads(in).queries &&
                      first.out.cols == in.q.cols + in.k.cols && in.q == first.out.col_range(0, in.q.cols) &&
                      in.k == first.out.col_range(in.q.cols, in.k.cols);
   const bool v_is_beside = in.v.data == first.out.address(0, first.out.cols) && in.v.stride == first.out.stride;
   const auto is_kept = [&](const Tensor& input) {
     return !overlap(input, second.out) && !overlap(input, second.cache);
   };
-  if (!feeds || second.max_queries != 1 || Heads(in).group >= kFlashThreads / kHeadLanes ||
+  if (!feeds || second.max_queries != 1 || Heads(in).group >= kMostRotatedHeads ||
       !fits_tensor_cores(in, second.cache, second.out) || !has_packed_halves(first) ||
       (overlap(in.v, first.out) && !v_is_beside) ||
       !std::ranges::all_of(std::array{first.qk, first.rotation, first.q_weight, first.k_weight}, is_kept)) {

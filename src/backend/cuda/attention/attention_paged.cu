@@ -4,7 +4,6 @@
 namespace ferrule::cuda {
 namespace {
 
-constexpr int kResidentBlocks = 3;
 constexpr int kQuantizingWarps = 8;
 
 __device__ int64_t new_row(const kernel::PagedAttention& call, int token) {
@@ -48,7 +47,7 @@ void store_new_keys(Context& context, const kernel::PagedAttention& call, bool i
 
 // Blocks along x are the heads of each sequence, along y its tiles of queries, the last first, and along z the splits.
 template <class T, int Dim, class Stages>
-__global__ void __launch_bounds__(kFlashThreads, kResidentBlocks)
+__global__ void __launch_bounds__(kFlashThreads, resident_blocks(Dim))
     prefill_kernel(kernel::PagedAttention call, Heads heads, Partials partials) {
   begin_kernel();
   const kernel::AttentionInputs& in = call.in;
@@ -60,8 +59,9 @@ __global__ void __launch_bounds__(kFlashThreads, kResidentBlocks)
   const int position = int_at(in.positions, token);
   const int last = position + rows - 1;
   const WarpRanges ranges([&](int row) { return range_at(in, min(position + warp_index() * kFragment + row, last)); });
+  constexpr int kKeys = stage_keys(Dim);
   const int first = block_start(range_at(in, position).first);
-  const auto own = KeyTiles{first, (last - first) / kFlashTile + 1}.share<kFlashTile>(blockIdx.z, gridDim.z);
+  const auto own = KeyTiles{first, (last - first) / kKeys + 1}.share<kKeys>(blockIdx.z, gridDim.z);
   auto& stages = shared_as<Stages>();
   FlashState<T, Dim> state;
   attend_tile(state, stages, in, token, rows, head, own.key, own.tiles, ranges, [&](int stage, int key) {
@@ -91,8 +91,8 @@ void prefill(Context& context, const kernel::PagedAttention& call) {
   const int64_t filled_tiles =
       std::min(sequences_of(call) * query_tiles, ceil_div<int64_t>(call.out.rows, kFlashTile) + sequences_of(call) - 1);
   const int64_t splits =
-      quickest_splits(call, filled_tiles * heads.queries, kResidentBlocks * context.gpu.multiprocessors,
-                      ceil_div<int64_t>(call.max_context, kFlashTile));
+      quickest_splits(call, filled_tiles * heads.queries, resident_blocks(heads.dim) * context.gpu.multiprocessors,
+                      ceil_div<int64_t>(call.max_context, stage_keys(heads.dim)));
   const Partials partials = partials_in_scratch(context, call, splits);
   with_stages(call, [&]<class T, class Stages>(T, auto dim, std::type_identity<Stages>) {
     launch(context, prefill_kernel<T, dim(), Stages>,
@@ -113,6 +113,10 @@ void merge_splits(Context& context, const kernel::PagedAttention& call, const Pa
 // A bound on the partial results that only grows with the sizes.
 size_t scratch_bytes(const kernel::PagedAttention& call) {
   return std::min(kMaxSplits * bytes_per_split(call), kProductScratchBytes);
+}
+
+std::string slow_path(const kernel::PagedAttention& call) {
+  return fits_tensor_cores(call.in, call.cache, call.out) ? "" : plain_attention_reason(call.in);
 }
 
 void enqueue(Context& context, const kernel::PagedAttention& call) {

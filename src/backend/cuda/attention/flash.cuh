@@ -5,12 +5,17 @@
 #include "backend/cuda/attention/attention.cuh"
 #include "backend/cuda/tiles.cuh"
 
-// The core of flash attention: a warp holds 16 queries, and folds in one tile of keys after another.
+// The core of FlashAttention: a warp holds 16 queries, and folds in one tile of keys after another.
 namespace ferrule::cuda {
 
-constexpr int kFlashTile = 64;
+constexpr int kFlashTile = 64;  // queries of a block
 constexpr int kFlashThreads = kFlashTile / kFragment * kWarp;
 constexpr float kLog2E = 1.4426950408889634F;
+
+// Keys in a stage. Two stages must fit in the 99 KiB of shared memory that consumer GPUs give a block.
+__host__ __device__ constexpr int stage_keys(int64_t head_dim) { return is_wide(head_dim) ? 32 : 64; }
+// Blocks that share a multiprocessor's registers.
+__host__ __device__ constexpr int resident_blocks(int64_t head_dim) { return is_wide(head_dim) ? 2 : 3; }
 
 __device__ inline float quick_exp2(float x) {
   float result;
@@ -50,8 +55,14 @@ struct WarpRanges {
 
 template <class T, int Dim>
 struct KeyStage {
-  Tile<T, kFlashTile, Dim> k;
-  Tile<T, kFlashTile, Dim> v;
+  Tile<T, stage_keys(Dim), Dim> k;
+  Tile<T, stage_keys(Dim), Dim> v;
+
+  // The same memory as a tile of queries.
+  __device__ Tile<T, kFlashTile, Dim>& as_queries() {
+    static_assert(sizeof(KeyStage) >= sizeof(Tile<T, kFlashTile, Dim>));
+    return *reinterpret_cast<Tile<T, kFlashTile, Dim>*>(this);
+  }
 };
 
 // Two stages of keys take turns in shared memory.
@@ -60,7 +71,7 @@ struct KeyStages {
   KeyStage<T, Dim> stages[2];
 
   // For the queries and the output, while no keys need it.
-  __device__ auto& passage() { return stages[1].k; }
+  __device__ auto& passage() { return stages[1].as_queries(); }
   // The whole block calls this once the stage has landed.
   __device__ const KeyStage<T, Dim>& open(int stage) { return stages[stage]; }
 };
@@ -123,8 +134,9 @@ struct Softmax {
   }
 };
 
-template <class T, int Dim>
-struct FlashState : Softmax<Dim> {
+// It sums `Values` of the values' columns.
+template <class T, int Dim, int Values = Dim>
+struct FlashState : Softmax<Values> {
   static constexpr int kParts = Dim / kFragment;
   Left q[kParts];
 
@@ -136,7 +148,8 @@ struct FlashState : Softmax<Dim> {
 
   // Folds in `Keys` rows of the stage from `row` on, of which the first is key number `key`.
   template <int Keys>
-  __device__ void fold(const KeyStage<T, Dim>& stage, int row, int key, const WarpRanges& ranges, float scale) {
+  __device__ void fold(const KeyStage<T, Dim>& stage, int row, int key, const WarpRanges& ranges, float scale,
+                       int first_value = 0) {
     constexpr int kKeyParts = Keys / kFragment;
     if (ranges.sees_none(key, Keys)) return;
     Sums scores[kKeyParts];
@@ -153,8 +166,9 @@ struct FlashState : Softmax<Dim> {
     for (int n = 0; n < kKeyParts; ++n) {
       const Left weights = scores[n].template rounded<T>();
 #pragma unroll
-      for (int d = 0; d < kParts; ++d) {
-        multiply_add<T>(this->out[d], weights, stage.v.right_transposed(row + n * kFragment, d * kFragment));
+      for (int d = 0; d < Values / kFragment; ++d) {
+        multiply_add<T>(this->out[d], weights,
+                        stage.v.right_transposed(row + n * kFragment, first_value + d * kFragment));
       }
     }
   }
@@ -165,12 +179,13 @@ struct FlashState : Softmax<Dim> {
 template <class T, int Dim, class Stages, class FetchKeys>
 __device__ void attend_tile(FlashState<T, Dim>& state, Stages& stages, const kernel::AttentionInputs& in, int token,
                             int rows, int head, int first, int tiles, const WarpRanges& ranges, FetchKeys fetch_keys) {
+  constexpr int kKeys = stage_keys(Dim);
   const int dim = static_cast<int>(in.head_dim);
   stages.passage().template fetch<kFlashThreads>(at<T>(in.q, token, head * dim), in.q.stride, rows, dim);
   pipeline<2>(
-      tiles, [&](int step, int stage) { fetch_keys(stage, first + step * kFlashTile); },
+      tiles, [&](int step, int stage) { fetch_keys(stage, first + step * kKeys); },
       [&](int step, int stage) {
-        state.template fold<kFlashTile>(stages.open(stage), 0, first + step * kFlashTile, ranges, in.scale);
+        state.template fold<kKeys>(stages.open(stage), 0, first + step * kKeys, ranges, in.scale);
       },
       [&] {
         state.take_queries(stages.passage(), warp_index() * kFragment);

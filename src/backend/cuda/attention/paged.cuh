@@ -6,7 +6,7 @@
 // What prefill and decode share.
 namespace ferrule::cuda {
 
-static_assert(kFlashTile == kernel::kCacheBlockTokens, "a tile of keys is a block of the cache");
+static_assert(kFlashTile == kernel::kCacheBlockTokens, "no stage of keys may span two blocks of the cache");
 
 __host__ __device__ inline int64_t sequences_of(const kernel::PagedAttention& call) { return call.offsets.cols - 1; }
 
@@ -14,30 +14,33 @@ __device__ inline KeyRange range_at(const kernel::AttentionInputs& in, int posit
   return {position - reach(in, position), position};
 }
 
+// No kernel reads a key before the start of its window's first block: such blocks may have been freed.
 __device__ inline int block_start(int position) { return position / kFlashTile * kFlashTile; }
 
 // Stands in for KeyStages where the cache is quantized.
 template <class T, int Dim>
 struct CodeStages {
+  static constexpr int kKeys = stage_keys(Dim);
+
   // Of the keys, and of the values.
   struct alignas(16) Codes {
-    int8_t codes[kFlashTile][Dim];
-    float scales[kFlashTile];
+    int8_t codes[kKeys][Dim];
+    float scales[kKeys];
   };
 
   KeyStage<T, Dim> decoded;
   Codes stages[2][2];
 
-  __device__ auto& passage() { return decoded.k; }
+  __device__ auto& passage() { return decoded.as_queries(); }
 
   __device__ const KeyStage<T, Dim>& open(int stage) {
     constexpr int kRowPacks = Dim / kPack;
     const int col = threadIdx.x % kRowPacks * kPack;
 #pragma unroll
-    for (int first = 0; first < 2 * kFlashTile; first += kFlashThreads / kRowPacks) {
-      const Codes& source = stages[stage][first / kFlashTile];
-      const int row = first % kFlashTile + threadIdx.x / kRowPacks;
-      *reinterpret_cast<uint4*>(&(first < kFlashTile ? decoded.k : decoded.v).values[row][col]) =
+    for (int first = 0; first < 2 * kKeys; first += kFlashThreads / kRowPacks) {
+      const Codes& source = stages[stage][first / kKeys];
+      const int row = first % kKeys + threadIdx.x / kRowPacks;
+      *reinterpret_cast<uint4*>(&(first < kKeys ? decoded.k : decoded.v).values[row][col]) =
           decoded_pack<T>(*reinterpret_cast<const uint2*>(&source.codes[row][col]), source.scales[row]);
     }
     __syncthreads();
@@ -50,18 +53,18 @@ struct CodeStages {
     constexpr int kRowPieces = Dim / Bytes;
     const int col = threadIdx.x % kRowPieces * Bytes;
 #pragma unroll
-    for (int pass = 0; pass < kFlashTile; pass += kFlashThreads / kRowPieces) {
+    for (int pass = 0; pass < kKeys; pass += kFlashThreads / kRowPieces) {
       const int row = pass + threadIdx.x / kRowPieces;
       fetch_pack<Bytes>(shared_address(&target.codes[row][col]), codes_at(call, first + row, head) + col,
                         row < rows && col < call.in.head_dim);
     }
-    if (const int row = threadIdx.x; row < kFlashTile) {
+    if (const int row = threadIdx.x; row < kKeys) {
       fetch_pack<sizeof(float)>(shared_address(&target.scales[row]), scale_at(call, first + row, head), row < rows);
     }
   }
 };
 
-// These read the cache block that starts at position `key`, as far as position `last`.
+// These read the stage of keys that starts at position `key`, as far as position `last`.
 template <class T, int Dim>
 __device__ void fetch_block(KeyStages<T, Dim>& target, int stage, const kernel::PagedAttention& call,
                             const Heads& heads, int sequence, int key_head, int key, int last) {

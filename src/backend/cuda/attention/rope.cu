@@ -23,15 +23,13 @@ __global__ void rope_table_kernel(kernel::RopeTable call, Tensor cosines) {
 
 // A group of `lanes` neighbouring threads works on each head of each token.
 struct HeadLayout {
-  int half = 0;  // of a head's size
   unsigned heads = 0;
   unsigned lanes = 0;
 };
 
-HeadLayout layout_of(const Tensor& qk, const Tensor& rotation, int width) {
-  const auto half = static_cast<unsigned>(rotation.cols / 2);
-  return {static_cast<int>(half), static_cast<unsigned>(qk.cols / rotation.cols),
-          std::min<unsigned>(std::bit_ceil(half / width), kWarp)};
+HeadLayout layout_of(const Tensor& qk, int64_t head_dim, int width) {
+  return {static_cast<unsigned>(qk.cols / head_dim),
+          std::min<unsigned>(std::bit_ceil(static_cast<unsigned>(head_dim / 2 / width)), kWarp)};
 }
 
 Grid grid_of(const Tensor& qk, const HeadLayout& layout) {
@@ -39,16 +37,16 @@ Grid grid_of(const Tensor& qk, const HeadLayout& layout) {
 }
 
 template <int N>
-__device__ HeadShare<N> own_share(const HeadLayout& layout, int64_t rows, unsigned block = blockIdx.x) {
+__device__ HeadShare<N> own_share(const kernel::NormRope& call, const HeadLayout& layout, int64_t rows,
+                                  unsigned block = blockIdx.x) {
   const unsigned index = block * (kThreads / layout.lanes) + threadIdx.x / layout.lanes;
-  return HeadShare<N>(index / layout.heads, index % layout.heads, layout.half, layout.lanes,
-                      index / layout.heads < rows);
+  return HeadShare<N>(call, index / layout.heads, index % layout.heads, layout.lanes, index / layout.heads < rows);
 }
 
 template <class T, int N>
 __global__ void __launch_bounds__(kThreads) norm_rope_kernel(kernel::NormRope call, HeadLayout layout) {
   begin_kernel();
-  norm_rope<T>(call, own_share<N>(layout, call.qk.rows));
+  norm_rope<T>(call, own_share<N>(call, layout, call.qk.rows));
 }
 
 // Calls add(col, dweight) for each of the share's packs.
@@ -56,23 +54,20 @@ template <class T, int N, class Add>
 __device__ void norm_rope_backward(const kernel::NormRopeBackward& call, const HeadShare<N>& share, Add add) {
   const kernel::NormRope& forward = call.forward;
   T* dqk = share.template in<T>(call.dqk);
-  const auto unrotated = [&](int col) {
-    return rotated(share.read(dqk, col), share.read(at<float>(forward.rotation, share.row), col), -1);
-  };
+  const auto unrotated = [&](int col) { return Rotation<N>(forward, share, col).applied_to(share.read(dqk, col), -1); };
   if (forward.q_weight.data == nullptr) {
 #pragma unroll 1
     for (int col = share.first; col < share.end; col += share.step) share.write(dqk, col, unrotated(col));
     return;
   }
 
-  const int head_dim = 2 * share.half;
-  const T* weight = norm_weight<T>(forward, share);
   struct Part {
     Pairs<N> x;
     Pairs<N> dnormed;
   };
   const auto part_at = [&](int col) {
-    return Part{share.read(share.template in<T>(forward.qk), col), times(unrotated(col), share.read(weight, col))};
+    return Part{share.read(share.template in<T>(forward.qk), col),
+                times(unrotated(col), norm_weights_at<T>(forward, share, col))};
   };
   Part part = share.first < share.end ? part_at(share.first) : Part{};
   float squares = dot(part.x, part.x);
@@ -83,8 +78,8 @@ __device__ void norm_rope_backward(const kernel::NormRopeBackward& call, const H
     squares += dot(next.x, next.x);
     projection += dot(next.x, next.dnormed);
   }
-  const float factor = rsqrtf(reduce_lanes(squares, share.lanes) / static_cast<float>(head_dim) + forward.eps);
-  projection = reduce_lanes(projection, share.lanes) / static_cast<float>(head_dim) * factor * factor;
+  const float factor = rsqrtf(reduce_lanes(squares, share.lanes) / static_cast<float>(share.dim) + forward.eps);
+  projection = reduce_lanes(projection, share.lanes) / static_cast<float>(share.dim) * factor * factor;
 #pragma unroll 1
   for (int col = share.first; col < share.end; col += share.step) {
     if (N == 1 && col != share.first) part = part_at(col);
@@ -101,7 +96,7 @@ template <class T, int N>
 __global__ void __launch_bounds__(kThreads)
     norm_rope_backward_kernel(kernel::NormRopeBackward call, HeadLayout layout) {
   begin_kernel();
-  norm_rope_backward<T>(call, own_share<N>(layout, call.dqk.rows), [](int, const Pairs<N>&) {});
+  norm_rope_backward<T>(call, own_share<N>(call.forward, layout, call.dqk.rows), [](int, const Pairs<N>&) {});
 }
 
 // The blocks take turns for `all_blocks` of the kernel above. Each group of threads has a row of sums for
@@ -117,7 +112,7 @@ __global__ void __launch_bounds__(kThreads)
   for (int i = threadIdx.x; i < groups * cols; i += kThreads) table[i] = 0;
   __syncthreads();
   for (unsigned block = blockIdx.x; block < all_blocks; block += gridDim.x) {
-    const auto share = own_share<N>(layout, call.dqk.rows, block);
+    const auto share = own_share<N>(call.forward, layout, call.dqk.rows, block);
     float* sums = table + threadIdx.x / layout.lanes * cols + (share.head < call.forward.query_heads ? 0 : cols / 2);
     norm_rope_backward<T>(call, share, [&](int col, const Pairs<N>& dweight) {
       Pairs<N> sum = share.read(sums, col);
@@ -145,7 +140,7 @@ void enqueue(Context& context, const kernel::RopeTable& call) {
 
 void enqueue(Context& context, const kernel::NormRope& call) {
   with_packs(call.qk.dtype, has_packed_halves(call) && packed(call.out), [&]<class T>(T, auto width) {
-    const HeadLayout layout = layout_of(call.qk, call.rotation, width);
+    const HeadLayout layout = layout_of(call.qk, call.head_dim(), width);
     launch(context, norm_rope_kernel<T, width()>, grid_of(call.qk, layout), call, layout);
   });
 }
@@ -154,7 +149,7 @@ size_t scratch_bytes(const kernel::NormRopeBackward& call) { return kTrainingBlo
 
 void enqueue(Context& context, const kernel::NormRopeBackward& call) {
   with_packs(call.dqk.dtype, has_packed_halves(call.forward) && packed(call.dqk), [&]<class T>(T, auto width) {
-    const HeadLayout layout = layout_of(call.dqk, call.forward.rotation, width);
+    const HeadLayout layout = layout_of(call.dqk, call.forward.head_dim(), width);
     const Grid grid = grid_of(call.dqk, layout);
     if (!call.dq_weight) return launch(context, norm_rope_backward_kernel<T, width()>, grid, call, layout);
     const int64_t dim = call.dq_weight.cols;

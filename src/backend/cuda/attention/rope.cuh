@@ -5,41 +5,48 @@
 // The parts of NormRope that its own kernels share with the decode step that absorbs it.
 namespace ferrule::cuda {
 
-// N of a head's elements, and their partners in its other half.
+// N of a head's elements, and the N that they are paired with.
 template <int N>
 struct Pairs {
   Floats<N> low;
   Floats<N> high;
 };
 
-// One thread's share of a head: packs first, first + step and so on, before `end`.
+// One thread's share of a head's pairs: N from `first` on, N from first + step on, and so on, before `end`.
+// The rotated elements are paired as RoPE pairs them, and in the rest of the head each N with the next N.
 template <int N>
 struct HeadShare {
-  // `lanes` neighbouring threads share the head. Where it is not `present` they only keep their warp company.
-  __device__ HeadShare(int row, int head, int half, int lanes, bool present)
+  // `lanes` neighbouring threads share the head. Where it is not `present` they only take part in warp shuffles.
+  __device__ HeadShare(const kernel::NormRope& call, int row, int head, int lanes, bool present)
       : row(row),
         head(head),
-        half(half),
+        dim(static_cast<int>(call.head_dim())),
+        rotated_pairs(static_cast<int>(call.rotation.cols) / 2),
         lanes(lanes),
         first(threadIdx.x % lanes * N),
         step(lanes * N),
-        end(present ? half : 0) {}
+        end(present ? (dim + 1) / 2 : 0) {}
+
+  __device__ int low_of(int pair) const { return pair < rotated_pairs ? pair : 2 * pair; }
+  __device__ int high_of(int pair) const { return pair < rotated_pairs ? pair + rotated_pairs : 2 * pair + N; }
+  // The last element of an odd head has no partner.
+  __device__ bool has_high(int pair) const { return N > 1 || high_of(pair) < dim; }
 
   template <class T>
-  __device__ Pairs<N> read(const T* start, int col) const {
-    return {load<N>(start + col), load<N>(start + half + col)};
+  __device__ Pairs<N> read(const T* start, int pair) const {
+    return {load<N>(start + low_of(pair)), has_high(pair) ? load<N>(start + high_of(pair)) : Floats<N>{}};
   }
   template <class T>
   __device__ T* in(const Tensor& qk) const {
-    return at<T>(qk, row, head * 2 * half);
+    return at<T>(qk, row, head * dim);
   }
   template <class T>
-  __device__ void write(T* start, int col, const Pairs<N>& pairs) const {
-    store(start + col, pairs.low);
-    store(start + half + col, pairs.high);
+  __device__ void write(T* start, int pair, const Pairs<N>& pairs) const {
+    store(start + low_of(pair), pairs.low);
+    if (has_high(pair)) store(start + high_of(pair), pairs.high);
   }
 
-  int row, head, half, lanes, first, step, end;
+  int row, head, dim, rotated_pairs, lanes, first, step, end;
 };
 
 template <int N>
@@ -67,22 +74,42 @@ __device__ Pairs<N> scaled(Pairs<N> a, float factor) {
   return a;
 }
 
-// `direction` is 1, or -1 for the transpose.
+// The cosines and sines of a share's pairs.
 template <int N>
-__device__ Pairs<N> rotated(const Pairs<N>& x, const Pairs<N>& rotation, float direction) {
-  Pairs<N> out;
-  for (int i = 0; i < N; ++i) {
-    const float cosine = rotation.low[i];
-    const float sine = rotation.high[i] * direction;
-    out.low[i] = x.low[i] * cosine - x.high[i] * sine;
-    out.high[i] = x.high[i] * cosine + x.low[i] * sine;
+struct Rotation {
+  __device__ Rotation(const kernel::NormRope& call, const HeadShare<N>& share, int pair)
+      : turns(pair < share.rotated_pairs), table(share.read(at<float>(call.rotation, share.row), turns ? pair : 0)) {}
+
+  // `direction` is 1, or -1 for the transpose.
+  __device__ Pairs<N> applied_to(const Pairs<N>& x, float direction) const {
+    Pairs<N> out;
+    for (int i = 0; i < N; ++i) {
+      const float cosine = table.low[i];
+      const float sine = table.high[i] * direction;
+      out.low[i] = turns ? x.low[i] * cosine - x.high[i] * sine : x.low[i];
+      out.high[i] = turns ? x.high[i] * cosine + x.low[i] * sine : x.high[i];
+    }
+    return out;
   }
-  return out;
-}
+
+  bool turns;
+  Pairs<N> table;
+};
 
 template <class T, int N>
 __device__ const T* norm_weight(const kernel::NormRope& call, const HeadShare<N>& share) {
   return at<T>(share.head < call.query_heads ? call.q_weight : call.k_weight, 0);
+}
+
+// With their offset.
+template <class T, int N>
+__device__ Pairs<N> norm_weights_at(const kernel::NormRope& call, const HeadShare<N>& share, int pair) {
+  Pairs<N> weights = share.read(norm_weight<T>(call, share), pair);
+  for (int i = 0; i < N; ++i) {
+    weights.low[i] += call.weight_offset;
+    weights.high[i] += call.weight_offset;
+  }
+  return weights;
 }
 
 // Calls emit(col, pairs) with the share's results. The whole warp must call it.
@@ -97,15 +124,15 @@ __device__ void norm_rope(const kernel::NormRope& call, const HeadShare<N>& shar
   };
   const auto part_at = [&](int col) {
     const auto x = share.read(share.template in<T>(call.qk), col);
-    const auto rotation = share.read(at<float>(call.rotation, share.row), col);
-    return Part{rotated(normed ? times(x, share.read(norm_weight<T>(call, share), col)) : x, rotation, 1), dot(x, x)};
+    const Rotation<N> rotation(call, share, col);
+    return Part{rotation.applied_to(normed ? times(x, norm_weights_at<T>(call, share, col)) : x, 1), dot(x, x)};
   };
   Part part = share.first < share.end ? part_at(share.first) : Part{};
   float squares = part.squares;
 #pragma unroll 1
   for (int col = share.first + share.step; N == 1 && col < share.end; col += share.step)
     squares += part_at(col).squares;
-  const float mean = reduce_lanes(squares, share.lanes) / static_cast<float>(2 * share.half);
+  const float mean = reduce_lanes(squares, share.lanes) / static_cast<float>(share.dim);
   const float factor = normed ? rsqrtf(mean + call.eps) : 1;
 #pragma unroll 1
   for (int col = share.first; col < share.end; col += share.step) {
@@ -121,8 +148,8 @@ __device__ void norm_rope(const kernel::NormRope& call, const HeadShare<N>& shar
 }
 
 inline bool has_packed_halves(const kernel::NormRope& call) {
-  const int64_t half = call.rotation.cols / 2;
-  return half <= kWarp * kPack && packed(call.qk, call.rotation.col_range(0, half), call.q_weight, call.k_weight);
+  return call.head_dim() <= 2 * kWarp * kPack && call.unrotated % (2 * kPack) == 0 &&
+         packed(call.qk, call.rotation.col_range(0, call.rotation.cols / 2), call.q_weight, call.k_weight);
 }
 
 }  // namespace ferrule::cuda

@@ -21,15 +21,15 @@ struct Partials {
   __host__ __device__ static constexpr int floats_each(int dim) { return dim + 2; }  // even, for 8-byte stores
   __device__ float* of(int head, int split) const { return data + (head * splits + split) * floats_each(dim); }
 
-  // Writes one of the lane's two rows of a finished softmax.
+  // Writes one of the lane's two rows of a finished softmax, whose values start at column `first_value`.
   template <int Dim>
-  __device__ void put(int head, int split, const Softmax<Dim>& state, int half) const {
+  __device__ void put(int head, int split, const Softmax<Dim>& state, int half, int first_value = 0) const {
     float* partial = of(head, split);
-    if (lane_index() % 4 == 0) partial[dim] = state.log2_sum_exp(half);
+    if (lane_index() % 4 == 0 && first_value == 0) partial[dim] = state.log2_sum_exp(half);
 #pragma unroll
     for (int d = 0; d < Dim / kFragment; ++d) {
       for (int i = 2 * half; i < Sums::kCount; i += 4) {
-        const int col = d * kFragment + Sums::col(i);
+        const int col = first_value + d * kFragment + Sums::col(i);
         if (col < dim) store(partial + col, Floats<2>{state.out[d][i], state.out[d][i + 1]});
       }
     }

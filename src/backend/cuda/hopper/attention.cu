@@ -10,13 +10,17 @@ namespace {
 constexpr int kFeederRegisters = 72;
 constexpr int kWorkerRegisters = 216;
 
+__host__ __device__ constexpr int tile_keys(int64_t head_dim) { return is_wide(head_dim) ? kGroupRows : kTile; }
+
 // A stage holds a tile of keys or of values.
 template <int Dim>
-using KeyRing = Ring<5, kTile * Dim * 2, Piece>;
+using KeyRing = Ring<is_wide(Dim) ? 4 : 5, tile_keys(Dim) * Dim * 2, Piece>;
 
 template <class T, int Dim>
 class Feeder {
-  using Rows = Boxes<T, kTile, Dim>;
+  static constexpr int kKeys = tile_keys(Dim);
+  static constexpr int kBlocks = kKeys / kGroupRows;  // of the cache, in a tile
+  using Rows = Boxes<T, kKeys, Dim>;
 
  public:
   __device__ Feeder(const Plan& plan, KeyRing<Dim> ring) : plan_(plan), ring_(ring) {}
@@ -26,12 +30,12 @@ class Feeder {
   __device__ void run() {
     for (int turn = 0;; ++turn) {
       const int place = turn % 2 == 0 ? blockIdx.x : gridDim.x - 1 - blockIdx.x;
-      const Piece piece = find_piece<kTile>(plan_, turn * gridDim.x + place);
+      const Piece piece = find_piece<kKeys>(plan_, turn * gridDim.x + place);
       const int steps = 2 * piece.keys.tiles;
       if (steps > 0) feed(piece, 0, false);
       const KeyRing<Dim> queries = ring_.owned(turn);
       queries.announce(piece);
-      if (steps > 0) piece.fetch(plan_, plan_.call.in.q, Rows{queries.address()});
+      if (steps > 0) piece.fetch(plan_, plan_.call.in.q, Boxes<T, kTile, Dim>{queries.address()});
       queries.filled().arrive_after_fetches();
       if (steps == 0) return finish_fetches();
 #pragma unroll 1
@@ -46,10 +50,11 @@ class Feeder {
  private:
   __device__ void feed(const Piece& piece, int tile, bool values) {
     const kernel::PagedAttention& call = plan_.call;
-    const int key = piece.keys.key + tile * kTile;
+    const int key = piece.keys.key + tile * kKeys;
     const int rows = piece.last_key + 1 - key;
-    int64_t starts[2] = {key, key + kGroupRows};
-    for (int i = 0; i < 2; ++i) {
+    int64_t starts[kBlocks];
+    for (int i = 0; i < kBlocks; ++i) {
+      starts[i] = key + i * kGroupRows;
       if (plan_.is_paged() && i * kGroupRows < rows) starts[i] = cache_row(call, piece.sequence, key + i * kGroupRows);
     }
     const int head = piece.key_head + (values && plan_.is_paged() ? plan_.heads.keys : 0);
@@ -58,17 +63,17 @@ class Feeder {
     if (plan_.is_paged() && is_quantized(call.cache)) return feed_codes(stage, starts, rows, head);
     const Tensor& source = plan_.is_paged() ? call.cache : (values ? call.in.v : call.in.k);
 #pragma unroll
-    for (int i = 0; i < 2; ++i) Rows{stage.address()}.fetch(i, source, starts[i], rows, head, plan_.heads.dim);
+    for (int i = 0; i < kBlocks; ++i) Rows{stage.address()}.fetch(i, source, starts[i], rows, head, plan_.heads.dim);
     stage.filled().arrive_after_fetches();
   }
 
   // Each pack's place first takes its codes, and is decoded while the next stage is on its way. Of the threads that
   // share rows, each reads the scale of one, into the spare half of a place.
-  __device__ void feed_codes(const KeyRing<Dim>& stage, const int64_t (&starts)[2], int rows, int head) {
+  __device__ void feed_codes(const KeyRing<Dim>& stage, const int64_t (&starts)[kBlocks], int rows, int head) {
     const kernel::PagedAttention& call = plan_.call;
     const Rows target{stage.address()};
 #pragma unroll
-    for (int part = 0; part < 2; ++part) {
+    for (int part = 0; part < kBlocks; ++part) {
       const int8_t* own = codes_at(call, starts[part] + Rows::own_row(0), head) + Rows::own_pack() * kPack;
 #pragma unroll
       for (int i = 0; i < Rows::kGroupPasses; ++i, own += Rows::kPassRows * call.cache.stride) {
@@ -76,10 +81,10 @@ class Feeder {
         fetch_pack<kPack>(target.own_place(pass), own, Rows::is_own(pass, rows, plan_.heads.dim));
       }
     }
-    const int row = Rows::own_row(Rows::own_pack());
-    fetch_pack<sizeof(float)>(target.own_place(0) + kPack,
-                              scale_at(call, (row < kGroupRows ? starts[0] : starts[1]) + row % kGroupRows, head),
-                              row < rows);
+    const int row = Rows::own_row(Rows::own_pack() % Rows::kPasses);
+    fetch_pack<sizeof(float)>(
+        target.own_place(0) + kPack,
+        scale_at(call, (row < kGroupRows ? starts[0] : starts[kBlocks - 1]) + row % kGroupRows, head), row < rows);
     commit_fetches();
     decode_after<1>();
     undecoded_ = stage.stage;
@@ -116,8 +121,9 @@ class Feeder {
 
 template <class T, int Dim>
 class Worker {
-  using Rows = Boxes<T, kTile, Dim>;
-  static constexpr int kKeyParts = kTile / kFragment;
+  static constexpr int kKeys = tile_keys(Dim);
+  static constexpr int kKeyParts = kKeys / kFragment;
+  using Rows = Boxes<T, kKeys, Dim>;
 
  public:
   __device__ Worker(const Plan& plan, KeyRing<Dim> ring) : plan_(plan), ring_(ring) {}
@@ -151,7 +157,7 @@ class Worker {
     const auto weigh = [&](int tile) {
       keys.release();
       if (tile + 1 == piece.keys.tiles) queries.release();
-      state.weigh(scores, piece.keys.key + tile * kTile, ranges, plan_.call.in.scale);
+      state.weigh(scores, piece.keys.key + tile * kKeys, ranges, plan_.call.in.scale);
       // Waiting for the next stage just here keeps the assembler from putting the softmax after the products' end.
       pin(scores);
       ring_.await_rows();
@@ -237,7 +243,7 @@ void attend_on_hopper(Context& context, const kernel::Attention& call) {
 
 void attend_on_hopper(Context& context, const kernel::PagedAttention& call) {
   const int64_t splits = quickest_splits(call, groups::count_pieces(call), context.gpu.multiprocessors,
-                                         ceil_div<int64_t>(call.max_context, groups::kTile));
+                                         ceil_div<int64_t>(call.max_context, groups::tile_keys(call.in.head_dim)));
   const Partials partials = partials_in_scratch(context, call, splits);
   groups::attend(context, {call, {}, Heads(call.in), partials});
   merge_splits(context, call, partials);

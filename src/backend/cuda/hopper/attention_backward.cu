@@ -9,9 +9,9 @@ namespace {
 
 constexpr int kFeederRegisters = 40;
 constexpr int kWorkerRegisters = 232;
-constexpr int kStep = kGroupRows;  // rows that pass by at a time
-constexpr int kStepParts = kStep / kFragment;
-constexpr int kStages = 4;
+
+// Rows that pass by at a time.
+__host__ __device__ constexpr int step_rows(int head_dim) { return is_wide(head_dim) ? kGroupRows / 2 : kGroupRows; }
 
 struct BackwardPlan : Plan {
   Tensor dout;
@@ -25,13 +25,17 @@ struct BackwardPlan : Plan {
 };
 
 // A task that owns keys has no rows in its piece, whose keys then name its first key and the steps for each head.
+// With wide heads the registers hold only one gradient, so split 0 makes dk and split 1 makes dv.
 struct Task : Piece {
   __device__ bool owns_keys() const { return rows == 0; }
+  __device__ bool makes_only_dv() const { return split == 1; }
 };
 
 // A stage holds q and dout, or k and v. The owned rows are the other pair.
 template <class T, int Dim>
 struct Memory {
+  static constexpr int kStep = step_rows(Dim);
+  static constexpr int kStages = is_wide(Dim) ? 2 : 4;
   using Passing = Boxes<T, kStep, Dim>;
   using Owned = Boxes<T, kTile, Dim>;
   using Place = Ring<kStages, 2 * Passing::kBytes, Task>;
@@ -47,10 +51,15 @@ struct Memory {
 };
 
 // The whole feeding group calls this.
+template <int Dim>
 __device__ Task draw_task(const BackwardPlan& plan, int turn) {
+  constexpr int kStep = step_rows(Dim);
   const int index = draw_number(plan.counter, turn);
   if (index >= plan.key_tasks) return {find_piece<kStep>(plan, index - plan.key_tasks)};
-  Task task{{.key_head = index % plan.heads.keys, .keys = {index / plan.heads.keys * kTile, 0}}};
+  const int tile = index / key_passes(Dim);
+  Task task{{.key_head = tile % plan.heads.keys,
+             .split = index % key_passes(Dim),
+             .keys = {tile / plan.heads.keys * kTile, 0}}};
   for (int found = kWarp; found == kWarp; task.keys.tiles += found) {
     const int token = task.keys.key + (task.keys.tiles + lane_index()) * kStep;
     found =
@@ -62,15 +71,16 @@ __device__ Task draw_task(const BackwardPlan& plan, int turn) {
 template <class T, int Dim>
 __device__ void feed(const BackwardPlan& plan, typename Memory<T, Dim>::Place ring) {
   using Tiles = Memory<T, Dim>;
+  constexpr int kStep = step_rows(Dim);
   const kernel::AttentionInputs& in = plan.call.in;
   const int dim = plan.heads.dim;
   for (int turn = 0;; ++turn) {
-    const Task task = draw_task(plan, turn);
+    const Task task = draw_task<Dim>(plan, turn);
     const auto feed_owned = [&] {
       const auto place = ring.owned(turn);
       place.announce(task);
 #pragma unroll 1
-      for (int i = 0; i < 2 && task.keys.tiles > 0; ++i) {
+      for (int i = 0; i < (is_wide(Dim) && task.makes_only_dv() ? 1 : 2) && task.keys.tiles > 0; ++i) {
         if (!task.owns_keys()) {
           task.fetch(plan, i == 0 ? in.q : plan.dout, Tiles::owned(place, i));
           continue;
@@ -111,6 +121,8 @@ template <class T, int Dim>
 class Worker {
   using Tiles = Memory<T, Dim>;
   using Place = typename Tiles::Place;
+  static constexpr int kStep = step_rows(Dim);
+  static constexpr int kStepParts = kStep / kFragment;
 
  public:
   __device__ Worker(const BackwardPlan& plan, Place ring) : plan_(plan), ring_(ring) {}
@@ -121,15 +133,21 @@ class Worker {
       owned.await_rows();
       const Task task = ring_.signals->task;
       if (task.keys.tiles == 0) return;
-      task.owns_keys() ? key_gradients(task, owned) : query_gradients(task, owned);
+      if (!task.owns_keys()) {
+        query_gradients(task, owned);
+      } else if constexpr (is_wide(Dim)) {
+        task.makes_only_dv() ? key_gradients<false, true>(task, owned) : key_gradients<true, false>(task, owned);
+      } else {
+        key_gradients<true, true>(task, owned);
+      }
     }
   }
 
  private:
   __device__ int group() const { return warp_ / 4; }
 
-  // Waits for the stage. If is_seen(), calls use() with the scores and the gradients of the probabilities.
-  template <class IsSeen, class Use>
+  // Waits for the stage. If is_seen(), calls use() with the scores and, if `Both`, the gradients of the probabilities.
+  template <bool Both, class IsSeen, class Use>
   __device__ void take_step(const Place& owned, bool is_last, IsSeen is_seen, Use use) {
     const Place stage = ring_.take();
     stage.await_rows();
@@ -137,9 +155,9 @@ class Worker {
       Sums scores[kStepParts];
       Sums gradients[kStepParts];
       Tiles::passing(stage, 0).multiply_with(Tiles::owned(owned, 0), group(), scores);
-      Tiles::passing(stage, 1).multiply_with(Tiles::owned(owned, 1), group(), gradients);
+      if constexpr (Both) Tiles::passing(stage, 1).multiply_with(Tiles::owned(owned, 1), group(), gradients);
       await_products<0>(scores);
-      pin(gradients);
+      if constexpr (Both) pin(gradients);
       if (is_last) owned.release();
       use(stage, scores, gradients);
     } else if (is_last) {
@@ -149,6 +167,7 @@ class Worker {
     stage.release();
   }
 
+  template <bool MakesDk, bool MakesDv>
   __device__ void key_gradients(const Task& task, const Place& owned) {
     const int group_key = task.keys.key + group() * kGroupRows;
     const int warp_key = task.keys.key + warp_ * kFragment;
@@ -163,7 +182,7 @@ class Worker {
         return token >= group_key && first < group_key + kGroupRows;
       };
       // Queries past the last token are all zeros, and add nothing.
-      take_step(owned, left == 1, is_seen, [&](const Place& stage, auto& scores, auto& gradients) {
+      take_step<MakesDk>(owned, left == 1, is_seen, [&](const Place& stage, auto& scores, auto& gradients) {
         Left probabilities[kStepParts];
         Left dscores[kStepParts];
 #pragma unroll
@@ -178,10 +197,10 @@ class Worker {
           probabilities[n] = scores[n].template rounded<T>();
           dscores[n] = gradients[n].template rounded<T>();
         }
-        Tiles::passing(stage, 1).add_weighted(probabilities, dv);
-        Tiles::passing(stage, 0).add_weighted(dscores, dk);
-        await_products<0>(dk);
-        pin(dv);
+        if constexpr (MakesDv) Tiles::passing(stage, 1).add_weighted(probabilities, dv);
+        if constexpr (MakesDk) Tiles::passing(stage, 0).add_weighted(dscores, dk);
+        await_products<0>(MakesDk ? dk : dv);
+        if constexpr (MakesDk && MakesDv) pin(dv);
       });
       token = token + kStep < end ? token + kStep : task.keys.key;
     }
@@ -190,8 +209,8 @@ class Worker {
                  at<T>(target, warp_key + lane_index() % kFragment, task.key_head * plan_.heads.dim),
                  plan_.tokens() - warp_key, plan_.heads.dim);
     };
-    write(dk, plan_.call.in.scale, plan_.dk);
-    write(dv, 1, plan_.dv);
+    if constexpr (MakesDk) write(dk, plan_.call.in.scale, plan_.dk);
+    if constexpr (MakesDv) write(dv, 1, plan_.dv);
   }
 
   __device__ void query_gradients(const Task& task, const Place& owned) {
@@ -209,22 +228,23 @@ class Worker {
     for (int step = 0; step < task.keys.tiles; ++step) {
       const int key = task.keys.key + step * kStep;
       const auto is_seen = [&](const Place&) { return key <= group_last; };
-      take_step(owned, step + 1 == task.keys.tiles, is_seen, [&](const Place& stage, auto& scores, auto& gradients) {
+      take_step<true>(
+          owned, step + 1 == task.keys.tiles, is_seen, [&](const Place& stage, auto& scores, auto& gradients) {
 #pragma unroll
-        for (int n = 0; n < kStepParts; ++n) {
+            for (int n = 0; n < kStepParts; ++n) {
 #pragma unroll
-          for (int i = 0; i < Sums::kCount; ++i) {
-            const QueryFacts& query = queries[Sums::half(i)];
-            const bool seen =
-                KeyRange{query.first_key, tokens[Sums::half(i)]}.holds(key + n * kFragment + Sums::col(i));
-            differentiate(scores[n][i], gradients[n][i], query, seen, plan_.call.in.scale);
-          }
-        }
-        Left dscores[kStepParts];
-        round_all<T>(gradients, dscores);
-        Tiles::passing(stage, 0).add_weighted(dscores, dq);
-        await_products<0>(dq);
-      });
+              for (int i = 0; i < Sums::kCount; ++i) {
+                const QueryFacts& query = queries[Sums::half(i)];
+                const bool seen =
+                    KeyRange{query.first_key, tokens[Sums::half(i)]}.holds(key + n * kFragment + Sums::col(i));
+                differentiate(scores[n][i], gradients[n][i], query, seen, plan_.call.in.scale);
+              }
+            }
+            Left dscores[kStepParts];
+            round_all<T>(gradients, dscores);
+            Tiles::passing(stage, 0).add_weighted(dscores, dq);
+            await_products<0>(dq);
+          });
     }
     write_rows(ring_.passage(), dq, plan_.call.in.scale,
                task.start<T>(plan_, plan_.call.out, first + lane_index() % kFragment), task.rows - first,
@@ -255,7 +275,7 @@ __global__ void __launch_bounds__(kThreads, 1) group_backward_kernel(const __gri
 void attend_on_hopper(Context& context, const kernel::AttentionBackward& call, const QueryFacts* facts, int* counter) {
   using namespace groups;
   BackwardPlan plan{packed_plan(call.forward.in, call.dq), call.dout, call.dk, call.dv, facts, counter};
-  plan.key_tasks = ceil_div<int>(call.dout.rows, kTile) * plan.heads.keys;
+  plan.key_tasks = ceil_div<int>(call.dout.rows, kTile) * plan.heads.keys * key_passes(plan.heads.dim);
   const dim3 grid = blocks(std::min<int64_t>(plan.key_tasks + count_pieces(plan.call), context.gpu.multiprocessors));
   with_head_size(call.forward.in, [&]<class T>(T, auto dim) {
     using Tiles = Memory<T, dim()>;

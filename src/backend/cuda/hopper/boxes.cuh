@@ -14,7 +14,9 @@ struct Boxes {
   static constexpr int kRowPacks = Dim / kPack;
   static constexpr int kPassRows = kGroupThreads / kRowPacks;
   static constexpr int kPasses = Rows / kPassRows;
-  static constexpr int kGroupPasses = kGroupRows / kPassRows;
+  static constexpr int kGroupPasses = std::min(Rows, int{kGroupRows}) / kPassRows;
+  // The swizzle repeats every 8 rows, which is after so many passes.
+  static constexpr int kSwizzlePasses = std::max(8 / kPassRows, 1);
 
   uint32_t address;
 
@@ -24,8 +26,8 @@ struct Boxes {
     return pass * kPassRows < (own_pack() * kPack < dim ? rows - own_row(0) : 0);
   }
   __device__ uint32_t own_place(int pass) const {
-    return address + own_pack() / kBoxPacks * kBoxBytes + pass * kPassRows * kRowBytes +
-           swizzled<kRowBytes>(own_row(0), own_pack() % kBoxPacks);
+    return address + own_pack() / kBoxPacks * kBoxBytes + (pass - pass % kSwizzlePasses) * kPassRows * kRowBytes +
+           swizzled<kRowBytes>(own_row(pass % kSwizzlePasses), own_pack() % kBoxPacks);
   }
 
   // Starts to read the `part`-th kGroupRows rows from one head of `source`. Rows from `rows` on become zeros.

@@ -249,19 +249,20 @@ __device__ void await_products(Sums (&sums)[Parts]) {
                "}, " factors ";"                                                                            \
                : "+l"(left), "+l"(right), "+r"(own.pairs[0]), "+r"(own.pairs[1]), "+r"(own.pairs[2]),       \
                  "+r"(own.pairs[3]), FERRULE_SUMS_##parts)
-#define FERRULE_ANY_WIDTH(type, factors)  \
-  FERRULE_WGMMA(1, "16", type, factors);  \
-  FERRULE_WGMMA(2, "32", type, factors);  \
-  FERRULE_WGMMA(4, "64", type, factors);  \
-  FERRULE_WGMMA(8, "128", type, factors); \
-  FERRULE_WGMMA(9, "144", type, factors); \
-  FERRULE_WGMMA(13, "208", type, factors)
-#define FERRULE_ANY_TYPE(factors)                                                     \
-  static_assert(Parts <= 2 || Parts == 4 || Parts == 8 || Parts == 9 || Parts == 13); \
-  if constexpr (std::is_same_v<T, Bf16>) {                                            \
-    FERRULE_ANY_WIDTH("bf16", factors);                                               \
-  } else {                                                                            \
-    FERRULE_ANY_WIDTH("f16", factors);                                                \
+#define FERRULE_ANY_WIDTH(type, factors)   \
+  FERRULE_WGMMA(1, "16", type, factors);   \
+  FERRULE_WGMMA(2, "32", type, factors);   \
+  FERRULE_WGMMA(4, "64", type, factors);   \
+  FERRULE_WGMMA(8, "128", type, factors);  \
+  FERRULE_WGMMA(9, "144", type, factors);  \
+  FERRULE_WGMMA(13, "208", type, factors); \
+  FERRULE_WGMMA(16, "256", type, factors)
+#define FERRULE_ANY_TYPE(factors)                                                                    \
+  static_assert(Parts <= 2 || Parts == 4 || Parts == 8 || Parts == 9 || Parts == 13 || Parts == 16); \
+  if constexpr (std::is_same_v<T, Bf16>) {                                                           \
+    FERRULE_ANY_WIDTH("bf16", factors);                                                              \
+  } else {                                                                                           \
+    FERRULE_ANY_WIDTH("f16", factors);                                                               \
   }
 
 // sums += left * right', over 16 terms, where each warp of the group holds 16 of the 64 rows. `right` lies in
