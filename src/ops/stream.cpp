@@ -1,6 +1,8 @@
 #include "ops/stream.h"
 
 #include <algorithm>
+#include <mutex>
+#include <set>
 
 #include "core/error.h"
 #include "core/log.h"
@@ -15,6 +17,21 @@ struct Emptied {
   ~Emptied() { calls.clear(); }
 };
 
+// Gives one notice for each reason why a device falls back to an untuned kernel. A job may open several streams, one
+// after the other, so the process remembers the reasons.
+void report_slow_paths(const Workspace& workspace, const std::vector<Kernel>& calls) {
+  static std::mutex mutex;
+  static std::set<std::string> reported;
+  if (workspace.counting()) return;
+  const Device& device = workspace.device();
+  for (const Kernel& call : calls) {
+    const std::string reason = device.slow_path(call);
+    if (reason.empty()) continue;
+    const std::scoped_lock lock(mutex);
+    if (reported.insert(reason).second) notice("Slow path on {}: {}", device.info().name, reason);
+  }
+}
+
 }  // namespace
 
 Stream::Stream(Workspace& workspace, Compile compile)
@@ -26,6 +43,7 @@ void Stream::flush() {
   if (pending_.empty()) return;
   const Emptied emptied{pending_};
   const auto scratch = scratch_for(pending_);
+  report_slow_paths(workspace_, pending_);
   if (running()) workspace_.device().run(pending_, scratch);
 }
 
@@ -68,6 +86,7 @@ Graph* Stream::graph_for(const std::vector<Kernel>& calls) {
     graphs_.splice(graphs_.begin(), graphs_, known);
     return known->graph.get();
   }
+  report_slow_paths(workspace_, calls);
   if (graphs_.size() == kMaxGraphs) graphs_.pop_back();
   try {
     graphs_.push_front({calls, workspace_.device().capture(calls, scratch_for(calls))});

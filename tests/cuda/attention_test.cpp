@@ -1,3 +1,7 @@
+#include <gmock/gmock.h>
+
+#include <set>
+
 #include "backend/rig.h"
 #include "core/error.h"
 
@@ -6,6 +10,10 @@ namespace ferrule::testing {
 namespace {
 
 using kernel::kCacheBlockTokens;
+using ::testing::ElementsAre;
+using ::testing::HasSubstr;
+using ::testing::IsEmpty;
+using ::testing::Matcher;
 
 struct Crowd {
   int64_t heads;
@@ -18,8 +26,12 @@ struct Crowd {
 
 TEST_P(KernelTest, PagedAttentionOfManySequences) {
   if (GetParam().device != "cuda") GTEST_SKIP() << "only the CUDA device shares out work in this way";
-  for (const Crowd crowd :
-       {Crowd{8, 8, 16, 70, 1, 3000}, {12, 4, 16, 70, 50, 300}, {4, 2, 72, 90, 3, 90}, {4, 1, 128, 3, 40, 2000}}) {
+  for (const Crowd crowd : {Crowd{8, 8, 16, 70, 1, 3000},
+                            {12, 4, 16, 70, 50, 300},
+                            {4, 2, 72, 90, 3, 90},
+                            {4, 1, 128, 3, 40, 2000},
+                            {4, 2, 256, 90, 3, 700},
+                            {2, 1, 256, 3, 1, 3500}}) {
     SCOPED_TRACE(format_text("{} sequences of up to {} queries", crowd.sequences, crowd.most_queries));
     start_case(Layout::Dense);
     const int32_t most_context = crowd.longest_past + 100 + crowd.most_queries;
@@ -50,6 +62,39 @@ TEST_P(KernelTest, PagedAttentionOfManySequences) {
                                  .max_context = most_context,
                                  .out = output(tokens, crowd.heads * crowd.dim)});
   }
+}
+
+// With more tasks than multiprocessors, a block goes from one kind of gradient on to another.
+TEST_P(KernelTest, AttentionWithManyTasksOfWideHeads) {
+  if (GetParam().device != "cuda") GTEST_SKIP() << "only the CUDA device shares out work in this way";
+  constexpr int64_t kTokens = 1100;
+  constexpr int64_t kHeads = 16;
+  constexpr int64_t kDim = 136;
+  start_case(Layout::Dense);
+  std::vector<int32_t> positions(kTokens);
+  for (int32_t token = 0; token < kTokens; ++token) positions[token] = token % 23;
+  const auto queries = [&] { return random(kTokens, kHeads * kDim); };
+  const auto keys = [&] { return random(kTokens, kHeads / 2 * kDim); };
+  const kernel::Attention forward{
+      {queries(), keys(), keys(), integers(positions), kDim, 0.1F}, queries(), output(kHeads, kTokens, DType::F32)};
+  check(forward);
+  check(kernel::AttentionBackward{forward, queries(), queries(), keys(), keys()});
+}
+
+TEST_P(KernelTest, AttentionNamesItsSlowPath) {
+  if (GetParam().device != "cuda") GTEST_SKIP() << "these are the CUDA device's kernels";
+  const auto reasons = [&](int64_t dim) {
+    const Tensor heads = shape(64, 2 * dim);
+    const kernel::Attention forward{{heads, heads, heads, shape(1, 64, DType::I32), dim}, heads};
+    return std::set{
+        device().slow_path(forward), device().slow_path(kernel::AttentionBackward{forward, heads, heads, heads, heads}),
+        device().slow_path(kernel::PagedAttention{.in = forward.in, .cache = shape(64, 4 * dim), .out = heads})};
+  };
+  const bool is_float32 = dtype() == DType::F32;
+  for (const int64_t dim : {8, 128, 136, 256}) {
+    EXPECT_THAT(reasons(dim), ElementsAre(is_float32 ? Matcher<std::string>(HasSubstr("float32")) : IsEmpty()));
+  }
+  EXPECT_THAT(reasons(100), ElementsAre(HasSubstr(is_float32 ? "float32" : "heads of 100")));
 }
 
 }  // namespace

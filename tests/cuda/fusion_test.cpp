@@ -60,6 +60,9 @@ TEST_P(KernelTest, FusedProductAndAdapter) {
   // On 132 multiprocessors the large ones take both widths of tile, and several turns.
   const std::vector<AdaptedSize> sizes = {
       {128, 64, {64}},
+      {128, 64, {128}},
+      {700, 1088, {32, 32}},
+      {150, 256, {48, 48}, 8},
       {131, 200, {128, 64, 72}, 8, Layout::Padded},
       {300, 576, {576, 192, 192}, 16, Layout::Padded},
       {257, 192, {320, 328}, 8},
@@ -166,6 +169,9 @@ TEST_P(KernelTest, FusedBackwardProductsFinishTheirGradientsInTime) {
     calls.emplace_back(kernel::SwiGluBackward{dx, random(size.tokens, size.inputs / 2), overwritten});
     const Tensor da = add_layer().weights.da;
     calls.emplace_back(kernel::Copy{da, output(da.rows, da.cols, DType::F32)});
+    const Tensor db = add_layer().weights.slices[0].db;
+    calls.emplace_back(kernel::Add{dx, dx, output(dx.rows, dx.cols)});
+    calls.emplace_back(kernel::Add{db, db, output(db.rows, db.cols, DType::F32)});
     add_layer();
     check_as_list(calls);
   }
@@ -191,12 +197,39 @@ TEST_P(KernelTest, FusedDecodeStep) {
         kernel::Matmul{.a = hidden, .b = random(width, inner, 0.05), .c = update, .transpose_b = true},
         // Weights that the list writes must not be read ahead of time.
         kernel::Copy{random(101, width), head},
-        kernel::AddRmsNorm{.x = x, .update = update, .weight = random(1, width), .eps = 1e-6F, .sum = sum, .y = last},
+        kernel::AddRmsNorm{.x = x,
+                           .update = update,
+                           .weight = random(1, width),
+                           .eps = 1e-6F,
+                           .sum = sum,
+                           .y = last,
+                           .weight_offset = 1},
         kernel::Matmul{.a = last, .b = head, .c = output(1, 101, DType::F32), .transpose_b = true},
         // Nor may a product overwrite what its norm still reads.
         kernel::AddRmsNorm{.x = sum, .weight = random(1, width), .eps = 1e-6F, .y = normed},
         kernel::Matmul{.a = normed, .b = random(width, width, 0.05), .c = sum, .transpose_b = true},
     });
+  }
+}
+
+TEST_P(KernelTest, FusedProductsOfOneInput) {
+  if (GetParam().device != "cuda") GTEST_SKIP() << "only the CUDA device fuses these";
+  for (const auto& [tokens, width] : {std::pair<int64_t, int64_t>{1, 2048}, {1, 4104}, {5, 72}}) {
+    SCOPED_TRACE(format_text("{} tokens of width {}", tokens, width));
+    start_case(Layout::Dense);
+    const Tensor normed = output(tokens, width);
+    const auto product = [&](int64_t outputs, DType type = dtype()) {
+      return kernel::Matmul{
+          .a = normed, .b = random(outputs, width, 0.05), .c = output(tokens, outputs, type), .transpose_b = true};
+    };
+    const kernel::AddRmsNorm norm{
+        random(tokens, width), random(tokens, width), random(1, width, 0.1), 1e-6F, output(tokens, width), normed, 1};
+    check_as_list({norm, product(60, DType::F32), product(1), product(128), product(9), product(64)});
+    // A product that uses another's output has to wait for it.
+    const kernel::Matmul first = product(64);
+    kernel::Matmul second = product(64);
+    second.bias = first.c.row_range(0, 1);
+    check_as_list({norm, first, second});
   }
 }
 
@@ -212,8 +245,8 @@ TEST_P(KernelTest, FusedQuantizedDecodeStep) {
       const Tensor gate_up = output(1, 2 * inner);
       const Tensor hidden = output(1, inner);
       check_as_list({
-          kernel::AddRmsNorm{random(1, width), random(1, width), random(1, width, 0.1), 1e-6F, output(1, width),
-                             normed},
+          kernel::AddRmsNorm{random(1, width), random(1, width), random(1, width, 0.1), 1e-6F, output(1, width), normed,
+                             1},
           kernel::Matmul{.a = normed, .c = gate_up, .transpose_b = true, .quantized_b = up.matrix},
           kernel::SwiGlu{gate_up, hidden},
           kernel::Matmul{.a = hidden, .c = output(1, width), .transpose_b = true, .quantized_b = down.matrix},
@@ -231,12 +264,17 @@ TEST_P(KernelTest, FusedRopeAndDecode) {
     bool normed;
     bool in_place;
     bool quantized = false;
+    int64_t unrotated = 0;
   };
-  // So many key heads as in the last two fill the GPU without splitting the keys.
+  // So many key heads as 64 fill the GPU without splitting the keys.
   for (const Size size : {Size{16, 8, 128, true, true},
                           {9, 3, 64, false, true},
                           {15, 1, 48, true, false},
                           {16, 8, 128, true, true, true},
+                          {16, 4, 256, true, true, false, 192},
+                          {16, 2, 256, true, false, true, 192},
+                          {15, 1, 256, false, true},
+                          {4, 2, 96, true, true, false, 48},
                           {128, 64, 32, true, true},
                           {64, 64, 16, true, false, true}}) {
     SCOPED_TRACE(format_text("{} heads of {}", size.heads, size.dim));
@@ -253,20 +291,20 @@ TEST_P(KernelTest, FusedRopeAndDecode) {
     // Bytes in this range make scales of about 0.01.
     if (size.quantized) write(cache, [](int64_t row, int64_t col) { return 59 + random_bits(row, col) % 3; });
     const auto weight = [&] { return size.normed ? random(1, size.dim) : Tensor(); };
-    check_as_list(
-        {kernel::NormRope{qk, random(3, size.dim, 0.5, DType::F32), size.heads, weight(), weight(), 1e-6F, rotated},
-         kernel::PagedAttention{.in = {.q = rotated.col_range(0, q_cols),
-                                       .k = rotated.col_range(q_cols, k_cols),
-                                       .v = qkv.col_range(qk.cols, k_cols),
-                                       .positions = integers({0, 128, 150}),
-                                       .head_dim = size.dim,
-                                       .scale = 0.1F},
-                                .cache = cache,
-                                .offsets = integers({0, 1, 1, 2, 3}),
-                                .block_table = integers({4, 0, 0, 0, 0, 0, 6, 1, 3, 0, 5, 2}, 4),
-                                .max_queries = 1,
-                                .max_context = 192,
-                                .out = output(3, q_cols)}});
+    check_as_list({kernel::NormRope{qk, random(3, size.dim - size.unrotated, 0.5, DType::F32), size.heads, weight(),
+                                    weight(), 1e-6F, rotated, size.unrotated, size.unrotated > 0 ? 1.0F : 0.0F},
+                   kernel::PagedAttention{.in = {.q = rotated.col_range(0, q_cols),
+                                                 .k = rotated.col_range(q_cols, k_cols),
+                                                 .v = qkv.col_range(qk.cols, k_cols),
+                                                 .positions = integers({0, 128, 150}),
+                                                 .head_dim = size.dim,
+                                                 .scale = 0.1F},
+                                          .cache = cache,
+                                          .offsets = integers({0, 1, 1, 2, 3}),
+                                          .block_table = integers({4, 0, 0, 0, 0, 0, 6, 1, 3, 0, 5, 2}, 4),
+                                          .max_queries = 1,
+                                          .max_context = 192,
+                                          .out = output(3, q_cols)}});
   }
 }
 

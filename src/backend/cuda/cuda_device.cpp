@@ -5,6 +5,7 @@
 #include "backend/cuda/matmul/blas.h"
 #include "backend/cuda/process_memory.h"
 #include "backend/cuda/schedule.h"
+#include "backend/cuda/slow_paths.h"
 #include "backend/cuda/transfers.h"
 #include "backend/device.h"
 #include "backend/gpu_link.h"
@@ -146,6 +147,7 @@ class CudaDevice final : public Device, public LinkableGpu {
   }
 
   size_t scratch_bytes(const Kernel& call) const override { return scratch_bytes_of(call); }
+  std::string slow_path(const Kernel& call) const override { return slow_path_of(call); }
 
   void run(std::span<const Kernel> calls, std::span<std::byte> scratch) override {
     select_gpu(index_);

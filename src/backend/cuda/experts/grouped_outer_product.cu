@@ -1,4 +1,5 @@
 #include "backend/cuda/experts/grouped.cuh"
+#include "backend/cuda/slow_paths.h"
 
 // The gradients of experts' weights. A block sums over all rows of its expert, which is the grid's y.
 namespace ferrule::cuda {
@@ -78,11 +79,17 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
+bool fits_tensor_cores(const kernel::GroupedOuterProduct& call) {
+  return is_half(call.x.dtype) && packed(call.dy, call.x, call.dw);
+}
+
 }  // namespace
+
+std::string slow_path(const kernel::GroupedOuterProduct& call) { return fits_tensor_cores(call) ? "" : kPlainExperts; }
 
 void enqueue(Context& context, const kernel::GroupedOuterProduct& call) {
   const int64_t experts = call.offsets.cols - 1;
-  if (is_half(call.x.dtype) && packed(call.dy, call.x, call.dw)) {
+  if (fits_tensor_cores(call)) {
     const auto row_blocks = ceil_div<unsigned>(call.x.cols, kSide);
     const Grid grid{blocks(ceil_div<int64_t>(call.dy.cols, kSide) * row_blocks, experts), kThreads};
     return with_half(call.x.dtype,

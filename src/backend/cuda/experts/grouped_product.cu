@@ -1,4 +1,5 @@
 #include "backend/cuda/experts/grouped.cuh"
+#include "backend/cuda/slow_paths.h"
 
 namespace ferrule::cuda {
 namespace grouped {
@@ -164,6 +165,10 @@ TileList list_tiles(Context& context, const Call& call, int tile_rows) {
 
 size_t scratch_bytes(const kernel::GroupedMatmul& call) {
   return sizeof(grouped::TileList::Counts) + grouped::most_tiles(call, grouped::kPlainRows) * sizeof(grouped::Rows);
+}
+
+std::string slow_path(const kernel::GroupedMatmul& call) {
+  return grouped::fits_tensor_cores(call) ? "" : kPlainExperts;
 }
 
 void enqueue(Context& context, const kernel::GroupedMatmul& call) {

@@ -409,14 +409,16 @@ bool suits_hopper(const Gpu& gpu, const AdaptedProduct& product) {
   if (overlap(product.thin, base.b) || overlap(product.thin, base.bias)) return false;
   int64_t covered = 0;
   for (const kernel::LoraSlice& slice : slices_of(product.weights)) {
-    if (slice.first_output != covered || covered % kDepth != 0 || !packed(slice.b)) return false;
+    if (slice.first_output != covered || (!backward && covered % kDepth != 0) || !packed(slice.b)) return false;
     covered += slice.b.rows;
   }
   return covered == base.b.rows;
 }
 
 bool is_supported(const Gpu& gpu, const AdaptedProduct& product) {
-  const auto rides = [](const kernel::LoraSlice& slice) { return slice.b.cols <= kFragment; };
+  const auto rides = [](const kernel::LoraSlice& slice) {
+    return slice.b.cols <= kFragment && slice.first_output % kDepth == 0;
+  };
   return suits_hopper(gpu, product) && std::ranges::all_of(slices_of(product.weights), rides);
 }
 

@@ -1,6 +1,7 @@
 #include "backend/cuda/matmul/quantized.h"
 #include "backend/cuda/matmul/quantized_packs.cuh"
 #include "backend/cuda/matmul/tile_product.cuh"
+#include "backend/cuda/slow_paths.h"
 #include "backend/head_products.h"
 
 namespace ferrule::cuda {
@@ -186,7 +187,17 @@ int64_t rows_decoded_at_once(const Plan& plan) {
   return std::clamp<int64_t>(with_room, plan.rows, plan.call.b.rows());
 }
 
+bool has_packs(const Plan& plan) {
+  const kernel::HeadMatmul& call = plan.call;
+  return plan.packed_a && packed(call.c) && call.c_step % kPack == 0 && (call.b.format.quantized() || plan.packed_b);
+}
+
 }  // namespace
+
+std::string slow_path(const kernel::HeadMatmul& call) {
+  if (!wants_tiles(call) || has_packs(Plan(call))) return {};
+  return "latent attention's products for each head run without tensor cores, which need sizes that are multiples of 8";
+}
 
 size_t scratch_bytes(const kernel::HeadMatmul& call) {
   if (!wants_tiles(call) || !call.b.format.quantized()) return 0;
@@ -196,8 +207,7 @@ size_t scratch_bytes(const kernel::HeadMatmul& call) {
 void enqueue(Context& context, const kernel::HeadMatmul& call) {
   const Plan plan(call);
   const bool is_quantized = call.b.format.quantized();
-  if (!wants_tiles(call) || !plan.packed_a || !packed(call.c) || call.c_step % kPack != 0 ||
-      !(is_quantized || plan.packed_b)) {
+  if (!wants_tiles(call) || !has_packs(plan)) {
     return (call.transpose_b ? multiply_plainly<true> : multiply_plainly<false>)(context, plan);
   }
   const auto multiply = call.transpose_b ? multiply_tiles<true> : multiply_tiles<false>;

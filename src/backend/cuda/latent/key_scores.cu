@@ -1,6 +1,7 @@
 #include "backend/cuda/latent/key_rows.cuh"
 #include "backend/cuda/latent/key_scores.h"
 #include "backend/cuda/matmul/tile_product.cuh"
+#include "backend/cuda/slow_paths.h"
 
 namespace ferrule::cuda {
 namespace {
@@ -174,13 +175,23 @@ __global__ void __launch_bounds__(kThreads, 2) scores_kernel(ScoredChunk chunk, 
   }
 }
 
+bool fits_tensor_cores(const kernel::ChooseKeys& call) {
+  return is_half(call.q.dtype) && packed(call.q, call.keys.rows) && call.keys.rows.cols <= kDim &&
+         call.weights.cols <= kWarpHeads;
+}
+
 }  // namespace
+
+std::string slow_path(const kernel::ChooseKeys& call) {
+  if (call.keys.max_context <= call.chosen.cols || fits_tensor_cores(call)) return {};
+  return "the indexer of sparse attention runs without tensor cores, which need at most " + std::to_string(kWarpHeads) +
+         " heads of a multiple of 8 up to " + std::to_string(kDim);
+}
 
 void score_keys(Context& context, const ScoredChunk& chunk) {
   const kernel::ChooseKeys& call = chunk.call;
   const int64_t keys = call.keys.max_context;
-  if (!is_half(call.q.dtype) || !packed(call.q, call.keys.rows) || call.keys.rows.cols > kDim ||
-      call.weights.cols > kWarpHeads) {
+  if (!fits_tensor_cores(call)) {
     const Grid grid{blocks(ceil_div<int64_t>(keys, kPlainThreads), chunk.ranks.rows), kPlainThreads};
     return with_float(call.q.dtype, [&]<class T>(T) { launch(context, plain_scores_kernel<T>, grid, chunk); });
   }

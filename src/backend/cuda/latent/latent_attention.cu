@@ -1,4 +1,5 @@
 #include "backend/cuda/latent/latent.cuh"
+#include "backend/cuda/slow_paths.h"
 
 namespace ferrule::cuda {
 namespace latent {
@@ -143,17 +144,25 @@ int count_splits(const Context& context, const Plan& plan, int64_t pieces) {
   return static_cast<int>(std::clamp<int64_t>(most, 1, kMostSplits));
 }
 
+bool fits_tensor_cores(const kernel::LatentAttention& call) {
+  return has_half_packs(call) && call.keys.rows.cols <= kWidth && call.value_dim <= kValues && call.scale > 0;
+}
+
 }  // namespace
 }  // namespace latent
+
+std::string slow_path(const kernel::LatentAttention& call) {
+  if (latent::fits_tensor_cores(call)) return {};
+  return "latent attention runs without tensor cores, which need multiples of 8: keys of up to " +
+         std::to_string(latent::kWidth) + " elements and values of up to " + std::to_string(latent::kValues);
+}
 
 size_t scratch_bytes(const kernel::LatentAttention&) { return kProductScratchBytes; }
 
 void enqueue(Context& context, const kernel::LatentAttention& call) {
   using namespace latent;
   Plan plan(call);
-  if (!has_half_packs(call) || plan.width > kWidth || plan.values > kValues || call.scale <= 0) {
-    return attend_plainly(context, plan);
-  }
+  if (!fits_tensor_cores(call)) return attend_plainly(context, plan);
   const int64_t pieces = call.q.rows * ceil_div(plan.heads, kBlockHeads);
   plan.splits = count_splits(context, plan, pieces);
   if (plan.splits > 1) {

@@ -1,4 +1,5 @@
 #include "backend/cuda/latent/latent.cuh"
+#include "backend/cuda/slow_paths.h"
 
 // A token's queries, their gradients and its keys do not fit in shared memory together. So the weights and the
 // gradients of the scores go to scratch, for a chunk of tokens at a time, and all else is tiles of products. Many
@@ -175,6 +176,11 @@ size_t scratch_bytes(const kernel::LatentAttentionBackward& call) {
   if (!is_half(call.dq.dtype)) return 0;
   const int64_t each = latent::bytes_per_token(latent::Plan(call.forward));
   return std::min(call.dq.rows * each, std::max(latent::kChunkBytes, each));
+}
+
+std::string slow_path(const kernel::LatentAttentionBackward& call) {
+  if (latent::has_half_packs(call.forward, call.dout, call.dq, call.dkeys)) return {};
+  return "latent attention's backward pass runs without tensor cores, which need sizes that are multiples of 8";
 }
 
 void enqueue(Context& context, const kernel::LatentAttentionBackward& call) {

@@ -6,6 +6,7 @@
 #include "backend/cuda/hopper/thin_product.h"
 #include "backend/cuda/kernels.h"
 #include "backend/cuda/matmul/quantized.h"
+#include "backend/cuda/slow_paths.h"
 #include "backend/lora_products.h"
 
 namespace ferrule::cuda {
@@ -20,6 +21,8 @@ constexpr int kUsefulIdle = 12;
 constexpr int64_t kUsefulTerms = 2048;
 // The gradients of fewer would not fill the GPU.
 constexpr int64_t kUsefulFeatures = 8192;
+// A weight with no more rows than this, such as that of DeltaNet's gates, is as thin as an adapter.
+constexpr int64_t kThinOutputs = 96;
 
 // The product of each slice, on `wide` and `thin`, which hold all slices.
 std::vector<ThinProduct> of_slices(const kernel::LoraWeights& weights, const Tensor& wide, const Tensor& thin,
@@ -38,6 +41,10 @@ std::array<ThinProduct, 1> to_low_of(const kernel::Lora& call) {
   return {ThinProduct{.wide = call.x, .thin = call.low, .matrix = call.weights.a, .rank_major = true}};
 }
 
+std::vector<ThinProduct> to_y_of(const kernel::Lora& call) {
+  return of_slices(call.weights, call.y, call.low, &kernel::LoraSlice::b);
+}
+
 // Each db, and last da.
 std::vector<ThinProduct> gradients_of(const kernel::LoraBackward& call, const Tensor& dlow) {
   auto products = of_slices(call.weights, call.dy, call.low, &kernel::LoraSlice::db);
@@ -50,6 +57,8 @@ bool have_kernels(ThinProducts products) {
     return is_half(product.wide.dtype) && packed(product.wide, product.thin, product.matrix);
   });
 }
+
+bool has_kernels(const kernel::Lora& call) { return have_kernels(to_low_of(call)) && have_kernels(to_y_of(call)); }
 
 int64_t features_of(ThinProducts products) {
   int64_t features = 0;
@@ -99,9 +108,26 @@ Tensor scaled_low(Context& context, const kernel::Lora& call) {
   return scaled;
 }
 
+// A GEMM would give such a weight too few tiles to fill the GPU. So it is multiplied like the adapter's a, and with it.
+bool enqueue_thin_forward(Context& context, const kernel::Matmul& first, const kernel::Lora& second) {
+  constexpr int64_t kFewestTokens = 128;
+  const std::array products = {
+      to_low_of(second)[0],
+      ThinProduct{.wide = first.a, .thin = first.c, .matrix = first.b, .rank_major = true, .scale = first.alpha}};
+  if (!context.gpu.hopper || first.c.dtype != DType::BF16 || !first.b || first.bias || first.accumulate ||
+      first.c.cols > kThinOutputs || first.c.rows < kFewestTokens || !have_kernels(products) || !has_kernels(second) ||
+      overlap(second.low, first.b)) {
+    return false;
+  }
+  make_thin_in_clusters(context, products);
+  add_to_wide(context, to_y_of(second));
+  return true;
+}
+
 bool enqueue_forward(Context& context, const kernel::Matmul& first, const kernel::Lora& second, const Tensor& gated) {
   AdaptedProduct product{with_plain_weight(context, first), second.weights, second.low};
   if (!first.transpose_b || first.a != second.x || first.c != second.y) return false;
+  if (!gated && enqueue_thin_forward(context, first, second)) return true;
   if (extends_quicker(context.gpu, product) && second.low.bytes() <= kSlots * kSlotBytes) {
     make_thin_in_clusters(context, to_low_of(second));
     product.thin = scaled_low(context, second);
@@ -159,15 +185,18 @@ bool enqueue_backward(Context& context, const kernel::Matmul& first, const kerne
 size_t scratch_bytes(const kernel::Lora&) { return kProductScratchBytes; }
 size_t scratch_bytes(const kernel::LoraBackward& call) { return kProductScratchBytes + call.low.bytes(); }
 
+std::string slow_path(const kernel::Lora& call) {
+  if (has_kernels(call)) return {};
+  return "LoRA runs as separate GEMMs, since its fused kernels need ranks and widths that are multiples of 8";
+}
+
 void enqueue(Context& context, const kernel::Lora& call) {
-  const std::array to_low = to_low_of(call);
-  const auto to_y = of_slices(call.weights, call.y, call.low, &kernel::LoraSlice::b);
-  if (!have_kernels(to_low) || !have_kernels(to_y)) {
+  if (!has_kernels(call)) {
     for (const kernel::Matmul& product : kernel::as_products(call)) enqueue(context, product);
     return;
   }
-  make_thin(context, to_low);
-  add_to_wide(context, to_y);
+  make_thin(context, to_low_of(call));
+  add_to_wide(context, to_y_of(call));
 }
 
 void enqueue(Context& context, const kernel::LoraBackward& call) {

@@ -13,6 +13,8 @@ bool multiply_few_rows(Context& context, const kernel::Matmul& call, const kerne
 bool multiply_few_rows(Context& context, const kernel::Matmul& call, const kernel::SwiGlu& producer);
 // As many tokens as make it quicker than decoding to scratch.
 bool multiply_batch(Context& context, const kernel::Matmul& call);
+// Whether the call has few enough tokens for those, but a format or a layout that they cannot read.
+bool lacks_decoder(const kernel::Matmul& call);
 
 // Decodes b a tile at a time into scratch, after kProductScratchBytes, and multiplies by each as by any matrix.
 void multiply_by_tiles(Context& context, const kernel::Matmul& call);

@@ -158,6 +158,10 @@ void multiply(Context& context, const kernel::Matmul& call) {
 
 }  // namespace
 
+bool lacks_decoder(const kernel::Matmul& call) {
+  return call.transpose_b && call.a.rows <= kMaxTokens && !has_decoder(call);
+}
+
 bool multiply_batch(Context& context, const kernel::Matmul& call) {
   if (!has_decoder(call) || call.a.rows > kMaxTokens) return false;
   if (call.a.rows <= 16) {
