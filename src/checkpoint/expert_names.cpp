@@ -7,10 +7,10 @@
 namespace ferrule {
 namespace {
 
-constexpr std::string_view kMiniMaxBlock = ".block_sparse_moe";
+constexpr std::string_view kOldBlock = ".block_sparse_moe";
 // In the order of ExpertMatrix.
 constexpr std::array<std::string_view, 3> kUsualNames = {"gate_proj", "up_proj", "down_proj"};
-constexpr std::array<std::string_view, 3> kMiniMaxNames = {"w1", "w3", "w2"};
+constexpr std::array<std::string_view, 3> kNumberedNames = {"w1", "w3", "w2"};
 
 // Takes the last part off a dotted name.
 std::string_view pop(std::string_view& name) {
@@ -24,7 +24,7 @@ std::string_view pop(std::string_view& name) {
 
 std::optional<ExpertModule> ExpertModule::parse(std::string_view module) {
   const std::string_view leaf = pop(module);
-  const auto& names = leaf.starts_with('w') ? kMiniMaxNames : kUsualNames;
+  const auto& names = leaf.starts_with('w') ? kNumberedNames : kUsualNames;
   const auto name = std::ranges::find(names, leaf);
   if (name == names.end()) return std::nullopt;
   const auto matrix = static_cast<ExpertMatrix>(name - names.begin());
@@ -36,22 +36,24 @@ std::optional<ExpertModule> ExpertModule::parse(std::string_view module) {
   return ExpertModule{std::string(module), matrix, index};
 }
 
-std::string ExpertModule::of_expert(int64_t index) const {
-  const auto& names = block.ends_with(kMiniMaxBlock) ? kMiniMaxNames : kUsualNames;
-  return (block + ".experts." + std::to_string(index) + '.').append(names.at(static_cast<size_t>(matrix)));
-}
-
 std::string ExpertModule::fused() const {
-  return transformers_name(block) + (matrix == ExpertMatrix::Down ? ".experts.down_proj" : ".experts.gate_up_proj");
+  return block + (matrix == ExpertMatrix::Down ? ".experts.down_proj" : ".experts.gate_up_proj");
 }
 
-std::string transformers_name(std::string name) {
-  if (const size_t start = name.find(kMiniMaxBlock); start != std::string::npos)
-    name.replace(start, kMiniMaxBlock.size(), ".mlp");
-  return name;
+bool keeps_block_name(std::string_view module) {
+  // Only transformers 5 has fused experts, so their names are its own already.
+  return module.find(".block_sparse_moe.router") != std::string_view::npos ||
+         (module.find(kOldBlock) != std::string_view::npos && is_fused_experts(module));
 }
 
-bool is_router(std::string_view module) { return module.ends_with(".mlp.gate"); }
+std::string transformers_name(std::string module, bool keeps_block) {
+  if (module.ends_with(".router.layer")) module.resize(module.rfind('.'));
+  if (const size_t start = module.find(kOldBlock); start != std::string::npos && !keeps_block)
+    module.replace(start, kOldBlock.size(), ".mlp");
+  return module;
+}
+
+bool is_router(std::string_view module) { return module.ends_with(".mlp.gate") || module.ends_with(".router"); }
 
 bool is_fused_experts(std::string_view module) {
   return module.ends_with(".experts.gate_up_proj") || module.ends_with(".experts.down_proj");

@@ -5,7 +5,7 @@
 #include <string>
 #include <string_view>
 
-// Checkpoints and adapters name the parts of a mixture of experts in several ways.
+// An adapter is read without its model, so the parts of a mixture of experts are known there by their names alone.
 namespace ferrule {
 
 enum class ExpertMatrix : uint8_t { Gate, Up, Down };
@@ -19,16 +19,16 @@ struct ExpertModule {
 
   static std::optional<ExpertModule> parse(std::string_view module);
 
-  // As the makers' checkpoints name this matrix of one expert.
-  std::string of_expert(int64_t index) const;
   // The parameter that transformers holds it in, which has each expert's gate and then its up.
   std::string fused() const;
   int64_t fused_part() const { return matrix == ExpertMatrix::Up ? 1 : 0; }
   int64_t fused_parts() const { return matrix == ExpertMatrix::Down ? 1 : 2; }
 };
 
-// MiniMax's checkpoints have "block_sparse_moe" where transformers has "mlp".
-std::string transformers_name(std::string name);
+// Transformers 5 renamed "block_sparse_moe" to "mlp", except in the blocks that call their router "router". There it
+// dropped the ".layer" after that name.
+bool keeps_block_name(std::string_view module);
+std::string transformers_name(std::string module, bool keeps_block);
 
 // These take transformers' names.
 bool is_router(std::string_view module);

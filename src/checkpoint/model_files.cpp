@@ -10,7 +10,7 @@ namespace {
 
 template <class Has>
 std::string first_of_weights_files(const Has& has) {
-  constexpr std::array kNames = {kWeightsFile, kShardIndexFile, "model.fp16.safetensors"};  // the last is Chronos's
+  constexpr std::array kNames = {kWeightsFile, kShardIndexFile, "model.fp16.safetensors"};
   const auto* const found = std::ranges::find_if(kNames, has);
   return found == kNames.end() ? "" : *found;
 }
@@ -46,8 +46,7 @@ void refuse_missing_weights(std::string_view model, std::span<const std::string>
           model, name);
     }
     if (name.ends_with("_moe.pth") || name == "model.q8_0.safetensors") {
-      throw InputError("{} has its weights in {}, which is not supported; have Chronos export it as fp16-safetensors",
-                       model, name);
+      throw InputError("{} has its weights in {}, which is not supported; export it as fp16-safetensors", model, name);
     }
     if (name.ends_with(".gguf")) {
       throw InputError("{} has its weights in {}, and GGUF is not supported; use the model's safetensors release",

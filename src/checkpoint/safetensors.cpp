@@ -125,7 +125,7 @@ void TensorFiles::attach(const fs::path& folder, const std::string& shard) {
   auto own = opened.tensors_.begin();
   for (StoredTensor& tensor : tensors_) {
     if (shard_of(tensor) != shard) continue;
-    if (own == opened.tensors_.end() || !tensor.name.ends_with(own->name) || tensor.offset != own->offset ||
+    if (own == opened.tensors_.end() || tensor.name != own->name || tensor.offset != own->offset ||
         tensor.shape != own->shape || tensor.dtype != own->dtype)
       throw InputError("{} has changed since the job was planned", (folder / shard).string());
     tensor.file = own++->file;
@@ -154,8 +154,10 @@ std::string TensorFiles::stamp() const {
   return stamps;
 }
 
-void TensorFiles::add_prefix(std::string_view prefix) {
-  for (StoredTensor& tensor : tensors_) tensor.name.insert(0, prefix);
+void TensorFiles::rename(const std::function<std::string(const std::string& name)>& new_name) {
+  for (StoredTensor& tensor : tensors_) tensor.name = new_name(tensor.name);
+  std::erase_if(tensors_, [](const StoredTensor& tensor) { return tensor.name.empty(); });
+  sort_by_name();
 }
 
 void TensorFiles::add_file(const fs::path& path) {

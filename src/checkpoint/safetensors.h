@@ -75,8 +75,8 @@ class TensorFiles {
   const std::map<std::string, std::string>& metadata() const { return metadata_; }
   // Differs whenever a file is another, or has been written to.
   std::string stamp() const;
-  // Puts `prefix` before every name.
-  void add_prefix(std::string_view prefix);
+  // Gives each tensor the name that `new_name` makes of its own, and drops those for which that is empty.
+  void rename(const std::function<std::string(const std::string& name)>& new_name);
 
  private:
   void add_file(const std::filesystem::path& path);

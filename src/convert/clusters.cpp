@@ -10,6 +10,9 @@ namespace ferrule {
 void order_by_cluster(std::vector<TensorToWrite>& tensors, const ConvertSource& source, const std::string& clusters) {
   const Routing& routing = source.routing();
   if (routing.experts == 0) throw InputError("--expert-clusters needs a model with experts");
+  const auto is_fused = [](const Parameter& parameter) { return !parameter.expert_layout.published_fused.empty(); };
+  if (std::ranges::any_of(source.model_source().model().parameters(), is_fused))
+    throw InputError("--expert-clusters cannot order this family's experts, since a layer's are stored in one tensor");
   const Config manifest =
       clusters == "training" ? source.config() : Config::read(clusters).section("expert_to_cluster");
   std::vector<int64_t> cluster;

@@ -92,6 +92,21 @@ fs::path model_folder(const ConvertOptions& options, ModelFiles wanted) {
   return folder;
 }
 
+// mlx-lm passes over an adapter's tensors without a word if their names lack the prefix of a multimodal family.
+StoredNames names_in_mlx(const ConvertOptions& options, const StoredAdapter& adapter, const fs::path& model_folder) {
+  if (options.format == "peft") return {};
+  if (adapter.is_nested()) return StoredNames::nested_for_mlx();
+  fs::path base = options.model.empty() ? fs::path(adapter.config().base_model) : model_folder;
+  if (!fs::exists(base / "config.json")) {
+    const auto cached = cached_models();
+    if (const auto found = cached.find(adapter.config().base_model); found != cached.end()) base = found->second;
+  }
+  if (!base.empty() && fs::exists(base / "config.json"))
+    return is_multimodal_family(Config::read(base / "config.json")) ? StoredNames::nested_for_mlx() : StoredNames();
+  notice("The adapter's base is not at hand. If it is multimodal, mlx-lm needs other names; give it as --model");
+  return {};
+}
+
 ConvertResult convert_adapter(const ConvertOptions& options, const OutputTarget& target) {
   std::vector<fs::path> inputs;
   const auto opened = open_adapter(options, inputs);
@@ -112,7 +127,8 @@ ConvertResult convert_adapter(const ConvertOptions& options, const OutputTarget&
   ConvertResult result{.path = target.path(), .format = options.format};
   result.bytes =
       export_adapter(adapter, options.format == "peft" ? AdapterFormat::Peft : AdapterFormat::Mlx, options.dtype,
-                     options.model, target, text_files(text, load_text_to_copy(text), TextOutput::Adapter, config));
+                     options.model, target, text_files(text, load_text_to_copy(text), TextOutput::Adapter, config),
+                     names_in_mlx(options, adapter, text.model));
   for (const StoredAdapter::Module& module : adapter.modules()) {
     result.parameters += static_cast<uint64_t>(module.a_rows() * module.inputs + module.b_rows() * module.rank);
     result.matrices[std::string(name_of(options.dtype.value_or(DType::F32)))] += 2;
@@ -124,7 +140,7 @@ ConvertResult convert_adapter(const ConvertOptions& options, const OutputTarget&
 // Here --quantize names the output's format. Only "none" also means the base as it is stored.
 Precision precision_of_base(const ConvertOptions& options, const fs::path& folder, const StoredAdapter* adapter) {
   if (adapter == nullptr || options.quantize == "none") return {};
-  const bool is_quantized = is_quantized_checkpoint(Config::read(folder / "config.json").json());
+  const bool is_quantized = is_quantized_checkpoint(decoder_config(Config::read(folder / "config.json")).json());
   Precision precision = Precision().as_trained(adapter->record(), is_quantized);
   if (precision.quantizes()) {
     notice(
@@ -172,6 +188,8 @@ ConvertResult convert_model(ConvertOptions options, const OutputTarget& target) 
   if (adapter && !options.allow_other_base) check_base(source.model_source(), *adapter);
   if (options.format.empty()) options.format = implied_format(source, options);
   if (options.format == "hf") source.join_latent_halves();
+  if (options.format == "mlx" && family_of(source.config()).mlx_folds_norm_offsets) source.fold_norm_offsets();
+  if (source.model_source().has_vision_tower()) notice("Writing the language model alone, without the vision tower");
   if (adapter && !options.dtype && !Precision{.quantize = options.quantize}.quantizes())
     options.dtype = type_that_holds_update(source);
   const TextOptions text{folder, adapter ? adapter->folder() : fs::path(), options.chat_template};

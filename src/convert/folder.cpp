@@ -7,7 +7,6 @@
 #include "checkpoint/expert_names.h"
 #include "checkpoint/safetensors_plan.h"
 #include "convert/clusters.h"
-#include "convert/settings.h"
 #include "convert/text_files.h"
 #include "core/log.h"
 #include "core/quantize.h"
@@ -24,7 +23,7 @@ WeightFormat format_that_keeps_update(const ConvertSource& source, const SourceT
 
 WeightFormat format_unless_quantizing(const ConvertSource& source, const SourceTensor& tensor,
                                       const ConvertOptions& options) {
-  if (tensor.float32) return {};
+  if (tensor.is_float32()) return {};
   if (!tensor.format.quantized()) return {.dtype = options.dtype.value_or(tensor.format.dtype)};
   const DType dtype = options.dtype.value_or(source.dtype());
   if (options.format != "mlx" || options.quantize == "none" || !tensor.is_quantized_by_mlx() ||
@@ -47,7 +46,7 @@ std::vector<OutputTensor> choose_formats(const ConvertSource& source, const Conv
   size_t too_narrow = 0;
   for (const SourceTensor& tensor : source.tensors()) {
     // mlx-lm cuts kv_b_proj up while loading, which it cannot do exactly to a quantized one.
-    const bool asked = quantizes && tensor.is_matrix() && !tensor.scores && !is_latent_expansion(tensor.module());
+    const bool asked = quantizes && tensor.is_matrix() && !tensor.is_spared() && !is_latent_expansion(tensor.module());
     if (asked && can_hold(wanted, tensor.cols())) {
       tensors.push_back({&tensor, wanted});
       ++quantized;
@@ -68,29 +67,86 @@ std::vector<OutputTensor> choose_formats(const ConvertSource& source, const Conv
   return tensors;
 }
 
-std::vector<TensorToWrite> planes_of(const OutputTensor& output) {
+// The names and shapes that one kind of checkpoint gives a model's tensors.
+struct FileForm {
+  bool for_mlx = false;
+  StoredNames names;
+};
+
+const ExpertLayout* unstacked_layout(const OutputTensor& output) {
+  return output.unstacked ? &output.source->parameter->expert_layout : nullptr;
+}
+
+std::vector<TensorToWrite> planes_of(const OutputTensor& output, const FileForm& form) {
   const SourceTensor& tensor = *output.source;
   const auto& format = std::get<WeightFormat>(output.encoding);
-  if (output.unstacked) {
-    const ExpertModule module = ExpertModule::parse(tensor.module()).value();
+  if (const ExpertLayout* layout = unstacked_layout(output)) {
+    if (!layout->published_fused.empty()) {
+      if (layout->part > 0) return {};
+      return {{layout->published_fused,
+               format.dtype,
+               {tensor.matrices(), layout->parts * tensor.matrix_rows(), tensor.cols()}}};
+    }
     std::vector<TensorToWrite> experts;
     for (int64_t expert = 0; expert < tensor.matrices(); ++expert)
-      experts.push_back({module.of_expert(expert) + ".weight", format.dtype, {tensor.matrix_rows(), tensor.cols()}});
+      experts.push_back({layout->of_expert(expert), format.dtype, {tensor.matrix_rows(), tensor.cols()}});
     return experts;
   }
-  if (!format.quantized()) return {{tensor.name, format.dtype, tensor.shape}};
+  const std::string name = form.names.stored(tensor.name);
+  if (tensor.role == Parameter::Role::Convolution) {
+    const Parameter& filter = *tensor.parameter;
+    return {{name, format.dtype, form.for_mlx ? filter.mlx_shape_of(*tensor.slice) : filter.shape_of(*tensor.slice)}};
+  }
+  if (!format.quantized()) return {{name, format.dtype, tensor.shape}};
+  const std::string module = form.names.stored(tensor.module());
   std::vector<int64_t> words = tensor.shape;
   std::vector<int64_t> groups = tensor.shape;
   words.back() = tensor.cols() * format.bits / 32;
   groups.back() = tensor.cols() / format.group;
-  std::vector<TensorToWrite> planes = {{tensor.name, DType::U32, words},
-                                       {tensor.module() + ".scales", format.dtype, groups}};
-  if (format.has_biases()) planes.push_back({tensor.module() + ".biases", format.dtype, groups});
+  std::vector<TensorToWrite> planes = {{name, DType::U32, words}, {module + ".scales", format.dtype, groups}};
+  if (format.has_biases()) planes.push_back({module + ".biases", format.dtype, groups});
   return planes;
 }
 
+std::vector<FilePlace> places_of(const OutputTensor& output, const FileForm& form, const TensorPlaces& places) {
+  std::vector<FilePlace> own;
+  const ExpertLayout* layout = unstacked_layout(output);
+  if (layout == nullptr || layout->published_fused.empty()) {
+    for (const TensorToWrite& plane : planes_of(output, form)) own.push_back(places.at(plane.name));
+    return own;
+  }
+  const SourceTensor& tensor = *output.source;
+  const auto [file, start] = places.at(layout->published_fused);
+  const uint64_t each = tensor.matrix_rows() * row_bytes(std::get<WeightFormat>(output.encoding), tensor.cols());
+  for (int64_t expert = 0; expert < tensor.matrices(); ++expert)
+    own.push_back({file, start + (expert * layout->parts + layout->part) * each});
+  return own;
+}
+
+// Experts that share a tensor share its type too.
+void unstack_experts(std::vector<OutputTensor>& tensors) {
+  for (size_t index = 0; index < tensors.size(); ++index) {
+    OutputTensor& tensor = tensors[index];
+    tensor.unstacked = tensor.source->role == Parameter::Role::Experts;
+    const ExpertLayout* layout = unstacked_layout(tensor);
+    if (layout != nullptr && layout->part > 0 && !layout->published_fused.empty())
+      tensor.encoding = tensors[index - 1].encoding;
+  }
+}
+
+// mlx-lm knows a multimodal family's decoder only by the outer model_type.
+Json nested_for_mlx(const Family& family, Json text) {
+  Json outer = {{"model_type", family.multimodal_type}};
+  for (const char* key : {"tie_word_embeddings", "eos_token_id", "dtype"}) {
+    if (text.contains(key)) outer[key] = text[key];
+  }
+  text.erase("architectures");
+  outer["text_config"] = std::move(text);
+  return outer;
+}
+
 // The commonest format, and the modules that have another. A module without scales is not quantized.
-void describe_quantization(const std::vector<OutputTensor>& tensors, Json& config) {
+void describe_quantization(const std::vector<OutputTensor>& tensors, const StoredNames& names, Json& config) {
   const auto settings_of = [](const OutputTensor& tensor) {
     const auto& format = std::get<WeightFormat>(tensor.encoding);
     return Json{{"group_size", format.group}, {"bits", format.bits}, {"mode", name_of(format.mode)}};
@@ -104,83 +160,41 @@ void describe_quantization(const std::vector<OutputTensor>& tensors, Json& confi
   Json quantization = settings_of(*commonest->second.front());
   by_format.erase(commonest);
   for (const auto& [name, others] : by_format) {
-    for (const OutputTensor* tensor : others) quantization[tensor->source->module()] = settings_of(*tensor);
+    for (const OutputTensor* tensor : others)
+      quantization[names.stored(tensor->source->module())] = settings_of(*tensor);
   }
   config["quantization"] = quantization;
   config["quantization_config"] = quantization;
-}
-
-void refuse_what_mlx_ignores(const ExplicitSettings& settings) {
-  if (settings.rope.type != "yarn") return;
-  const Config& yarn = settings.rope.scaling;
-  constexpr std::string_view kReason = "which mlx-lm would ignore or read otherwise; use --format hf";
-  if (yarn.has("attention_factor")) yarn.refuse("attention_factor", kReason);
-  if (!yarn.flag("truncate", true)) yarn.refuse("truncate", kReason);
-  const double upper = yarn.number("mscale", 1);
-  const double lower = yarn.number("mscale_all_dim", 0);
-  const bool both_count = yarn.has("mscale") && upper != 0 && lower != 0;
-  if (!both_count && (upper != 1 || lower != 0)) yarn.refuse(upper != 1 ? "mscale" : "mscale_all_dim", kReason);
-}
-
-Json scaling_for_mlx(const ExplicitSettings& settings) {
-  Json scaling = {{"rope_type", settings.rope.type}, {"factor", settings.rope.factor}};
-  if (settings.rope.type != "linear") scaling["original_max_position_embeddings"] = settings.rope.original_context;
-  for (const auto& [key, value] : settings.rope.scaling.json().items()) {
-    if (!value.is_null() && !scaling.contains(key) && key != "type" && key != "rope_theta") scaling[key] = value;
-  }
-  return scaling;
-}
-
-// For most families mlx-lm passes over rope_parameters without a word, and it ties the head by default.
-void spell_out_for_mlx(const Config& source, Json& config) {
-  const ExplicitSettings settings(source);
-  refuse_unusual_qwen(source, settings, "mlx-lm");
-  refuse_what_mlx_ignores(settings);
-  if (settings.attention.window > 0) {
-    notice("mlx-lm ignores this model's sliding window, so its results will differ after {} tokens",
-           settings.attention.window);
-  }
-  if (settings.attention.heads > 0) {
-    config["num_key_value_heads"] = settings.attention.kv_heads;
-    config["head_dim"] = settings.attention.head_dim;
-  }
-  config["rms_norm_eps"] = settings.norm_eps;
-  config["max_position_embeddings"] = source.size("max_position_embeddings", 2048);
-  config["tie_word_embeddings"] = source.flag("tie_word_embeddings", false);
-  config["rope_theta"] = settings.rope.theta;
-  config.erase("rope_parameters");
-  config.erase("rope_scaling");
-  if (settings.rope.type != "default") config["rope_scaling"] = scaling_for_mlx(settings);
-  spell_out_experts_for_mlx(source, settings, config);
 }
 
 }  // namespace
 
 ConversionPlan plan_folder(const ConvertSource& source, const ConvertOptions& options, const TextOptions& text) {
   const bool for_mlx = options.format == "mlx";
+  const Family& family = family_of(source.config());
+  const bool nests = for_mlx && !family.multimodal_type.empty();
+  const FileForm form{for_mlx, nests ? StoredNames::nested_for_mlx() : StoredNames()};
   const Config settings = for_mlx ? with_family_defaults(source.config()) : source.config();
   Json config = settings.json();
-  config.erase("quantization");
-  config.erase("quantization_config");
+  drop_unwritten_parts(config);
   // Transformers 4 knows only the first name.
   for (const char* key : {"torch_dtype", "dtype"}) config[key] = name_of(options.dtype.value_or(source.dtype()));
-  // The layers that predict further tokens are left out.
-  if (config.contains("num_nextn_predict_layers")) config["num_nextn_predict_layers"] = 0;
-  if (for_mlx) spell_out_for_mlx(settings, config);
+  if (for_mlx && family.spell_out_for_mlx == nullptr)
+    throw InputError("this architecture cannot be written in this format; use --format hf");
+  if (for_mlx) family.spell_out_for_mlx(settings, config);
   if (source.adapter() != nullptr) mark_as_fused(*source.adapter(), config);
 
   ConversionPlan plan{text_files(text, load_text_to_copy(text), TextOutput::Model, config),
                       choose_formats(source, options)};
-  for (OutputTensor& tensor : plan.tensors)
-    tensor.unstacked = !for_mlx && tensor.source->role == Parameter::Role::Experts;
-  describe_quantization(plan.tensors, config);
+  if (!for_mlx) unstack_experts(plan.tensors);
+  if (nests) config = nested_for_mlx(family, std::move(config));
+  describe_quantization(plan.tensors, form.names, config);
   std::vector<TensorToWrite> planes;
-  for (const OutputTensor& tensor : plan.tensors) std::ranges::move(planes_of(tensor), std::back_inserter(planes));
+  for (const OutputTensor& tensor : plan.tensors)
+    std::ranges::move(planes_of(tensor, form), std::back_inserter(planes));
   if (!options.expert_clusters.empty()) order_by_cluster(planes, source, options.expert_clusters);
   const TensorPlaces places = plan_model_shards(planes, for_mlx ? "mlx" : "pt", options.shard_bytes, plan.files);
-  for (OutputTensor& tensor : plan.tensors) {
-    for (const TensorToWrite& plane : planes_of(tensor)) tensor.planes.push_back(places.at(plane.name));
-  }
+  for (OutputTensor& tensor : plan.tensors) tensor.planes = places_of(tensor, form, places);
   plan.files.push_back(PlannedFile::whole("config.json", json_text(config, 2) + '\n'));
   return plan;
 }

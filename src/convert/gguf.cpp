@@ -3,21 +3,19 @@
 #include <cmath>
 #include <map>
 
-#include "convert/settings.h"
 #include "convert/vocabulary.h"
 #include "core/log.h"
-#include "nn/model.h"
 
 namespace ferrule {
 namespace {
 
 using gguf::Type;
 
-std::string architecture_of(const Config& config) {
-  std::string family = config.text("model_type");
-  if (family == "llama" || family == "mistral") return "llama";
-  if (family == "qwen2" || family == "qwen3") return family;
-  config.refuse("model_type", "but GGUF is written only for llama, mistral, qwen2 and qwen3");
+GgufForm gguf_form_of(const Config& config) {
+  const Family& family = family_of(config);
+  if (family.gguf_form != nullptr) return family.gguf_form(with_family_defaults(config));
+  config.refuse("model_type", "but GGUF is written only for " +
+                                  family_names([](const Family& other) { return other.gguf_form != nullptr; }));
 }
 
 std::string gguf_name(const SourceTensor& tensor) {
@@ -49,28 +47,28 @@ Type float_type(DType dtype) { return dtype == DType::F32 ? Type::F32 : dtype ==
 // llama.cpp's numbers for a file that is mostly of this type.
 int64_t file_type(Type type) { return type == Type::Q8_0 ? 7 : type == Type::BF16 ? 32 : static_cast<int64_t>(type); }
 
-void add_dimensions(const Config& config, const ExplicitSettings& settings, const std::string& prefix,
+void add_dimensions(const Config& config, const GroupedSettings& settings, const std::string& prefix,
                     gguf::Metadata& metadata) {
-  if (settings.attention.window > 0) {
+  const bool windowed = settings.shape.window > 0 && settings.shape.window < settings.rope.context;
+  if (windowed) {
     notice("llama.cpp ignores this model's sliding window, so the file gives its {} tokens as the context",
-           settings.attention.window);
+           settings.shape.window);
   }
-  metadata.add_count(prefix + "context_length",
-                     settings.attention.window > 0 ? settings.attention.window : settings.rope.context);
+  metadata.add_count(prefix + "context_length", windowed ? settings.shape.window : settings.rope.context);
   metadata.add_count(prefix + "vocab_size", config.size("vocab_size"));
   metadata.add_count(prefix + "block_count", config.size("num_hidden_layers"));
   metadata.add_count(prefix + "embedding_length", config.size("hidden_size"));
   metadata.add_count(prefix + "feed_forward_length", config.size("intermediate_size"));
-  metadata.add_count(prefix + "attention.head_count", settings.attention.heads);
-  metadata.add_count(prefix + "attention.head_count_kv", settings.attention.kv_heads);
-  metadata.add_count(prefix + "attention.key_length", settings.attention.head_dim);
-  metadata.add_count(prefix + "attention.value_length", settings.attention.head_dim);
-  metadata.add_number(prefix + "attention.layer_norm_rms_epsilon", settings.norm_eps);
-  metadata.add_count(prefix + "rope.dimension_count", settings.attention.head_dim);
+  metadata.add_count(prefix + "attention.head_count", settings.shape.heads);
+  metadata.add_count(prefix + "attention.head_count_kv", settings.shape.kv_heads);
+  metadata.add_count(prefix + "attention.key_length", settings.shape.head_dim);
+  metadata.add_count(prefix + "attention.value_length", settings.shape.head_dim);
+  metadata.add_number(prefix + "attention.layer_norm_rms_epsilon", settings.norm.eps);
+  metadata.add_count(prefix + "rope.dimension_count", settings.shape.head_dim);
   metadata.add_number(prefix + "rope.freq_base", settings.rope.theta);
 }
 
-void add_yarn(const ExplicitSettings& settings, const std::string& prefix, gguf::Metadata& metadata) {
+void add_yarn(const GroupedSettings& settings, const std::string& prefix, gguf::Metadata& metadata) {
   const Config& yarn = settings.rope.scaling;
   constexpr std::string_view kReason = "which llama.cpp would ignore; use --format hf";
   if (yarn.positive("beta_fast", 32) != 32) yarn.refuse("beta_fast", kReason);
@@ -86,10 +84,10 @@ void add_yarn(const ExplicitSettings& settings, const std::string& prefix, gguf:
 }
 
 // Llama 3's scaling has no keys. A tensor says by how much each frequency is slowed.
-gguf::TensorEntry frequency_divisors(const ExplicitSettings& settings) {
+gguf::TensorEntry frequency_divisors(const GroupedSettings& settings) {
   std::vector<float> values = settings.rope.frequencies;
   for (size_t i = 0; i < values.size(); ++i) {
-    const double exponent = -2 * static_cast<double>(i) / static_cast<double>(settings.attention.head_dim);
+    const double exponent = -2 * static_cast<double>(i) / static_cast<double>(settings.shape.head_dim);
     values[i] = static_cast<float>(std::pow(settings.rope.theta, exponent) / values[i]);
   }
   return {"rope_freqs.weight", {std::ssize(values)}, Type::F32, values};
@@ -105,10 +103,10 @@ std::string model_name(const std::string& folder_or_hub_id) {
 ConversionPlan plan_gguf(const ConvertSource& source, const ConvertOptions& options, const TextOptions& text,
                          const std::string& file_name) {
   const Config& config = source.config();
-  const std::string architecture = architecture_of(config);
+  const GgufForm form = gguf_form_of(config);
+  const GroupedSettings& settings = form.attention;
+  const std::string architecture(form.architecture);
   const std::string prefix = architecture + '.';
-  const ExplicitSettings settings(config);
-  refuse_unusual_qwen(config, settings, "llama.cpp");
   const DType dtype = options.dtype.value_or(source.dtype());
   const Type wanted = options.quantize == "q8_0"   ? Type::Q8_0
                       : options.quantize == "q4_0" ? Type::Q4_0
@@ -153,7 +151,7 @@ ConversionPlan plan_gguf(const ConvertSource& source, const ConvertOptions& opti
       too_narrow += gguf::is_quantized(entry.type) ? 0 : 1;
     }
     const bool rotated = tensor.module().ends_with(".q_proj") || tensor.module().ends_with(".k_proj");
-    if (rotated && architecture == "llama") output.interleaved_head = settings.attention.head_dim;
+    if (rotated && form.rotates_neighbours) output.interleaved_head = settings.shape.head_dim;
   }
   if (too_narrow > 0) notice("{} matrices are not quantized, since blocks of 32 do not divide their rows", too_narrow);
 

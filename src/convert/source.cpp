@@ -92,12 +92,12 @@ ConvertSource::ConvertSource(std::filesystem::path folder, std::optional<TensorF
 
 SourceTensor ConvertSource::describe(const Parameter& parameter, const Parameter::Slice& slice) const {
   SourceTensor tensor{slice.name,
-                      parameter.shape_of(slice),
+                      parameter.role == Role::Convolution ? std::vector{slice.size} : parameter.shape_of(slice),
                       parameter.role,
                       source_.stored_format(slice),
                       source_.reader(parameter, slice),
-                      parameter.scores,
-                      parameter.float32};
+                      &parameter,
+                      &slice};
   if (slice.format.quantized() && name_of(slice.format) != name_of(tensor.format)) {
     tensor.read = through_quantization(tensor.read, slice.format);
     tensor.format = {.dtype = dtype()};
@@ -120,9 +120,13 @@ void ConvertSource::adapt_projections() {
     join_latent_halves();
   for (SourceTensor& tensor : tensors_) {
     if (!tensor.is_matrix()) continue;
-    const auto experts = ExpertModule::parse(tensor.module());
-    tensor.update = adapter()->find(experts ? experts->fused() : transformers_name(tensor.module()));
-    tensor.update_part = experts ? experts->fused_part() : 0;
+    if (tensor.role == Role::Experts) {
+      tensor.update = adapter()->find(tensor.parameter->expert_layout.fused);
+      tensor.update_part = tensor.parameter->expert_layout.part;
+    } else {
+      const std::string& name = tensor.slice != nullptr ? tensor.slice->transformers_name() : tensor.name;
+      tensor.update = adapter()->find(name.substr(0, name.rfind('.')));
+    }
   }
 }
 
@@ -146,6 +150,24 @@ void ConvertSource::adapt_tables() {
     if (!own.tokens.empty())
       replace_rows(tensor, own.tokens,
                    *adapter()->saved().token_rows.at(tables.shares_rows ? kEmbeddingModule : own.module));
+  }
+}
+
+void ConvertSource::fold_norm_offsets() {
+  for (SourceTensor& tensor : tensors_) {
+    const float offset = tensor.parameter != nullptr ? tensor.parameter->offset : 0;
+    if (offset == 0) continue;
+    tensor.read = [read = tensor.read, offset](int64_t first_row, const WeightMatrix& target) {
+      std::vector<float> values(static_cast<size_t>(target.cols));
+      read(first_row, float_rows(values, target.cols));
+      for (float& value : values) value += offset;
+      encode_rows(values.data(), target);
+    };
+    if (!tensor.restore) continue;
+    tensor.restore = [restore = tensor.restore, offset](int64_t first_row, std::vector<float>& values) {
+      restore(first_row, values);
+      for (float& value : values) value += offset;
+    };
   }
 }
 

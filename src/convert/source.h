@@ -13,17 +13,19 @@ namespace ferrule {
 
 struct SourceTensor {
   std::string name;
-  std::vector<int64_t> shape;
+  std::vector<int64_t> shape;  // a convolution counts as one vector
   Parameter::Role role = Parameter::Role::Matrix;
   WeightFormat format;
-  RowReader read;        // without any LoRA, in any format; several threads may read at once
-  bool scores = false;   // as in Parameter
-  bool float32 = false;  // likewise
+  RowReader read;                        // without any LoRA, in any format; several threads may read at once
+  const Parameter* parameter = nullptr;  // null for a tensor that the model has only in another form
+  const Parameter::Slice* slice = nullptr;
   const StoredAdapter::Module* update = nullptr;
   int64_t update_part = 0;
   // Set if `read` gives values that the adapter trained. It turns such rows back into the base's, where that has them.
   std::function<void(int64_t first_row, std::vector<float>& values)> restore;
 
+  bool is_spared() const { return parameter != nullptr && parameter->spared; }
+  bool is_float32() const { return parameter != nullptr && parameter->float32; }
   bool is_adapted() const { return update != nullptr || restore; }
   bool is_matrix() const { return shape.size() > 1; }
   // Experts and heads stack several.
@@ -48,6 +50,8 @@ class ConvertSource {
 
   // Puts kv_b_proj, unquantized, in the place of the two tensors that MLX makes of it.
   void join_latent_halves();
+  // Adds its offset to each zero-centred norm.
+  void fold_norm_offsets();
 
   const std::filesystem::path& folder() const { return folder_; }
   const Config& config() const { return config_; }

@@ -24,7 +24,7 @@ struct OutputTensor {
   std::vector<FilePlace> planes;  // codes, then any scales and biases
   // If not 0, the two halves of each head of this size are interleaved, for a RoPE that rotates neighbours.
   int64_t interleaved_head = 0;
-  bool unstacked = false;  // each of its matrices is a tensor, and has one of `planes`
+  bool unstacked = false;  // each of its matrices has one of `planes`
 };
 
 struct ConversionPlan {

@@ -61,7 +61,7 @@ class Finder {
   }
 
   Paths find_in_folder(const fs::path& folder) {
-    // As Chronos keeps them.
+    // Shards for several stages and splits may share one folder.
     const fs::path inside = folder / (location_.is_corpus ? "pretrain" : "sft") /
                             (use_.value_or(Use::Training) == Use::Training ? "train" : "valid");
     if (data::holds_shards(inside)) return without_splits(inside);

@@ -7,7 +7,7 @@
 #include "core/os.h"
 #include "data/dataset.h"
 
-// Token shards, in Chronos's layout: NAME.bin has the ids, NAME.idx the int64 offsets of its records and their end, and
+// Token shards: NAME.bin has the ids, NAME.idx the int64 offsets of its records and their end, and
 // shards_manifest.json, beside them or up to two folders above, the type of the ids.
 namespace ferrule::data {
 

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
-#include "checkpoint/expert_names.h"
 #include "convert/text_files.h"
 #include "core/files.h"
 #include "placement/base_check.h"
@@ -36,23 +35,39 @@ std::vector<TensorToWrite> frozen_tables(const ModelSource& source) {
 std::vector<NamedTensor> copies_for_head(const ModelSource& source, std::span<const NamedTensor> tensors) {
   const bool shares_lora = source.model().table_adapters().choices().shares_lora;
   std::vector<NamedTensor> copies;
-  for (const auto& [name, shape, role, view] : tensors) {
-    if (role == Role::Embedding && source.model().head_is_tied()) {
-      copies.push_back({std::string(kPeftPrefix) + Model::kHeadName, shape, role, view});
-    } else if (shares_lora && role == Role::LoraColumns) {
-      copies.push_back({lora_b_name(kHeadModule), shape, Role::LoraB, view});
-    } else if (shares_lora && name.ends_with(".lora_embedding_B")) {
-      copies.push_back({lora_a_name(kHeadModule), shape, Role::LoraColumns, view});
+  for (const NamedTensor& tensor : tensors) {
+    if (tensor.role == Role::Embedding && source.model().head_is_tied()) {
+      copies.push_back({std::string(kPeftPrefix) + Model::kHeadName, tensor.shape, tensor.role, tensor.view});
+    } else if (shares_lora && tensor.role == Role::LoraColumns) {
+      copies.push_back({lora_b_name(kHeadModule), tensor.shape, Role::LoraB, tensor.view});
+    } else if (shares_lora && tensor.name.ends_with(".lora_embedding_B")) {
+      copies.push_back({lora_a_name(kHeadModule), tensor.shape, Role::LoraColumns, tensor.view});
     }
   }
   return copies;
 }
 
+// The stacks that share one of transformers' parameters, as their family's makers store them.
+void add_experts(std::span<const NamedTensor> stacks, std::vector<NamedTensor>& exported) {
+  const std::vector<int64_t>& shape = stacks.front().shape;
+  const int64_t each = shape[1] * shape[2];
+  for (int64_t expert = 0; expert < shape[0]; ++expert) {
+    for (const NamedTensor& stack : stacks) {
+      const ExpertLayout& layout = stack.parameter->expert_layout;
+      NamedTensor piece{
+          layout.of_expert(expert), {shape[1], shape[2]}, stack.role, stack.view.col_range(expert * each, each)};
+      if (!layout.published_fused.empty()) {
+        piece.name = layout.published_fused;
+        piece.shape = {shape[0], layout.parts * shape[1], shape[2]};
+        piece.offset = (expert * layout.parts + layout.part) * each;
+      }
+      exported.push_back(std::move(piece));
+    }
+  }
+}
+
 void write_config(Json config, DType dtype, const std::filesystem::path& path) {
-  config.erase("quantization");
-  config.erase("quantization_config");
-  // The layers that predict further tokens are left out.
-  if (config.contains("num_nextn_predict_layers")) config["num_nextn_predict_layers"] = 0;
+  drop_unwritten_parts(config);
   config[config.contains("torch_dtype") ? "torch_dtype" : "dtype"] = name_of(dtype);
   if (config.contains("dtype")) config["dtype"] = name_of(dtype);
   write_json_file(path, config);
@@ -68,18 +83,17 @@ std::vector<NamedTensor> as_exported(std::span<const NamedTensor> tensors) {
   const auto has_prefix = [](const NamedTensor& tensor) { return tensor.name.starts_with(kPeftPrefix); };
   const bool of_adapter = std::ranges::any_of(tensors, has_prefix);
   std::vector<NamedTensor> exported;
-  for (const NamedTensor& tensor : tensors) {
-    const auto& [name, shape, role, view] = tensor;
-    if (role != Role::Experts) {
+  while (!tensors.empty()) {
+    const NamedTensor& tensor = tensors.front();
+    const auto count = static_cast<size_t>(tensor.role == Role::Experts ? tensor.parameter->expert_layout.parts : 1);
+    if (tensor.role == Role::Experts) {
+      add_experts(tensors.first(count), exported);
+    } else {
       exported.push_back(tensor);
-      if (of_adapter && !has_prefix(tensor)) exported.back().name = std::string(kPeftPrefix) + transformers_name(name);
-      continue;
+      if (of_adapter && !has_prefix(tensor))
+        exported.back().name = std::string(kPeftPrefix) + tensor.slice->transformers_name();
     }
-    const ExpertModule module = ExpertModule::parse(name.substr(0, name.rfind('.'))).value();
-    const int64_t each = shape[1] * shape[2];
-    for (int64_t expert = 0; expert < shape[0]; ++expert)
-      exported.push_back(
-          {module.of_expert(expert) + ".weight", {shape[1], shape[2]}, role, view.col_range(expert * each, each)});
+    tensors = tensors.subspan(count);
   }
   return exported;
 }

@@ -17,7 +17,7 @@ size_t exported_text_bytes(Runtime& runtime);
 // The weights come last, so a folder that has them is complete.
 void export_trained(Runtime& runtime, std::span<const NamedTensor> tensors, const std::filesystem::path& folder);
 
-// As those files name them: each expert's matrices are tensors of their own, and an adapter's tensors have PEFT's
+// As those files name them: experts are laid out as their family's makers do, and an adapter's tensors have PEFT's
 // prefix.
 std::vector<NamedTensor> as_exported(std::span<const NamedTensor> tensors);
 

@@ -35,9 +35,8 @@ InferJob::InferJob(InferOptions options)
                !options_.thinking || !options_.model.chat_template.empty()) {
   runtime_.open_adapter();
   if (options_.model.approximate_experts) {
-    const Config& config = runtime_.source().config();
-    if (config.text("model_type") != "chronos" || config.count("num_shared_experts", 1) == 0)
-      throw InputError("--approximate-experts needs a chronos model with shared experts, which is trained for it");
+    if (!runtime_.model().routing().has_stand_in)
+      throw InputError("--approximate-experts needs a model whose shared experts were trained to stand in for others");
     notice("--approximate-experts changes the output: an expert that is on disk is not waited for");
   }
   if (is_chat_ && !text_.has_template()) {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <set>
+#include <sstream>
 
 #include "checkpoint/expert_names.h"
 #include "convert/text_files.h"
@@ -56,8 +57,8 @@ void check_expert_training(const Config& config) {
   if (config.flag("output_router_logits", false))
     config.refuse("output_router_logits",
                   "whose balancing loss is not ours; use --set output_router_logits=false, and lambda_balance");
-  for (const char* key : {"router_jitter_noise", "dropout", "recurrent_depth_jitter", "recurrent_contraction_coef",
-                          "draft_exit_kl_coef", "lambda_iteration_cluster", "temporal_grad_span"}) {
+  std::istringstream keys("router_jitter_noise " + std::string(family_of(config).untrainable_keys));
+  for (std::string key; keys >> key;) {
     if (config.number(key, 0) != 0) config.refuse(key, format_text("which training lacks; use --set {}=0", key));
   }
 }
@@ -140,7 +141,11 @@ void choose_trained_parts(Runtime& runtime, const TrainOptions& options, const s
   if (!runtime.model().experts().empty()) check_expert_training(runtime.source().config());
   const std::optional<ModelText> text =
       runtime.folder().empty() ? std::nullopt : load_text_to_copy(runtime.text_options());
+  if (const StoredAdapter* continued = runtime.source().stored_adapter();
+      continued != nullptr && continued->vision_tensors() > 0)
+    notice("The adapter's {} tensors for the vision tower are left out of the result", continued->vision_tensors());
   if (full) {
+    if (runtime.source().has_vision_tower()) notice("The result is the language model alone, without the vision tower");
     if (!runtime.options().lora.empty() || lora.rank || lora.alpha || lora.dropout || lora.rslora.value_or(false) ||
         !lora.target_modules.empty()) {
       throw InputError(
@@ -167,8 +172,6 @@ void choose_trained_parts(Runtime& runtime, const TrainOptions& options, const s
   for (Parameter& parameter : runtime.model().parameters()) {
     parameter.trained = full ? parameter.role != Parameter::Role::Constant
                              : parameter.is_adapter() || is_saved_whole(runtime.source(), parameter);
-    // No gradient reaches an indexer, so it stays as it is.
-    parameter.decays = parameter.slices.front().name.find(".indexer.") == std::string::npos;
   }
   prepare_export(runtime, text);
 }

@@ -46,6 +46,16 @@ int64_t Config::size(std::string_view key, std::optional<int64_t> fallback) cons
   return value;
 }
 
+int64_t Config::size_up_to(std::string_view key, int64_t most) const {
+  if (size(key) > most) refuse(key, format_text("but at most {} is supported", most));
+  return size(key);
+}
+
+void Config::require(std::string_view key, std::string_view only) const {
+  if (const Json* value = find(key); value != nullptr && *value != parse_json(only, "a family's setting"))
+    refuse(key, format_text("but only {} is supported", only));
+}
+
 int64_t Config::count(std::string_view key, std::optional<int64_t> fallback) const {
   const Json* value = find(key);
   if (value == nullptr && fallback) return *fallback;

@@ -27,6 +27,7 @@ class Config {
   // Without a fallback the key is required.
   int64_t size(std::string_view key, std::optional<int64_t> fallback = {}) const;   // from 1
   int64_t count(std::string_view key, std::optional<int64_t> fallback = {}) const;  // from 0
+  int64_t size_up_to(std::string_view key, int64_t most) const;
   double number(std::string_view key, std::optional<double> fallback = {}) const;
   double positive(std::string_view key, std::optional<double> fallback = {}) const;
   bool flag(std::string_view key, bool fallback) const;
@@ -38,6 +39,8 @@ class Config {
   std::vector<int32_t> ids(std::string_view key) const;  // one id or a list
   Config section(std::string_view key) const;
 
+  // For a setting of the makers' own code that has one value in every release, given as JSON.
+  void require(std::string_view key, std::string_view only) const;
   [[noreturn]] void refuse(std::string_view key, std::string_view reason) const;
 
  private:

@@ -1,61 +1,65 @@
 #pragma once
 
-#include <functional>
 #include <memory>
+#include <optional>
 #include <string>
+#include <vector>
 
-#include "nn/model.h"
+#include "nn/head.h"
+#include "nn/layer.h"
+#include "nn/lookahead.h"
 #include "nn/rope.h"
 
 namespace ferrule {
 
-// What a config comes to, with its family's defaults.
-struct DecoderSettings {
-  // Empty unless attention is grouped. Its window is 0 unless some layer sees fewer tokens than the context.
-  ops::AttentionShape attention;
-  double norm_eps = 0;
-  Rope rope;
+// A family's description of its network.
+struct DecoderPlan {
+  float embedding_scale = 1;
+  std::function<Maker<Layer>(size_t index)> layer;
+  HeadSettings head;
 };
 
-struct MixerInputs {
-  Batch batch;
-  Tensor rotation;
-  Tensor chosen_keys;  // absent where attention is dense
-};
-
-// The part of a layer in which tokens see each other.
-class TokenMixer {
+// An embedding, a stack of layers, and a head.
+class Decoder final : public Model {
  public:
-  virtual ~TokenMixer() = default;
-  // Where it leaves or finds the keys chosen for each token, given where the layer before did.
-  virtual Tensor place_chosen_keys(Context& /*context*/, const Batch& /*batch*/, const Tensor& earlier) const {
-    return earlier;
-  }
-  // How many keys it attends to that an earlier layer chose.
-  virtual int64_t borrowed_keys() const { return 0; }
-  virtual Var operator()(Context& context, const Var& x, const MixerInputs& inputs) const = 0;
+  enum class Use : uint8_t { Reads, Writes };
+
+  Decoder(const Config& config, const StoredForm& stored, const DecoderPlan& plan);
+
+  // Returns its place among PassInputs::rotations. Mixers with the same RoPE share a table.
+  size_t declare_rope(const Rope& rope);
+  // For a value with a row for each token that one layer writes and later ones read. Returns its place in the Bundle.
+  size_t declare_carried(const std::string& name, BorderPart shape, Use use);
+
+  Bundle embed(Context& context, const Batch& batch) const override;
+  Bundle run_layers(Context& context, const Batch& batch, Bundle state, size_t first, size_t last) const override;
+  Var finish(Context& context, const Bundle& state) const override;
+  std::vector<BorderPart> border_before(size_t layer, DType dtype) const override;
+
+ private:
+  struct RopeTable {
+    const Parameter* frequencies;
+    float magnitude;
+  };
+  struct Carried {
+    std::string name;
+    BorderPart shape;
+    std::vector<std::pair<size_t, Use>> uses;  // by layer, in order
+  };
+
+  void declare_lookahead(const Config& config);
+  void set_aside_prediction_layers(const Config& config);
+
+  float embedding_scale_;
+  std::vector<RopeTable> ropes_;
+  std::vector<Carried> carried_;
+  std::vector<std::unique_ptr<Layer>> layers_;
+  std::unique_ptr<Head> head_transform_;
+  std::optional<LookaheadHead> lookahead_;
 };
 
-// The part of a layer that takes each token alone.
-class FeedForward {
- public:
-  virtual ~FeedForward() = default;
-  virtual Var operator()(Context& context, const Var& x) const = 0;
-};
-
-struct LayerParts {
-  std::unique_ptr<TokenMixer> mixer;
-  std::unique_ptr<FeedForward> feed_forward;
-};
-
-// "model.layers.3."
-std::string layer_prefix(size_t layer);
-
-// Pre-norm layers, whose parts `declare` makes.
-std::unique_ptr<Model> make_decoder(const Config& config, const DecoderSettings& settings,
-                                    const std::function<LayerParts(Model& model, size_t layer)>& declare);
-
-// Throws InputError if the model is no such decoder.
-const DecoderSettings& decoder_settings(const Model& model);
+inline std::unique_ptr<Model> make_decoder(const Config& config, const StoredForm& stored, const DecoderPlan& plan) {
+  return std::make_unique<Decoder>(config, stored, plan);
+}
 
 }  // namespace ferrule

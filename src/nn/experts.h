@@ -8,9 +8,19 @@
 
 namespace ferrule {
 
+// How a family's makers store a layer's experts, by their names within the block.
+struct ExpertFiles {
+  // Of each expert's gate, up and down, as in "experts.7.up_proj.weight".
+  std::array<const char*, 3> matrices = {"gate_proj", "up_proj", "down_proj"};
+  // If they are set, the makers have one tensor for all gates and ups, and one for all downs.
+  const char* fused_gate_up = nullptr;
+  const char* fused_down = nullptr;
+};
+
 struct ExpertsShape {
-  std::string module;     // as in transformers: "model.layers.0.mlp.experts"
-  std::string stored_as;  // as in MLX: "model.layers.0.mlp.switch_mlp"
+  std::string block;         // as in transformers' classes: "model.layers.0.mlp."
+  std::string stored_block;  // as in checkpoints
+  ExpertFiles files;
   int64_t count = 0;
   int64_t hidden = 0;
   int64_t inner = 0;
@@ -26,7 +36,7 @@ class Experts {
     int64_t parts = 1;
   };
 
-  Experts(Parameters& parameters, const ExpertsShape& shape);
+  Experts(Parameters& parameters, const ExpertsShape& shape, Owner owner);
 
   int64_t count() const { return shape_.count; }
   std::array<Projection, 2> projections() const;
@@ -41,6 +51,7 @@ class Experts {
   };
 
   ExpertsShape shape_;
+  Owner owner_;
   const Parameter *gate_, *up_, *down_;
   std::array<Adapter, 2> adapters_;  // for each projection
 };

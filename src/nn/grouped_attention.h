@@ -1,30 +1,33 @@
 #pragma once
 
-#include <vector>
-
 #include "nn/decoder.h"
 
+// Grouped-query attention (GQA) with RoPE.
 namespace ferrule {
 
-// What tells the families with grouped attention apart.
-struct GroupedTraits {
-  // Norms that span the whole projection come with a RoPE that may rotate only part of a head.
+struct GroupedSettings {
+  // Whole is one norm over all heads of the projection.
   enum class QkNorm : uint8_t { None, PerHead, Whole };
 
-  int64_t head_dim = 0;  // 0 for hidden_size / heads, where the config has none
+  ops::AttentionShape shape;
+  Rope rope;
   bool qkv_bias = false;
   bool output_bias = false;
   QkNorm qk_norm = QkNorm::None;
-  int64_t window = 0;
-  std::vector<bool> windowed_layers;  // empty for all
+  NormSettings norm;
+  bool gated = false;  // q_proj also gives a gate for each head's output
+
+  GroupedSettings with_window(int64_t window) const;
 };
 
+enum class Rotation : uint8_t { WholeHeads, MayBePartial };
+
+// The heads and RoPE, and the biases of attention_bias. A `default_head_dim` of 0 stands for hidden_size / heads.
+GroupedSettings read_grouped_attention(const Config& config, int64_t default_head_dim = 0,
+                                       Rotation rotation = Rotation::WholeHeads);
 // 0 for none.
 int64_t read_sliding_window(const Config& config);
-DecoderSettings read_grouped_settings(const Config& config, const GroupedTraits& traits);
 
-// Attention with RoPE, in which groups of query heads share their keys and values.
-std::unique_ptr<TokenMixer> make_grouped_attention(Model& model, size_t layer, const DecoderSettings& settings,
-                                                   const GroupedTraits& traits);
+Maker<TokenMixer> grouped_attention(const GroupedSettings& settings);
 
 }  // namespace ferrule

@@ -13,8 +13,10 @@ class Indexer {
  public:
   Indexer(Model& model, const std::string& prefix, const ops::IndexerShape& shape, int64_t query_rank);
 
-  // `low_queries` are attention's, before they are projected to its heads.
-  void choose(Context& context, const Tensor& x, const Tensor& low_queries, const MixerInputs& inputs) const;
+  // `low_queries` are attention's, before they are projected to its heads. `chosen_keys` is absent while no
+  // token sees enough keys to need a choice.
+  void choose(Context& context, const Tensor& x, const Tensor& low_queries, const Tensor& rotation, const Batch& batch,
+              const Tensor& chosen_keys) const;
 
  private:
   ops::IndexerShape shape_;

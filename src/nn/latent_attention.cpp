@@ -19,9 +19,9 @@ const Parameter* declare_heads(Model& model, const std::string& module, int64_t 
 
 class LatentAttention final : public TokenMixer {
  public:
-  LatentAttention(Model& model, size_t layer, const LatentSettings& settings, const Sparsity& sparsity,
-                  const TensorTest& is_stored)
-      : shape_(settings.shape), chosen_keys_(sparsity.chosen_keys) {
+  LatentAttention(Decoder& model, size_t layer, const LatentSettings& settings, const Sparsity& sparsity,
+                  const StoredForm& stored)
+      : shape_(settings.shape), chosen_keys_(sparsity.chosen_keys), rope_(model.declare_rope(settings.rope)) {
     const std::string prefix = layer_prefix(layer) + "self_attn.";
     const int64_t hidden = model.hidden_size();
     const int64_t rank = settings.query_rank;
@@ -38,46 +38,49 @@ class LatentAttention final : public TokenMixer {
     key_norm_ = model.declare_norm(prefix + "kv_a_layernorm", shape_.latent);
 
     // MLX cuts kv_b_proj in two and transposes one half, which cannot be undone once it is quantized.
-    const bool apart = is_stored && is_stored(prefix + "embed_q.weight");
+    const bool apart = stored.has_tensor(prefix + "embed_q.weight");
     expansion_ = model.declare_linear({{prefix + "kv_b_proj", shape_.heads * (shape_.plain + shape_.value)}},
-                                      shape_.latent, {.weightless = apart});
+                                      shape_.latent, {.kind = LinearTraits::Kind::Minor, .weightless = apart});
     if (apart) {
       transposed_keys_ = declare_heads(model, prefix + "embed_q", shape_.heads, shape_.latent, shape_.plain);
       values_ = declare_heads(model, prefix + "unembed_out", shape_.heads, shape_.value, shape_.latent);
     }
     output_ = model.declare_linear({{prefix + "o_proj", hidden}}, shape_.heads * shape_.value, {.bias = settings.bias});
     if (sparsity.indexer) indexer_.emplace(model, prefix + "indexer.", *sparsity.indexer, rank);
+    if (chosen_keys_ > 0) {
+      chosen_slot_ = model.declare_carried("chosen keys", {DType::I32, chosen_keys_},
+                                           indexer_ ? Decoder::Use::Writes : Decoder::Use::Reads);
+    }
   }
 
-  Tensor place_chosen_keys(Context& context, const Batch& batch, const Tensor& earlier) const override {
-    // Only a backward step looks at an earlier choice again.
-    if (!indexer_ || (earlier && !context.computes_gradients())) return earlier;
-    return ops::room_for_chosen_keys(context, batch, chosen_keys_);
-  }
-
-  int64_t borrowed_keys() const override { return indexer_ ? 0 : chosen_keys_; }
-
-  Var operator()(Context& context, const Var& x, const MixerInputs& inputs) const override {
+  Var operator()(Context& context, const Var& x, const PassInputs& inputs, Bundle& carried) const override {
+    // Only a backward step looks at an earlier choice again, so otherwise its memory serves for this one.
+    if (indexer_ && (!carried[chosen_slot_].value || context.computes_gradients()))
+      carried[chosen_slot_] = {ops::room_for_chosen_keys(context, inputs.batch, chosen_keys_)};
+    const Tensor chosen = chosen_keys_ > 0 ? carried[chosen_slot_].value : Tensor{};
+    const Tensor& rotation = inputs.rotations[rope_];
     const Var low =
         low_queries_ == nullptr
             ? x
             : ops::add_rms_norm(context, (*low_queries_)(context, x), {}, query_norm_->weight, kLowRankEps).normed;
     const Var queries = (*queries_)(context, low);
     const Var low_keys = (*low_keys_)(context, x);
-    if (indexer_) indexer_->choose(context, x.value, low.value, inputs);
+    if (indexer_) indexer_->choose(context, x.value, low.value, rotation, inputs.batch, chosen);
 
     ops::LatentWeights weights{.norm = key_norm_->weight, .eps = kLowRankEps, .expansion = expansion_->weights()};
     if (values_ != nullptr) {
       weights.transposed_keys = transposed_keys_->weight;
       weights.values = values_->weight;
     }
-    return (*output_)(context, ops::latent_attention(context, queries, low_keys, shape_, weights, inputs.rotation,
-                                                     inputs.batch, state_, inputs.chosen_keys));
+    return (*output_)(context, ops::latent_attention(context, queries, low_keys, shape_, weights, rotation,
+                                                     inputs.batch, state_, chosen));
   }
 
  private:
   ops::LatentShape shape_;
   int64_t chosen_keys_;
+  size_t chosen_slot_ = 0;
+  size_t rope_;
   size_t state_;
   const Parameter *query_norm_ = nullptr, *key_norm_, *transposed_keys_ = nullptr, *values_ = nullptr;
   const Linear *low_queries_ = nullptr, *queries_, *low_keys_, *expansion_, *output_;
@@ -87,29 +90,24 @@ class LatentAttention final : public TokenMixer {
 }  // namespace
 
 LatentSettings read_latent_settings(const Config& config) {
-  const auto at_most = [&](const char* key, int64_t most) {
-    if (config.size(key) > most) config.refuse(key, format_text("but at most {} is supported", most));
-    return config.size(key);
-  };
-  ops::LatentShape shape{.heads = at_most("num_attention_heads", 4096),
-                         .plain = at_most("qk_nope_head_dim", kernel::kMaxLatentWidth),
-                         .rotated = at_most("qk_rope_head_dim", kernel::kMaxHeadDim),
-                         .value = at_most("v_head_dim", kernel::kMaxLatentWidth),
+  ops::LatentShape shape{.heads = config.size_up_to("num_attention_heads", 4096),
+                         .plain = config.size_up_to("qk_nope_head_dim", kernel::kMaxLatentWidth),
+                         .rotated = config.size_up_to("qk_rope_head_dim", kernel::kMaxHeadDim),
+                         .value = config.size_up_to("v_head_dim", kernel::kMaxLatentWidth),
                          .interleaved = config.flag("rope_interleave", true)};
   if (shape.rotated % 2 != 0) config.refuse("qk_rope_head_dim", "but must be even");
-  shape.latent = at_most("kv_lora_rank", kernel::kMaxLatentWidth - shape.rotated);
+  shape.latent = config.size_up_to("kv_lora_rank", kernel::kMaxLatentWidth - shape.rotated);
   refuse_partial_rotation(config);
-  const DecoderSettings decoder{.norm_eps = config.positive("rms_norm_eps", 1e-6),
-                                .rope = read_rope(config, shape.rotated)};
-  shape.scale =
-      static_cast<float>(decoder.rope.score_gain / std::sqrt(static_cast<double>(shape.plain + shape.rotated)));
-  return {decoder, shape, config.has("q_lora_rank") ? config.size("q_lora_rank") : 0,
+  const Rope rope = read_rope(config, shape.rotated);
+  shape.scale = static_cast<float>(rope.score_gain / std::sqrt(static_cast<double>(shape.plain + shape.rotated)));
+  return {rope, shape, config.has("q_lora_rank") ? config.size("q_lora_rank") : 0,
           config.flag("attention_bias", false)};
 }
 
-std::unique_ptr<TokenMixer> make_latent_attention(Model& model, size_t layer, const LatentSettings& settings,
-                                                  const Sparsity& sparsity, const TensorTest& is_stored) {
-  return std::make_unique<LatentAttention>(model, layer, settings, sparsity, is_stored);
+Maker<TokenMixer> latent_attention(const LatentSettings& settings, const Sparsity& sparsity, const StoredForm& stored) {
+  return [=](Decoder& model, size_t layer) {
+    return std::make_unique<LatentAttention>(model, layer, settings, sparsity, stored);
+  };
 }
 
 }  // namespace ferrule

@@ -8,7 +8,7 @@
 namespace ferrule {
 
 struct LatentSettings {
-  DecoderSettings decoder;
+  Rope rope;
   ops::LatentShape shape;
   int64_t query_rank = 0;  // 0 where queries come straight from the hidden state
   bool bias = false;
@@ -22,8 +22,7 @@ struct Sparsity {
   std::optional<ops::IndexerShape> indexer;  // without one, a layer takes the choice of the layer before
 };
 
-// DeepSeek's attention, whose heads all make their keys and values from one cached row.
-std::unique_ptr<TokenMixer> make_latent_attention(Model& model, size_t layer, const LatentSettings& settings,
-                                                  const Sparsity& sparsity, const TensorTest& is_stored);
+// Multi-head latent attention (MLA), whose heads all make their keys and values from one cached row.
+Maker<TokenMixer> latent_attention(const LatentSettings& settings, const Sparsity& sparsity, const StoredForm& stored);
 
 }  // namespace ferrule

@@ -8,8 +8,8 @@ namespace {
 using Role = Parameter::Role;
 
 Parameter* declare_joined(Parameters& parameters, Role role, const std::vector<Linear::Projection>& projections,
-                          const char* suffix, int64_t width) {
-  Parameter& parameter = parameters.emplace_back(Parameter{.role = role, .width = width});
+                          const char* suffix, int64_t width, Owner owner) {
+  Parameter& parameter = parameters.emplace_back(Parameter{.role = role, .width = width, .owner = owner});
   for (const auto& [module, outputs] : projections) parameter.slices.push_back({module + suffix, outputs});
   return &parameter;
 }
@@ -20,28 +20,35 @@ std::string lora_a_name(const std::string& module) { return "base_model.model." 
 std::string lora_b_name(const std::string& module) { return "base_model.model." + module + ".lora_B.weight"; }
 
 Linear::Linear(Parameters& parameters, std::vector<Projection> projections, int64_t inputs, const LinearTraits& traits,
-               size_t index)
+               size_t index, Owner owner)
     : projections_(std::move(projections)),
       inputs_(inputs),
+      kind_(traits.kind),
+      owner_(owner),
       scores_(traits.scores),
       dropout_site_(static_cast<uint32_t>(random_key(0, projections_.front().module))),
       index_(index) {
   if (traits.weightless) return;
-  Parameter* weight = declare_joined(parameters, Role::Matrix, projections_, ".weight", inputs);
-  weight->scores = traits.scores;
-  if (!traits.stored_as.empty()) weight->slices.front().name = traits.stored_as + ".weight";
+  Parameter* weight = declare_joined(parameters, Role::Matrix, projections_, ".weight", inputs, owner);
+  weight->spared = traits.scores || traits.spared;
+  weight->decays = kind_ != LinearTraits::Kind::Frozen;
+  weight->optional = kind_ == LinearTraits::Kind::Auxiliary;
+  if (Parameter::Slice& slice = weight->slices.front(); !traits.stored_as.empty())
+    slice.alias = std::exchange(slice.name, traits.stored_as + ".weight");
   weight_ = weight;
-  if (traits.bias) bias_ = declare_joined(parameters, Role::Bias, projections_, ".bias", 1);
+  if (traits.bias) bias_ = declare_joined(parameters, Role::Bias, projections_, ".bias", 1, owner);
 }
 
 void Linear::add_adapter(Parameters& parameters, const LoraChoice& choose, float dropout) {
-  Parameter a{.role = Role::LoraA, .width = inputs_};
+  Parameter a{.role = Role::LoraA, .width = inputs_, .owner = owner_};
   int64_t first_output = 0;
   for (const auto& [module, outputs] : projections_) {
     if (const auto shape = choose(module)) {
       a.slices.push_back({lora_a_name(module), shape->rank, {}, module});
-      parameters.push_back(
-          {.role = Role::LoraB, .slices = {{lora_b_name(module), outputs, {}, module}}, .width = shape->rank});
+      parameters.push_back({.role = Role::LoraB,
+                            .slices = {{lora_b_name(module), outputs, {}, module}},
+                            .width = shape->rank,
+                            .owner = owner_});
       adapted_.push_back({first_output, shape->scale, &parameters.back()});
     }
     first_output += outputs;

@@ -23,13 +23,24 @@ std::string lora_a_name(const std::string& module);
 std::string lora_b_name(const std::string& module);
 
 struct LinearTraits {
+  // It decides which adapters a module gets unless they are named.
+  enum class Kind : uint8_t {
+    Projection,  // all
+    Minor,       // only those for "all-linear"
+    Router,      // likewise; in transformers it is a parameter and no module
+    Auxiliary,   // none: it does not shape the output
+    Frozen,      // none, also if it is named: no gradient reaches it
+  };
+
+  Kind kind = Kind::Projection;
   bool bias = false;
-  bool scores = false;      // it gives float32 scores that pick experts or keys
+  bool scores = false;      // its outputs are float32; this implies `spared`
+  bool spared = false;      // as in Parameter
   bool weightless = false;  // it only carries an adapter, since the checkpoint has its matrix in another form
   std::string stored_as;    // its one module's name in checkpoints, where that is not PEFT's
 };
 
-// One product for up to three projections of the same input, each with its own name and adapter.
+// One GEMM for up to three projections of the same input, each with its own name and adapter.
 class Linear {
  public:
   struct Projection {
@@ -39,10 +50,12 @@ class Linear {
 
   // `index` is its place among the model's.
   Linear(Parameters& parameters, std::vector<Projection> projections, int64_t inputs, const LinearTraits& traits,
-         size_t index);
+         size_t index, Owner owner);
 
   const std::vector<Projection>& projections() const { return projections_; }
   int64_t inputs() const { return inputs_; }
+  LinearTraits::Kind kind() const { return kind_; }
+  Owner owner() const { return owner_; }
   void add_adapter(Parameters& parameters, const LoraChoice& choose, float dropout);
 
   ops::LinearWeights weights() const;
@@ -57,6 +70,8 @@ class Linear {
 
   std::vector<Projection> projections_;
   int64_t inputs_;
+  LinearTraits::Kind kind_;
+  Owner owner_;
   bool scores_;
   const Parameter* weight_ = nullptr;
   const Parameter* bias_ = nullptr;

@@ -13,10 +13,11 @@ LookaheadHead::LookaheadHead(Model& model, const Config& config, std::vector<siz
   if (routing.lookahead_steps > 64) config.refuse("lookahead_steps", "but at most 64 are supported");
   if (model.hidden_size() < 4) config.refuse("hidden_size", "but a lookahead head needs at least 4");
   if (config.flag("layer_aware_lookahead", false)) routing.lookahead_layers = std::move(layers);
-  const std::string prefix(kPrefix);
+  const std::string prefix = "model.lookahead_router.";
+  constexpr auto kKind = LinearTraits::Kind::Auxiliary;
   const int64_t inner = model.hidden_size() / 4;
-  in_ = model.declare_linear({{prefix + "proj.0", inner}}, model.hidden_size());
-  out_ = model.declare_linear({{prefix + "proj.2", routing.lookahead_width()}}, inner, {.scores = true});
+  in_ = model.declare_linear({{prefix + "proj.0", inner}}, model.hidden_size(), {.kind = kKind});
+  out_ = model.declare_linear({{prefix + "proj.2", routing.lookahead_width()}}, inner, {.kind = kKind, .scores = true});
 }
 
 Var LookaheadHead::logits(Context& context, const Var& hidden) const {

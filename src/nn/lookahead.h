@@ -7,12 +7,13 @@ namespace ferrule {
 // Predicts, from an early hidden state, where the next tokens will be routed. It never changes the output.
 class LookaheadHead {
  public:
-  static constexpr std::string_view kPrefix = "model.lookahead_router.";
-
   // After the model's mixtures. With layer_aware_lookahead, each of `layers` gets a prediction of its own.
   LookaheadHead(Model& model, const Config& config, std::vector<size_t> layers);
 
-  // It runs only for a pass that wants it.
+  static bool is_wanted(const Context& context, const Batch& batch) {
+    return context.taps.lookahead.value || (batch.paged != nullptr && context.on_lookahead);
+  }
+  // It does nothing for a pass that does not want it.
   void operator()(Context& context, const Var& hidden, const Batch& batch) const;
 
  private:

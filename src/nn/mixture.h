@@ -1,47 +1,58 @@
 #pragma once
 
-#include "nn/decoder.h"
+#include "nn/layer.h"
 
+// A sparse mixture of experts (MoE).
 namespace ferrule {
+
+// Within a layer. Transformers' classes, and so PEFT, may name a part otherwise than checkpoints do.
+struct MixtureNames {
+  std::string block = "mlp";
+  std::string stored_block = "mlp";
+  std::string router = "gate";
+  std::string stored_router = "gate";
+  std::string choice_bias;  // empty if there is none
+  std::string shared = "shared_experts";
+  std::string shared_gate;  // if not empty, the shared MLP is multiplied by the sigmoid of this one output
+  ExpertFiles experts;
+};
 
 struct MixtureSettings {
   int64_t experts = 0;
   int64_t inner = 0;
   ops::RoutingRule rule;
-  int64_t shared_inner = 0;       // 0 for no shared MLP
-  std::string stored_as = "mlp";  // the block's name in checkpoints
-  std::string choice_bias;        // its name within the block, if there is one
-
-  // Chronos's.
-  int64_t shared_experts = 0;  // each as wide as the others; their mean is added
-  double miss_share = 0;       // in training, of the experts that this mean stands in for
-  int64_t passes = 1;
-  bool keeps_choices = false;  // later passes go to the experts of the first
+  int64_t shared_inner = 0;  // 0 for no shared MLP
+  MixtureNames names;
 };
 
 // The number of experts, their width and how many a token picks, from the keys that this family has for them.
 MixtureSettings read_mixture(const Config& config, std::string_view experts_key, std::string_view inner_key);
+// Which layers have experts, by decoder_sparse_step and mlp_only_layers.
+std::vector<bool> read_sparse_step(const Config& config);
 // n_group and topk_group.
 void read_expert_groups(const Config& config, MixtureSettings& settings);
 
-// A router, the experts that it picks from, and perhaps MLPs that every token passes.
-class Mixture final : public FeedForward {
+// Picks each token's experts, and shows its logits to the router losses.
+class Router {
  public:
-  Mixture(Model& model, size_t layer, const MixtureSettings& settings);
+  // A layer that runs several times calls it once in each of its `passes`.
+  Router(Model& model, size_t layer, const MixtureSettings& settings, int64_t passes = 1);
 
-  Var operator()(Context& context, const Var& x) const override;
-  // One pass through a looped layer. The first leaves its choices for the others.
-  Var pass(Context& context, const Var& x, int64_t index, Tensor& choices) const;
+  // Its place among Routing::calls.
+  size_t call(int64_t pass) const { return first_call_ + static_cast<size_t>(pass); }
+  Var logits(Context& context, const Var& x, int64_t pass = 0) const;
+  ops::Routed route(Context& context, const Var& logits) const;
 
  private:
-  Var shared_part(Context& context, const Var& x) const;
-
-  MixtureSettings settings_;
+  ops::RoutingRule rule_;
   size_t first_call_;
-  const Linear* router_;
+  const Linear* linear_;
   const Parameter* bias_ = nullptr;
-  std::vector<std::unique_ptr<FeedForward>> shared_;
-  const Experts* experts_;
 };
+
+const Experts* declare_experts(Model& model, size_t layer, const MixtureSettings& settings);
+
+// A router, the experts that it picks from, and perhaps an MLP that every token passes.
+Maker<FeedForward> mixture(const MixtureSettings& settings);
 
 }  // namespace ferrule

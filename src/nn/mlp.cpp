@@ -1,5 +1,6 @@
 #include "nn/mlp.h"
 
+#include "nn/decoder.h"
 #include "ops/activation.h"
 
 namespace ferrule {
@@ -21,6 +22,10 @@ class Mlp final : public FeedForward {
 };
 
 }  // namespace
+
+Maker<FeedForward> mlp(int64_t inner, bool bias) {
+  return [=](Decoder& model, size_t layer) { return make_mlp(model, layer_prefix(layer) + "mlp.", inner, bias); };
+}
 
 std::unique_ptr<FeedForward> make_mlp(Model& model, const std::string& prefix, int64_t inner, bool bias) {
   return std::make_unique<Mlp>(model, prefix, inner, bias);

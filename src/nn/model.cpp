@@ -1,6 +1,5 @@
 #include "nn/model.h"
 
-#include <charconv>
 #include <utility>
 
 #include "core/error.h"
@@ -14,14 +13,7 @@ constexpr size_t kMaxLayers = 4096;
 
 }  // namespace
 
-std::optional<size_t> layer_of(std::string_view name) {
-  constexpr std::string_view kLayers = "model.layers.";
-  const size_t place = name.find(kLayers);
-  if (place == std::string_view::npos) return std::nullopt;
-  size_t layer = 0;
-  std::from_chars(name.data() + place + kLayers.size(), name.data() + name.size(), layer);
-  return layer;
-}
+std::string layer_prefix(size_t layer) { return format_text("model.layers.{}.", layer); }
 
 size_t read_layer_count(const Config& config) {
   const auto count = static_cast<size_t>(config.size("num_hidden_layers"));
@@ -35,13 +27,18 @@ int64_t read_cluster_count(const Config& config, const Routing& routing) {
   return count > 0 ? count : ceil_div(routing.experts, 2 * routing.rule.chosen);
 }
 
-Model::Model(const Config& config) : layer_count_(read_layer_count(config)), kept_{0, layer_count_} {
-  const auto declare_table = [&](Role role, const char* name) {
-    return &parameters_.emplace_back(
-        Parameter{.role = role, .slices = {{name, config.size("vocab_size")}}, .width = config.size("hidden_size")});
+Model::Model(const Config& config, const StoredForm& stored)
+    : layer_count_(read_layer_count(config)), kept_{0, layer_count_}, has_head_(stored.has_head) {
+  const auto declare_table = [&](Role role, const char* name, Owner::Part part) {
+    return &parameters_.emplace_back(Parameter{.role = role,
+                                               .slices = {{name, config.size("vocab_size")}},
+                                               .width = config.size("hidden_size"),
+                                               .owner = {part}});
   };
-  embedding_ = declare_table(Role::Embedding, kEmbeddingName);
-  head_ = config.flag("tie_word_embeddings", false) ? embedding_ : declare_table(Role::Matrix, kHeadName);
+  embedding_ = declare_table(Role::Embedding, kEmbeddingName, Owner::Part::Embedding);
+  head_ = !has_head_ || config.flag("tie_word_embeddings", false)
+              ? embedding_
+              : declare_table(Role::Matrix, kHeadName, Owner::Part::Head);
 }
 
 Var Model::forward(Context& context, const Batch& batch) const {
@@ -52,20 +49,14 @@ std::vector<BorderPart> Model::border_before(size_t /*layer*/, DType /*dtype*/) 
   throw InputError("this architecture's layers share weights, so it cannot be split over ranks; run it in one process");
 }
 
-bool Model::belongs_to(LayerSpan layers, std::string_view name) const {
-  const auto layer = layer_of(name);
-  return layer ? layers.first <= *layer && *layer < layers.end : layers.end == layer_count_;
+bool Model::belongs_to(LayerSpan layers, Owner owner) const {
+  if (owner.part == Owner::Part::Embedding) return layers.first == 0;
+  if (owner.part == Owner::Part::Head) return layers.end == layer_count_;
+  return owner.part == Owner::Part::Shared || (layers.first <= owner.layer && owner.layer < layers.end);
 }
 
 bool Model::belongs_to(LayerSpan layers, const Parameter& parameter) const {
-  if (parameter.role == Role::Constant || (&parameter == embedding_ && layers.first == 0)) return true;
-  // The first stage and the last may share an adapter of the embedding.
-  if (parameter.is_adapter() && !layer_of(parameter.slices.front().name)) return true;
-  return (&parameter != embedding_ || head_is_tied()) && belongs_to(layers, parameter.slices.front().name);
-}
-
-bool Model::belongs_to(LayerSpan layers, const Linear& linear) const {
-  return belongs_to(layers, linear.projections().front().module);
+  return belongs_to(layers, parameter.owner) || (&parameter == head_ && layers.end == layer_count_);
 }
 
 std::vector<MixerState> Model::states_of(LayerSpan layers) const {
@@ -74,14 +65,6 @@ std::vector<MixerState> Model::states_of(LayerSpan layers) const {
     if (state.layer < layers.first || state.layer >= layers.end) state.width = 0;
   }
   return states;
-}
-
-std::vector<std::string> Model::linear_modules() const {
-  std::vector<std::string> modules;
-  for (const Linear& linear : linears_) {
-    for (const auto& projection : linear.projections()) modules.push_back(projection.module);
-  }
-  return modules;
 }
 
 void Model::add_adapter(const LoraChoice& choose, float dropout, const TableChoices& tables) {
@@ -95,13 +78,22 @@ Var Model::look_up(Context& context, const Batch& batch, DType dtype) const {
   return ops::adapt_embedding(context, embedded, batch.ids, table_adapters_.embedding());
 }
 
-const Linear* Model::declare_linear(std::vector<Linear::Projection> projections, int64_t inputs,
-                                    const LinearTraits& traits) {
-  return &linears_.emplace_back(parameters_, std::move(projections), inputs, traits, linears_.size());
+const Parameter* Model::declare(Parameter parameter) {
+  parameter.owner = declaring_;
+  return &parameters_.emplace_back(std::move(parameter));
 }
 
-const Parameter* Model::declare_norm(const std::string& module, int64_t width) {
-  return &parameters_.emplace_back(Parameter{.role = Role::Norm, .slices = {{module + ".weight", width}}});
+const Linear* Model::declare_linear(std::vector<Linear::Projection> projections, int64_t inputs,
+                                    const LinearTraits& traits) {
+  return &linears_.emplace_back(parameters_, std::move(projections), inputs, traits, linears_.size(), declaring_);
+}
+
+const Experts* Model::declare_experts(const ExpertsShape& shape) {
+  return &experts_.emplace_back(parameters_, shape, declaring_);
+}
+
+const Parameter* Model::declare_norm(const std::string& module, int64_t width, float offset) {
+  return declare({.role = Role::Norm, .slices = {{module + ".weight", width}}, .offset = offset});
 }
 
 const Parameter* Model::declare_constant(const std::string& name, std::vector<float> values) {
@@ -111,7 +103,7 @@ const Parameter* Model::declare_constant(const std::string& name, std::vector<fl
 }
 
 size_t Model::declare_state(MixerState state) {
-  state.layer = declared_layer_;
+  state.layer = declaring_.layer;
   states_.push_back(state);
   return states_.size() - 1;
 }

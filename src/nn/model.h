@@ -25,9 +25,6 @@ struct LayerSpan {
   bool operator==(const LayerSpan&) const = default;
 };
 
-// Of a tensor or module such as "model.layers.3.mlp.up_proj", also with PEFT's prefix.
-std::optional<size_t> layer_of(std::string_view name);
-
 // One of the tensors that pass from a layer to the next. It has a row for each token, and no columns if it is not read.
 struct BorderPart {
   DType dtype = DType::F32;
@@ -46,6 +43,7 @@ struct Routing {
   ops::RoutingRule rule;
   std::vector<Call> calls;
   size_t loops = 0;
+  bool has_stand_in = false;  // it was trained to use its shared experts in place of one that is missing
   // The lookahead head's logits are [lookahead_steps + 1, groups, experts]. Each of these layers has a group, and if
   // there are none, all share one.
   int64_t lookahead_steps = 0;
@@ -62,6 +60,15 @@ constexpr int64_t cluster_of(int64_t expert, int64_t experts, int64_t clusters) 
   const int64_t larger = experts % clusters;
   return expert < larger * (size + 1) ? expert / (size + 1) : (expert - larger) / size;
 }
+
+// What a family may know of the checkpoint, for parts that can be stored in more than one form.
+struct StoredForm {
+  std::function<bool(const std::string& name)> has_tensor = [](const std::string&) { return false; };
+  bool has_head = true;  // false for a bare decoder, which only embeds
+};
+
+// "model.layers.3."
+std::string layer_prefix(size_t layer);
 
 // An architecture: its parameters, and one forward function that serves training, prefill, decode and planning.
 // Constructing one takes no device memory.
@@ -87,24 +94,27 @@ class Model {
   bool keeps(const Parameter& parameter) const { return belongs_to(kept_, parameter); }
   bool keeps(const Linear& linear) const { return belongs_to(kept_, linear); }
   bool belongs_to(LayerSpan layers, const Parameter& parameter) const;
-  bool belongs_to(LayerSpan layers, const Linear& linear) const;
+  bool belongs_to(LayerSpan layers, const Linear& linear) const { return belongs_to(layers, linear.owner()); }
   // All states, of which those of other layers have no width.
   std::vector<MixerState> states_of(LayerSpan layers) const;
 
   Parameters& parameters() { return parameters_; }
   const Parameters& parameters() const { return parameters_; }
+  bool has_head() const { return has_head_; }
   const Weight& head() const { return head_->weight; }
   bool head_is_tied() const { return head_ == embedding_; }
-  int64_t vocab_size() const { return head_->rows(); }
-  int64_t hidden_size() const { return head_->cols(); }
+  int64_t vocab_size() const { return embedding_->rows(); }
+  int64_t hidden_size() const { return embedding_->cols(); }
   int64_t max_context() const { return max_context_; }
   const std::vector<MixerState>& states() const { return states_; }
   size_t layer_count() const { return layer_count_; }
   Routing& routing() { return routing_; }
   const Routing& routing() const { return routing_; }
 
+  // Prefixes of the tensors that its checkpoints may have, and that it does not use.
+  const std::vector<std::string>& set_aside() const { return set_aside_; }
+
   // What can take an adapter.
-  std::vector<std::string> linear_modules() const;
   const std::deque<Linear>& linears() const { return linears_; }
   const std::deque<Experts>& experts() const { return experts_; }
   void add_adapter(const LoraChoice& choose, float dropout, const TableChoices& tables = {});
@@ -113,19 +123,22 @@ class Model {
   static constexpr const char* kEmbeddingName = "model.embed_tokens.weight";
   static constexpr const char* kHeadName = "lm_head.weight";
 
-  // For the parts of an architecture, while it is constructed.
-  const Parameter* declare(Parameter parameter) { return &parameters_.emplace_back(std::move(parameter)); }
+  // For the parts of an architecture, while it is constructed. What they declare belongs to the last owner that was
+  // set.
+  void set_owner(Owner owner) { declaring_ = owner; }
+  const Parameter* declare(Parameter parameter);
   const Linear* declare_linear(std::vector<Linear::Projection> projections, int64_t inputs,
                                const LinearTraits& traits = {});
-  const Experts* declare_experts(const ExpertsShape& shape) { return &experts_.emplace_back(parameters_, shape); }
-  const Parameter* declare_norm(const std::string& module, int64_t width);
+  const Experts* declare_experts(const ExpertsShape& shape);
+  const Parameter* declare_norm(const std::string& module, int64_t width, float offset = 0);
   const Parameter* declare_constant(const std::string& name, std::vector<float> values);
   // Returns the index of the mixer's cache.
   size_t declare_state(MixerState state);
+  void declare_set_aside(std::string prefix) { set_aside_.push_back(std::move(prefix)); }
 
  protected:
-  // Declares the embedding and the head.
-  explicit Model(const Config& config);
+  // Declares the embedding and the head's matrix.
+  Model(const Config& config, const StoredForm& stored);
 
   // The embedding's rows for the batch, with any adapter.
   Var look_up(Context& context, const Batch& batch, DType dtype) const;
@@ -133,30 +146,23 @@ class Model {
   Parameter* embedding_;
   size_t layer_count_;
   int64_t max_context_ = 0;
-  size_t declared_layer_ = 0;  // whose parts are being declared
+  Owner declaring_;
 
  private:
-  bool belongs_to(LayerSpan layers, std::string_view name) const;
+  bool belongs_to(LayerSpan layers, Owner owner) const;
 
   LayerSpan kept_;
   Parameters parameters_;
   std::deque<Linear> linears_;
   std::deque<Experts> experts_;
   const Parameter* head_;
+  bool has_head_;
   TableAdapters table_adapters_;
   std::vector<MixerState> states_;
+  std::vector<std::string> set_aside_;
   Routing routing_;
 };
 
 size_t read_layer_count(const Config& config);
-
-// Whether the checkpoint has a tensor of this name, for parts that can be stored in more than one form.
-using TensorTest = std::function<bool(const std::string& name)>;
-
-// With its family's values for the settings that it leaves out.
-Config with_family_defaults(const Config& config);
-
-// The architecture that model_type names. Throws InputError for any setting that we would not honour.
-std::unique_ptr<Model> make_model(const Config& config, const TensorTest& is_stored = {});
 
 }  // namespace ferrule

@@ -1,5 +1,7 @@
 #include "nn/parameters.h"
 
+#include <utility>
+
 namespace ferrule {
 
 int64_t Parameter::joined_size() const {
@@ -9,11 +11,17 @@ int64_t Parameter::joined_size() const {
 }
 
 std::vector<int64_t> Parameter::shape_of(const Slice& slice) const {
-  if (is_vector()) return stack.empty() ? std::vector{slice.size} : std::vector{stack[0], slice.size / stack[0]};
   std::vector<int64_t> shape = stack;
-  int64_t rows = slice.size;
-  for (const int64_t count : stack) rows /= count;
-  shape.insert(shape.end(), {rows, width});
+  int64_t rest = slice.size;
+  for (const int64_t count : stack) rest /= count;
+  shape.push_back(rest);
+  if (!is_vector()) shape.push_back(width);
+  return shape;
+}
+
+std::vector<int64_t> Parameter::mlx_shape_of(const Slice& slice) const {
+  std::vector<int64_t> shape = shape_of(slice);
+  if (role == Role::Convolution) std::swap(shape[1], shape[2]);
   return shape;
 }
 
@@ -23,7 +31,8 @@ std::vector<NamedTensor> named_slices(const Parameter& parameter, const Tensor& 
   for (const Parameter::Slice& slice : parameter.slices) {
     const int64_t count = slice.size * parameter.width;
     named.push_back({slice.name, parameter.shape_of(slice), parameter.role,
-                     storage ? storage.reshaped(1, storage.count()).col_range(first, count) : Tensor{}});
+                     storage ? storage.reshaped(1, storage.count()).col_range(first, count) : Tensor{}, &parameter,
+                     &slice});
     first += count;
   }
   return named;

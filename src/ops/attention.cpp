@@ -1,8 +1,11 @@
 #include "ops/attention.h"
 
+#include <algorithm>
 #include <array>
 #include <cmath>
 
+#include "ops/activation.h"
+#include "ops/columns.h"
 #include "ops/shapes.h"
 
 namespace ferrule::ops {
@@ -26,7 +29,8 @@ void attend_paged(Context& context, const kernel::AttentionInputs& all, const Pa
 
 kernel::Attention launch_attention(Context& context, const Tensor& q, const Tensor& k, const Tensor& v,
                                    const AttentionShape& shape, const Batch& batch, size_t state) {
-  const auto scale = static_cast<float>(1 / std::sqrt(static_cast<double>(shape.head_dim)));
+  const float scale =
+      shape.scale != 0 ? shape.scale : static_cast<float>(1 / std::sqrt(static_cast<double>(shape.head_dim)));
   kernel::Attention call{{q, k, v, batch.positions, shape.head_dim, scale, shape.window},
                          context.result(q.dtype, q.rows, q.cols)};
   if (const PagedLayout* paged = batch.paged) {
@@ -75,16 +79,36 @@ Tensor rope_table(Context& context, const Batch& batch, const Tensor& frequencie
 Var self_attention(Context& context, const Var& qkv, const AttentionShape& shape, const QkNorm& norm,
                    const Tensor& rotation, const Batch& batch, size_t state) {
   const Tensor qk = queries_and_keys(qkv.value, shape, batch);
-  check_shape("the table of rotations", rotation, DType::F32, qk.rows, shape.head_dim);
+  check_shape("the table of rotations", rotation, DType::F32, qk.rows, std::min(rotation.cols, shape.head_dim));
 
   // A norm's backward step needs its input; a bare rotation's does not.
   const bool trained = qkv.needs_grad() || norm.q.grad;
   const Tensor rotated = trained && norm.q.value ? context.result(qk.dtype, qk.rows, qk.cols) : qk;
-  const kernel::NormRope rope{qk, rotation, shape.heads, norm.q.value, norm.k.value, norm.eps, rotated};
+  const kernel::NormRope rope{qk,
+                              rotation,
+                              shape.heads,
+                              norm.q.value,
+                              norm.k.value,
+                              norm.eps,
+                              rotated,
+                              shape.head_dim - rotation.cols,
+                              norm.weight_offset};
   context.launch(rope);
   return attend(context, qkv, rotated, shape, batch, state, trained, [&context, rope, norm](const Tensor& dqk) {
     context.launch(kernel::NormRopeBackward{rope, dqk, norm.q.grad, norm.k.grad});
   });
+}
+
+Var gated_attention(Context& context, const Var& projected, const AttentionShape& shape, const QkNorm& norm,
+                    const Tensor& rotation, const Batch& batch, size_t state) {
+  const int64_t size = shape.head_dim;
+  const int64_t q_width = shape.heads * size;
+  const int64_t kv_width = 2 * shape.kv_heads * size;
+  const Var packed = pack_columns(
+      context, projected,
+      {{{0, size, shape.heads, 2 * size}, {2 * q_width, kv_width, 1, 0}, {size, size, shape.heads, 2 * size}}});
+  const auto [qkv, gate] = split_columns(context, packed, q_width + kv_width);
+  return sigmoid_gate(context, self_attention(context, qkv, shape, norm, rotation, batch, state), gate);
 }
 
 Var wide_norm_attention(Context& context, const Var& qkv, const AttentionShape& shape, const QkNorm& norm,

@@ -38,6 +38,10 @@ Term& operator+=(Term& sum, const Term& term);
 // factor * x + offset
 Term affine(const Term& x, float factor, float offset);
 inline Term operator*(float factor, const Term& x) { return affine(x, factor, 0); }
+// factor * x, at no cost if the factor is 1.
+inline Var scaled(Context& context, const Var& x, float factor) {
+  return factor == 1 ? x : (factor * Term{&context, x}).var;
+}
 inline Term operator-(float minuend, const Term& x) { return affine(x, -1, minuend); }
 
 Term larger(const Term& a, const Term& b);

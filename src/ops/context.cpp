@@ -8,6 +8,12 @@
 #include "ops/stack_scope.h"
 
 namespace ferrule {
+namespace {
+
+// Indices that pass between blocks have no gradient, and are made to last for the pass.
+bool is_index(const Var& var) { return var.value.dtype == DType::I32; }
+
+}  // namespace
 
 Context::Context(Workspace& workspace, Compile compile) : workspace_(workspace), stream_(workspace, compile) {}
 
@@ -24,7 +30,7 @@ void Context::begin_pass(PassOptions options) {
 }
 
 int64_t Context::bucket(int64_t tokens) const {
-  // At most 32 sizes from one power of two to the next, which wastes at most 3% on fillers.
+  // At most 32 sizes from one power of two to the next, which wastes at most 3% on padding.
   const auto octave = static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(tokens)));
   const int64_t smallest = workspace_.device().info().token_bucket;
   return round_up(tokens, std::max(smallest, octave / 32));
@@ -73,7 +79,7 @@ Bundle Context::block(const Bundle& inputs, const std::function<Bundle(const Bun
 Bundle Context::recomputed_block(const Bundle& inputs, const std::function<Bundle(const Bundle&)>& layer) {
   Bundle kept = inputs;
   for (Var& input : kept) {
-    if (!input.value) continue;
+    if (!input.value || is_index(input)) continue;
     const Tensor copy = lasting(input.value.dtype, input.value.rows, input.value.cols);
     launch(kernel::Copy{.x = input.value, .out = copy});
     input.value = copy;
@@ -81,14 +87,14 @@ Bundle Context::recomputed_block(const Bundle& inputs, const std::function<Bundl
   recording_ = false;
   Bundle outputs = layer(kept);
   recording_ = true;
-  for (Var& output : outputs) output = tracked(output.value, true);
+  for (Var& output : outputs) output = tracked(output.value, !is_index(output));
 
   tape_.emplace_back([this, kept, outputs, layer] {
     next_block_backward();
     const StackScope scope(*this);
     const Bundle again = layer(kept);
     for (size_t i = 0; i < again.size(); ++i) {
-      if (*outputs[i].grad) add_gradient(again[i], *outputs[i].grad);
+      if (outputs[i].needs_grad() && *outputs[i].grad) add_gradient(again[i], *outputs[i].grad);
     }
     unwind_tape();
   });

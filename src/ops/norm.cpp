@@ -4,20 +4,21 @@
 
 namespace ferrule::ops {
 
-Normed add_rms_norm(Context& context, const Var& x, const Var& update, const Weight& weight, float eps) {
+Normed add_rms_norm(Context& context, const Var& x, const Var& update, const Weight& weight, float eps,
+                    float weight_offset) {
   const Tensor& in = x.value;
   check_shape("a norm's weight", weight.value, in.dtype, 1, in.cols);
   if (update.value) check_shape("a residual update", update.value, in.dtype, in.rows, in.cols);
   const Tensor added = update.value ? context.result(in.dtype, in.rows, in.cols) : Tensor{};
   const Tensor y = context.result(in.dtype, in.rows, in.cols);
-  context.launch(kernel::AddRmsNorm{in, update.value, weight.value, eps, added, y});
+  context.launch(kernel::AddRmsNorm{in, update.value, weight.value, eps, added, y, weight_offset});
 
   const bool trained_inputs = x.needs_grad() || update.needs_grad();
   const Var sum = context.tracked(added ? added : in, trained_inputs);
-  const auto backward = [&context, x, update, sum, weight, eps](const Tensor& dy) {
+  const auto backward = [&context, x, update, sum, weight, eps, weight_offset](const Tensor& dy) {
     const Tensor dx = context.temporary_like(dy);
     const Tensor dsum = sum.needs_grad() ? *sum.grad : Tensor{};
-    context.launch(kernel::AddRmsNormBackward{sum.value, weight.value, eps, dy, dsum, dx, weight.grad});
+    context.launch(kernel::AddRmsNormBackward{sum.value, weight.value, eps, dy, dsum, dx, weight.grad, weight_offset});
     context.add_gradient(x, dx);
     context.add_gradient(update, dx);
   };

@@ -11,6 +11,7 @@ struct Normed {
 
 // Adds the last layer's update, if there is one, to the residual stream, and norms the sum.
 // The sum's gradient is passed on only if the normed one gets a gradient too.
-Normed add_rms_norm(Context& context, const Var& x, const Var& update, const Weight& weight, float eps);
+Normed add_rms_norm(Context& context, const Var& x, const Var& update, const Weight& weight, float eps,
+                    float weight_offset = 0);
 
 }  // namespace ferrule::ops

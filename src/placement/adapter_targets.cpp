@@ -5,10 +5,11 @@
 
 #include "checkpoint/expert_names.h"
 #include "core/error.h"
-#include "nn/lookahead.h"
 
 namespace ferrule {
 namespace {
+
+using Kind = LinearTraits::Kind;
 
 struct Targets {
   std::set<std::string> modules;
@@ -17,7 +18,6 @@ struct Targets {
 
 std::string leaf_of(const std::string& module) { return module.substr(module.rfind('.') + 1); }
 std::string parent_of(const std::string& module) { return module.substr(0, module.rfind('.')); }
-bool is_in_indexer(const std::string& module) { return parent_of(module).ends_with(".indexer"); }
 
 // To PEFT these names alone mean the routed experts too.
 bool is_mlp_name(const std::string& name) { return name == "gate_proj" || name == "up_proj" || name == "down_proj"; }
@@ -28,26 +28,30 @@ std::string short_name(const Model& model, const std::string& module) {
 }
 
 void add_usual(const Model& model, bool all, Targets& targets) {
-  for (const std::string& module : model.linear_modules()) {
-    if (module.starts_with(LookaheadHead::kPrefix)) continue;
-    if (is_router(module) || is_in_indexer(module) || (is_latent_expansion(module) && !all)) continue;
-    targets.modules.insert(short_name(model, module));
+  for (const Linear& linear : model.linears()) {
+    for (const auto& [module, outputs] : linear.projections()) {
+      if (linear.kind() == Kind::Projection || (all && linear.kind() == Kind::Minor))
+        targets.modules.insert(short_name(model, module));
+      if (all && linear.kind() == Kind::Router) targets.parameters.insert(leaf_of(module) + ".weight");
+    }
   }
-  if (all && !model.experts().empty()) targets.parameters.insert({"gate.weight", "gate_up_proj", "down_proj"});
+  if (all && !model.experts().empty()) targets.parameters.insert({"gate_up_proj", "down_proj"});
 }
 
 // Each returns whether the name picks anything.
 bool add_linears(const Model& model, const std::string& name, Targets& targets) {
   bool found = false;
-  for (const std::string& module : model.linear_modules()) {
-    if (!is_target(module, name)) continue;
-    if (is_in_indexer(module))
-      throw InputError("the target module '{}' is part of an indexer, which no gradient reaches; leave it out", name);
-    found = true;
-    if (is_router(module)) {
-      targets.parameters.insert(name + ".weight");
-    } else {
-      targets.modules.insert(is_mlp_name(name) ? short_name(model, module) : name);
+  for (const Linear& linear : model.linears()) {
+    for (const auto& [module, outputs] : linear.projections()) {
+      if (!is_target(module, name)) continue;
+      if (linear.kind() == Kind::Frozen)
+        throw InputError("the target module '{}' is part of an indexer, which no gradient reaches; leave it out", name);
+      found = true;
+      if (linear.kind() == Kind::Router) {
+        targets.parameters.insert(name + ".weight");
+      } else {
+        targets.modules.insert(is_mlp_name(name) ? short_name(model, module) : name);
+      }
     }
   }
   return found;
@@ -63,7 +67,7 @@ bool add_experts(const Model& model, const std::string& name, Targets& targets) 
         targets.parameters.insert(name);
       } else if (is_target(parent_of(module), name)) {
         targets.parameters.insert(name + '.' + leaf_of(module));
-      } else if (alone && is_target(module, alone->fused())) {
+      } else if (alone && leaf_of(module) == leaf_of(alone->fused())) {
         targets.parameters.insert(leaf_of(module));
       } else {
         continue;
@@ -98,7 +102,7 @@ void set_targets(const Model& model, const std::vector<std::string>& names, Adap
     const bool is_linear = add_linears(model, name, targets);
     if (!add_experts(model, name, targets) && !is_linear) {
       throw InputError("the target module '{}' is none of this model's projections, which have names such as {}", name,
-                       model.linear_modules().front());
+                       model.linears().front().projections().front().module);
     }
   }
   config.target_modules.assign(targets.modules.begin(), targets.modules.end());

@@ -9,7 +9,7 @@
 namespace ferrule {
 
 // Fills the config's two lists of targets from the names that a user gave, so that PEFT picks the same modules.
-// Without names: all projections but routers, routed experts, kv_b_proj and indexers. Throws InputError for a name
+// Without names: every Linear of the kind Projection. Throws InputError for a name
 // that picks nothing, or what cannot be trained.
 void set_targets(const Model& model, const std::vector<std::string>& names, AdapterConfig& config);
 

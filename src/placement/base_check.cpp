@@ -5,7 +5,6 @@
 #include <set>
 
 #include "checkpoint/adapter/fused_adapters.h"
-#include "checkpoint/expert_names.h"
 #include "core/error.h"
 
 namespace ferrule {
@@ -40,14 +39,15 @@ WeightSamples sample_base(const ModelSource& source) {
 
   WeightSamples samples{.quantized = is_quantized_checkpoint(source.config().json())};
   for (const Parameter& parameter : model.parameters()) {
-    const bool is_norm = parameter.role == Role::Norm;
+    // A zero-centred norm is rounded otherwise in MLX's files, which add its offset first.
+    const bool is_norm = parameter.role == Role::Norm && parameter.offset == 0;
     if ((!is_norm && parameter.role != Role::Matrix) || !parameter.stack.empty() || !model.keeps(parameter)) continue;
     for (const Parameter::Slice& slice : parameter.slices) {
       const StoredRows* stored = source.base_rows(slice.name);
       // The embedding and head are left out, since a base stays itself when they are resized.
-      const auto layer = layer_of(slice.name);
+      const auto layer = parameter.owner.layer_index();
       if (stored == nullptr || (layer ? !layers.contains(*layer) : !is_norm)) continue;
-      (is_norm ? samples.norms : samples.matrices)[transformers_name(slice.name)] =
+      (is_norm ? samples.norms : samples.matrices)[slice.transformers_name()] =
           is_norm ? sample(*stored, 1, slice.size) : sample(*stored, slice.size, parameter.width);
     }
   }

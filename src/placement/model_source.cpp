@@ -9,8 +9,6 @@
 #include "core/error.h"
 #include "core/log.h"
 #include "core/quantize.h"
-#include "models/chronos/loop.h"
-#include "nn/lookahead.h"
 #include "placement/named_tensors.h"
 #include "placement/random_experts.h"
 
@@ -20,41 +18,6 @@ namespace {
 using Role = Parameter::Role;
 
 constexpr int64_t kBlockElements = 1 << 16;
-
-// The same bytes in the same type.
-bool same_tensor(const StoredTensor* a, const StoredTensor* b) {
-  if (a == nullptr || b == nullptr) return a == b;
-  if (a->shape != b->shape || a->dtype != b->dtype) return false;
-  const uint64_t bytes = a->count() * (a->dtype.ends_with("32") ? 4 : a->dtype.ends_with("16") ? 2 : 1);
-  std::vector<std::byte> left;
-  std::vector<std::byte> right;
-  for (uint64_t first = 0; first < bytes && left == right; first += left.size()) {
-    left.resize(std::min<uint64_t>(1 << 20, bytes - first));
-    right.resize(left.size());
-    a->file->read_at(a->offset + first, left);
-    b->file->read_at(b->offset + first, right);
-  }
-  return left == right;
-}
-
-// Like transformers, keeps a stored head that differs from the embedding it is said to be tied to.
-Config untie_if_needed(Config config, const std::optional<TensorFiles>& weights) {
-  if (!weights || !with_family_defaults(config).flag("tie_word_embeddings", false) ||
-      weights->find(Model::kHeadName) == nullptr)
-    return config;
-  const auto same = [&](const std::string& plane) {
-    return same_tensor(weights->find("model.embed_tokens." + plane), weights->find("lm_head." + plane));
-  };
-  // Stages that cannot compare the two would each hold a copy anyway.
-  if (!weights->is_listed()) {
-    if (same("weight") && same("scales")) return config;
-    notice("{} ties {} to the embedding, but the stored tensors differ; both are kept", config.origin(),
-           Model::kHeadName);
-  }
-  Json untied = config.json();
-  untied["tie_word_embeddings"] = false;
-  return {untied, config.origin()};
-}
 
 std::string module_of(const std::string& tensor) { return tensor.substr(0, tensor.rfind('.')); }
 
@@ -95,33 +58,34 @@ RowReader padded_reader(const StoredRows& stored) {
   };
 }
 
-// Those of layers that predict further tokens, which generation does not need.
-bool is_for_prediction(std::string_view tensor, const Config& config, size_t layers) {
-  if (tensor.starts_with("mtp.") || tensor.starts_with("model.mtp")) return true;
-  const size_t layer = layer_of(tensor).value_or(0);
-  const auto extra =
-      config.count("num_nextn_predict_layers", config.count("num_mtp_layers", config.count("num_mtp_modules", 0)));
-  return layer >= layers && layer - layers < static_cast<size_t>(extra);
+// That of the embedding or, if it is quantized, of the last norm.
+DType float_type_of(const Model& model, const StoredModel& stored) {
+  const WeightFormat& embedding = stored.rows.at(Model::kEmbeddingName).format();
+  if (!embedding.quantized()) return embedding.dtype;
+  const auto norm = std::ranges::find_if(model.parameters(), [](const Parameter& parameter) {
+    return parameter.role == Role::Norm && parameter.owner.part == Owner::Part::Head;
+  });
+  return stored.rows.at(norm->slices.front().name).format().dtype;
 }
 
 }  // namespace
 
-ModelSource::ModelSource(Config config, std::optional<TensorFiles> weights, const Precision& precision, uint64_t seed,
-                         std::shared_ptr<const StoredAdapter> adapter)
-    : config_(untie_if_needed(std::move(config), weights)),
+ModelSource::ModelSource(const Config& config, std::optional<TensorFiles> weights, const Precision& precision,
+                         uint64_t seed, std::shared_ptr<const StoredAdapter> adapter, bool may_lack_head)
+    : config_(weights ? untie_if_needed(decoder_config(config), *weights) : decoder_config(config)),
       weights_(std::move(weights)),
+      names_(weights_ ? StoredNames::of_checkpoint(*weights_) : StoredNames()),
       seed_(seed),
-      model_(
-          make_model(config_, [this](const std::string& name) { return weights_ && weights_->find(name) != nullptr; })),
-      stored_adapter_(std::move(adapter)),
-      base_is_tied_(model_->head_is_tied()) {
-  // For its refusal of other quantizers' checkpoints, which would else be refused for a missing tensor.
+      stored_adapter_(std::move(adapter)) {
+  // Embedding models are saved as the decoder alone.
+  const bool is_bare = may_lack_head && names_.is_bare() && weights_->find(Model::kHeadName) == nullptr;
+  declare_model(!is_bare || with_family_defaults(config_).flag("tie_word_embeddings", false));
+  base_is_tied_ = model_->head_is_tied();
+  // This refuses the checkpoints of other quantizers by name, before a missing tensor would.
   configured_format(config_.json(), "", DType::F32);
   if (weights_) {
-    open_stored();
-    if (base_is_tied_) stored_[Model::kHeadName] = stored_.at(Model::kEmbeddingName);
-    const WeightFormat& embedding = stored_.at(Model::kEmbeddingName).format();
-    stored_dtype_ = embedding.quantized() ? stored_.at("model.norm.weight").format().dtype : embedding.dtype;
+    stored_ = StoredModel::open(*model_, config_, *weights_);
+    stored_dtype_ = float_type_of(*model_, stored_);
   } else {
     stored_dtype_ = parse_float_dtype(config_.text("dtype", config_.text("torch_dtype", "bfloat16")));
     random_experts_ = std::make_shared<RandomExperts>(
@@ -132,35 +96,11 @@ ModelSource::ModelSource(Config config, std::optional<TensorFiles> weights, cons
   choose_formats(precision);
 }
 
-void ModelSource::open_stored() {
-  const std::string origin = "the checkpoint in " + std::filesystem::path(config_.origin()).parent_path().string();
-  const std::vector<StoredTensor>& tensors = weights_->tensors();
-  std::vector<bool> used(tensors.size());
-  for (const Parameter& parameter : model_->parameters()) {
-    if (parameter.role == Role::Constant) continue;
-    for (const Parameter::Slice& slice : parameter.slices) {
-      if (slice.name.starts_with(LookaheadHead::kPrefix) && weights_->find(slice.name) == nullptr) {
-        new_lookahead_head_ = true;
-        continue;
-      }
-      const StoredRows& stored = stored_[slice.name] =
-          StoredRows::open(*weights_, config_.json(), slice.name, parameter.shape_of(slice), origin);
-      for (const StoredMatrix& matrix : stored.matrices()) {
-        for (const StoredTensor* plane : {matrix.codes, matrix.scales, matrix.biases}) {
-          if (plane != nullptr) used[plane - tensors.data()] = true;
-        }
-      }
-    }
-  }
-  std::vector<std::string_view> unused;
-  for (size_t i = 0; i < tensors.size(); ++i) {
-    const std::string& name = tensors[i].name;
-    if (used[i] || name.starts_with("lm_head.") || name.ends_with(".inv_freq")) continue;
-    if (name.starts_with(chronos::LoopController::kPrefix)) continue;  // stored also where nothing loops
-    if (!is_for_prediction(name, config_, model_->layer_count())) unused.push_back(name);
-  }
-  if (!unused.empty())
-    notice("The checkpoint has {} tensors that its config does not use, such as {}", unused.size(), unused.front());
+void ModelSource::declare_model(bool has_head) {
+  const auto has_tensor = [this](const std::string& name) {
+    return weights_ && weights_->find(names_.stored(name)) != nullptr;
+  };
+  model_ = make_model(config_, {has_tensor, has_head});
 }
 
 void ModelSource::choose_formats(const Precision& precision) {
@@ -178,11 +118,11 @@ void ModelSource::choose_formats(const Precision& precision) {
       auto found =
           weights_ ? stored_format(slice) : configured_format(config_.json(), module_of(slice.name), stored_dtype_);
       // Without files to tell, what checkpoints usually spare is spared.
-      if (!weights_ && found && (parameter.scores || (is_table && found->mode == Quantization::BlockFp8)))
+      if (!weights_ && found && (parameter.spared || (is_table && found->mode == Quantization::BlockFp8)))
         found.reset();
       if (found && found->quantized() && can_hold(*found, parameter.width)) slice.format = *found;
 
-      if (!wanted.quantized() || parameter.scores || (is_table && precision.layers_only)) continue;
+      if (!wanted.quantized() || parameter.spared || (is_table && precision.layers_only)) continue;
       if (!can_hold(wanted, parameter.width)) {
         ++too_narrow;
         continue;
@@ -223,8 +163,8 @@ void ModelSource::draw_for_training() {
 std::set<std::string> ModelSource::shards_for(const Parameter& parameter) const {
   std::set<std::string> shards;
   for (const Parameter::Slice& slice : parameter.slices) {
-    const auto stored = stored_.find(slice.name);
-    if (stored == stored_.end() || replacements_.contains(slice.name)) continue;
+    const auto stored = stored_.rows.find(slice.name);
+    if (stored == stored_.rows.end() || replacements_.contains(slice.name)) continue;
     for (const StoredMatrix& matrix : stored->second.matrices()) {
       for (const StoredTensor* plane : {matrix.codes, matrix.scales, matrix.biases}) {
         if (plane != nullptr) shards.insert(weights_->shard_of(*plane));
@@ -266,7 +206,7 @@ RowReader ModelSource::reader(const Parameter& parameter, const Parameter::Slice
   }
   if (const StoredRows* stored = stored_rows(slice.name)) {
     if (has_grown(slice, *stored)) return padded_reader(*stored);
-    return [&matrix = *stored, cols = parameter.shape_of(slice).back()](int64_t first_row, const WeightMatrix& target) {
+    return [&matrix = *stored, cols = stored->matrices().front().cols](int64_t first_row, const WeightMatrix& target) {
       // A vector may be stored as a matrix.
       matrix.read(first_row,
                   target.cols == cols ? target : unquantized(target.codes.reshaped(target.cols / cols, cols)));
@@ -276,19 +216,18 @@ RowReader ModelSource::reader(const Parameter& parameter, const Parameter::Slice
     return adapter_reader(parameter, slice);
   if (parameter.role == Role::Experts && random_experts_)
     return std::bind_front(&RandomExperts::read, random_experts_, random_key(seed_, slice.name));
-  return random_reader({slice.name, parameter.shape_of(slice), parameter.role}, parameter.random_gain,
-                       parameter.initial);
+  return random_reader({slice.name, parameter.shape_of(slice), parameter.role, {}, &parameter}, parameter.random_gain);
 }
 
-RowReader ModelSource::random_reader(const NamedTensor& tensor, float gain, float bias) const {
+RowReader ModelSource::random_reader(const NamedTensor& tensor, float gain) const {
   const bool is_adapter = tensor.role == Role::LoraA || tensor.role == Role::LoraB;
   return random_rows(tensor, is_adapter ? DType::F32 : stored_dtype_,
-                     initial_values(seed_, gain * static_cast<float>(config_.number("initializer_range", 0.02)), bias));
+                     initial_values(seed_, gain * static_cast<float>(config_.number("initializer_range", 0.02))));
 }
 
 const StoredRows* ModelSource::base_rows(const std::string& name) const {
-  const auto stored = stored_.find(name);
-  return stored == stored_.end() ? nullptr : &stored->second;
+  const auto stored = stored_.rows.find(name);
+  return stored == stored_.rows.end() ? nullptr : &stored->second;
 }
 
 const StoredRows* ModelSource::stored_rows(const std::string& name) const {
@@ -303,7 +242,7 @@ WeightFormat ModelSource::stored_format(const Parameter::Slice& slice) const {
 
 bool ModelSource::is_stored_ready(const Parameter::Slice& slice) const {
   const StoredRows* stored = stored_rows(slice.name);
-  if (stored == nullptr || has_grown(slice, *stored)) return false;
+  if (!reads_in_place_ || stored == nullptr || has_grown(slice, *stored)) return false;
   const WeightFormat& format = stored->format();
   return format == slice.format || (!format.quantized() && !slice.format.quantized());
 }

@@ -8,9 +8,8 @@
 #include <string>
 #include <vector>
 
-#include "checkpoint/stored_rows.h"
-#include "nn/model.h"
 #include "placement/replaced_weights.h"
+#include "placement/stored_model.h"
 
 namespace ferrule {
 
@@ -36,12 +35,15 @@ std::vector<StoredAdapter::Projection> projections_of(const Model& model);
 class ModelSource {
  public:
   // Without `weights` the values are made from the seed. The weights that `adapter` brings take the place of the
-  // model's, and its matrices come with add_stored_adapter().
-  ModelSource(Config config, std::optional<TensorFiles> weights, const Precision& precision, uint64_t seed,
-              std::shared_ptr<const StoredAdapter> adapter = nullptr);
+  // model's, and its matrices come with add_stored_adapter(). With `may_lack_head`, a bare decoder gives a model
+  // without a head.
+  ModelSource(const Config& config, std::optional<TensorFiles> weights, const Precision& precision, uint64_t seed,
+              std::shared_ptr<const StoredAdapter> adapter = nullptr, bool may_lack_head = false);
 
   // Makes random weights fit to be trained from: independent, unrounded and of the config's spread.
   void draw_for_training();
+  // Sends offloaded weights to the spill file, where no later write to the checkpoint reaches them.
+  void copy_offloaded_weights() { reads_in_place_ = false; }
   // `config` is its own, perhaps with another dropout, or with token rows that start as the model's.
   void add_stored_adapter(const AdapterConfig& config);
   // An untrained adapter on the modules that the config's targets name.
@@ -49,6 +51,7 @@ class ModelSource {
 
   Model& model() { return *model_; }
   const Model& model() const { return *model_; }
+  // The decoder's own; see decoder_config().
   const Config& config() const { return config_; }
   DType dtype() const { return dtype_; }
   const std::optional<AdapterConfig>& adapter() const { return adapter_; }
@@ -60,7 +63,9 @@ class ModelSource {
   const StoredRows* base_rows(const std::string& name) const;
   const StoredRows* stored_rows(const std::string& name) const;
   // Whether the config asks for a lookahead head that the checkpoint lacks, and that is then random.
-  bool has_new_lookahead_head() const { return new_lookahead_head_; }
+  bool has_new_lookahead_head() const { return stored_.lacks_optional_parts; }
+  // It is not loaded, and not written again.
+  bool has_vision_tower() const { return stored_.has_vision_tower; }
   // The quantized formats in use, such as "affine4"; empty if there are none.
   std::string quantization() const;
   // For weights that were opened from a list of shards: those that a parameter is read from, and opening one.
@@ -79,8 +84,8 @@ class ModelSource {
   bool is_stored_ready(const Parameter::Slice& slice) const;
 
  private:
-  void open_stored();
-  RowReader random_reader(const NamedTensor& tensor, float gain, float bias = 0) const;
+  void declare_model(bool has_head);
+  RowReader random_reader(const NamedTensor& tensor, float gain) const;
   void replace_weights();
   TableChoices choose_tables(const AdapterConfig& config, const LoraChoice& choose) const;
   RowReader adapter_reader(const Parameter& parameter, const Parameter::Slice& slice) const;
@@ -89,13 +94,14 @@ class ModelSource {
 
   Config config_;
   std::optional<TensorFiles> weights_;
+  StoredNames names_;
   uint64_t seed_;
   std::unique_ptr<Model> model_;
-  std::map<std::string, StoredRows> stored_;
+  StoredModel stored_;
   std::shared_ptr<RandomExperts> random_experts_;
   DType stored_dtype_;
   DType dtype_;
-  bool new_lookahead_head_ = false;
+  bool reads_in_place_ = true;
   std::optional<AdapterConfig> adapter_;
   std::shared_ptr<const StoredAdapter> stored_adapter_;
   ReplacedWeights replaced_;

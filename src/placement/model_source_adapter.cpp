@@ -67,8 +67,7 @@ void ModelSource::replace_weights() {
     changed["vocab_size"] = replaced_.vocab_size;
     changed["tie_word_embeddings"] = replaced_.tied;
     config_ = {changed, config_.origin()};
-    model_ =
-        make_model(config_, [this](const std::string& name) { return weights_ && weights_->find(name) != nullptr; });
+    declare_model(model_->has_head());
   }
   adapter.check_fits(projections_of(*model_));
   for (const Parameter& parameter : model_->parameters()) {

@@ -52,6 +52,19 @@ void download_transposed(Device& device, const NamedTensor& tensor, int64_t firs
   }
 }
 
+// Elements of a stored tensor that is put together from views of equal size.
+void download_pieces(Device& device, std::span<const NamedTensor> pieces, int64_t first, int64_t count,
+                     std::byte* target) {
+  const int64_t size = pieces.front().view.cols;
+  for (int64_t next = first; next < first + count;) {
+    const Tensor part =
+        pieces[next / size].view.col_range(next % size, std::min(size - next % size, first + count - next));
+    device.download(target, part);
+    target += part.bytes();
+    next += part.cols;
+  }
+}
+
 }  // namespace
 
 ValueSource stored_values(const TensorFiles& files) {
@@ -61,16 +74,21 @@ ValueSource stored_values(const TensorFiles& files) {
     } else if (tensor.role == Role::LoraColumns) {
       read_transposed(*files.find(tensor.name), first, count, static_cast<float*>(target));
     } else {
-      files.find(tensor.name)->read(first, count, target, tensor.view.dtype);
+      files.find(tensor.name)->read(tensor.offset + first, count, target, tensor.view.dtype);
     }
   };
 }
 
-ValueSource initial_values(uint64_t seed, float deviation, float bias) {
+ValueSource initial_values(uint64_t seed, float deviation) {
   return [=](const NamedTensor& tensor, int64_t first, int64_t count, void* target) {
-    const float centre = tensor.role == Role::Norm ? 1 : bias;
+    float centre = tensor.role == Role::Norm ? 1 : 0;
     float bound = 0;
-    if (tensor.role == Role::Matrix || tensor.role == Role::Embedding || tensor.role == Role::Experts)
+    if (const Parameter* parameter = tensor.parameter) {
+      centre += parameter->initial - parameter->offset;
+      bound = parameter->initial_spread;
+    }
+    if (std::ranges::count(std::array{Role::Matrix, Role::Embedding, Role::Experts, Role::Convolution}, tensor.role) >
+        0)
       bound = std::sqrt(3.0F) * deviation;
     if (tensor.role == Role::LoraA) bound = 1 / std::sqrt(static_cast<float>(tensor.shape.back()));  // as PEFT
 
@@ -117,7 +135,9 @@ void save_tensors(Device& device, std::span<const NamedTensor> tensors, const st
 
 std::vector<TensorToWrite> entries_for(Device& device, std::span<const NamedTensor> tensors) {
   std::vector<TensorToWrite> entries;
-  for (const NamedTensor& tensor : tensors) {
+  for (size_t index = 0; index < tensors.size(); ++index) {
+    const NamedTensor& tensor = tensors[index];
+    if (tensor.offset > 0) continue;
     const auto download = [&](int64_t first, int64_t count, void* target) {
       device.download(target, tensor.view.col_range(first, count));
     };
@@ -125,6 +145,10 @@ std::vector<TensorToWrite> entries_for(Device& device, std::span<const NamedTens
     if (const auto interleaving = interleaving_of(tensor)) {
       entry.produce = [interleaving, download](int64_t first, int64_t count, void* target) {
         interleaving->produce(download, first, count, static_cast<float*>(target));
+      };
+    } else if (index + 1 < tensors.size() && tensors[index + 1].offset > 0) {
+      entry.produce = [&device, pieces = tensors.subspan(index)](int64_t first, int64_t count, void* target) {
+        download_pieces(device, pieces, first, count, static_cast<std::byte*>(target));
       };
     } else if (tensor.role == Role::LoraColumns) {
       entry.produce = [&](int64_t first, int64_t count, void* target) {

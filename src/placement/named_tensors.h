@@ -16,14 +16,15 @@ using ValueSource = std::function<void(const NamedTensor& tensor, int64_t first,
 // The tensors must have passed check_stored().
 ValueSource stored_values(const TensorFiles& files);
 // Initial values, from the seed, the tensor's name and the index alone. Matrices get this standard deviation.
-ValueSource initial_values(uint64_t seed, float deviation, float bias = 0);
+ValueSource initial_values(uint64_t seed, float deviation);
 
 // Throws InputError for the first tensor that is missing, has another shape or is no float.
 void check_stored(const TensorFiles& files, std::span<const NamedTensor> tensors, std::string_view origin);
 
 void load_tensors(Device& device, std::span<const NamedTensor> tensors, const ValueSource& source, int threads);
 void save_tensors(Device& device, std::span<const NamedTensor> tensors, const std::filesystem::path& path);
-// For a file that holds more. The tensors must outlive the entries.
+// For a file that holds more. The tensors must outlive the entries. The pieces of one stored tensor
+// follow each other in order.
 std::vector<TensorToWrite> entries_for(Device& device, std::span<const NamedTensor> tensors);
 
 }  // namespace ferrule

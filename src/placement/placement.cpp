@@ -24,7 +24,7 @@ bool is_frozen_matrix(const Parameter& parameter) {
 
 std::string block_name(const Parameter& parameter, bool tied) {
   if (parameter.role == Role::Embedding) return tied ? "embedding and head" : "embedding";
-  const auto layer = layer_of(parameter.slices.front().name);
+  const auto layer = parameter.owner.layer_index();
   return layer ? format_text("layer {}", *layer) : "head";
 }
 

@@ -69,7 +69,7 @@ ReplacedWeights::ReplacedWeights(const StoredAdapter& adapter, const Model& base
   for (const Parameter& parameter : base.parameters()) {
     if (parameter.role == Parameter::Role::Constant || parameter.role == Parameter::Role::Experts) continue;
     for (const Parameter::Slice& slice : parameter.slices) {
-      const std::string name = transformers_name(slice.name);
+      const std::string& name = slice.transformers_name();
       if (const StoredTensor* trained = find_in(saved.trained, name)) {
         if (placed.insert(name).second) by_name[slice.name] = {trained, true};
       } else if (is_to_save(name, adapter.config())) {

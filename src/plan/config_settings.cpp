@@ -4,6 +4,7 @@
 #include <nlohmann/json.hpp>
 
 #include "core/error.h"
+#include "models/registry.h"
 #include "train/router_losses.h"
 
 namespace ferrule {
@@ -15,16 +16,11 @@ constexpr std::string_view kOfMixtures =
     " micro_tokens lookahead_steps layer_aware_lookahead lookahead_input_detach cluster_locality_clusters"
     " cluster_locality_window cluster_locality_mode cluster_locality_objective cluster_locality_budget"
     " cluster_locality_mass cluster_input_detach ";
-constexpr std::string_view kOfChronos =
-    " head_dim intermediate_size moe_intermediate_size num_shared_experts norm_topk_prob use_hybrid_attention rope_dim"
-    " rope_layout kv_latent_dim sliding_window_size dropout prelude_layers coda_layers recurrent_depth recurrent_order"
-    " recurrent_attention_mode recurrent_dt_param recurrent_dt_init recurrent_dt_min recurrent_dt_max router_scope"
-    " min_recurrent_depth adaptive_halting halting_threshold depth_schedule depth_schedule_warmup_fraction ";
 
 bool is_known(const Config& config, const std::string& key) {
   const auto lists = [&](std::string_view keys) { return keys.find(' ' + key + ' ') != std::string_view::npos; };
   return with_family_defaults(config).json().contains(key) || std::ranges::count(RouterLossSettings::kKeys, key) > 0 ||
-         lists(kOfAnyModel) || lists(kOfMixtures) || (config.text("model_type", "") == "chronos" && lists(kOfChronos));
+         lists(kOfAnyModel) || lists(kOfMixtures) || lists(family_of(config).optional_keys);
 }
 
 Json value_of(const std::string& text) {
@@ -39,7 +35,7 @@ Json value_of(const std::string& text) {
 
 Config with_settings(const Config& config, std::span<const std::string> settings) {
   if (settings.empty()) return config;
-  Json changed = config.json();
+  Json changed = decoder_config(config).json();
   for (const std::string& setting : settings) {
     const size_t equals = setting.find('=');
     if (equals == std::string::npos) throw InputError("--set {}: it must be KEY=VALUE", setting);

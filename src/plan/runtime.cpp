@@ -95,33 +95,24 @@ std::optional<TensorFiles> open_weights(const fs::path& folder, const ModelOptio
 }
 
 // It fills in the quantization that the adapter was trained on.
-ModelSource open_source(const fs::path& folder, ModelOptions& options, std::shared_ptr<const StoredAdapter> adapter,
-                        bool& lacks_head) {
+ModelSource open_source(const fs::path& folder, ModelOptions& options, std::shared_ptr<const StoredAdapter> adapter) {
   if (!fs::exists(folder / "config.json") && fs::exists(folder / kAdapterConfigFile)) {
     throw InputError("{} is an adapter; give it as --lora, and its base model as --model", options.model);
   }
-  Config config =
+  const Config config =
       with_settings(Config::read(options.config_file.empty() ? folder / "config.json" : fs::path(options.config_file)),
                     options.settings);
   if (adapter && options.precision.quantize.empty()) {
-    options.precision = options.precision.as_trained(adapter->record(), is_quantized_checkpoint(config.json()));
+    options.precision =
+        options.precision.as_trained(adapter->record(), is_quantized_checkpoint(decoder_config(config).json()));
     if (options.precision.quantizes())
       notice("Quantizing as {}, which the adapter was trained on; --quantize overrides that",
              options.precision.quantize);
   }
   if (adapter && options.is_split() && !adapter->changes_base()) adapter = nullptr;
   std::optional<TensorFiles> weights = open_weights(folder, options, adapter.get());
-  // Embedding models are saved as the decoder alone.
-  if (weights && weights->find("embed_tokens.weight") != nullptr) {
-    weights->add_prefix("model.");
-    lacks_head = options.may_lack_head && !config.flag("tie_word_embeddings", false);
-  }
-  if (lacks_head) {
-    Json tied = config.json();
-    tied["tie_word_embeddings"] = true;
-    config = Config(tied, config.origin());
-  }
-  ModelSource source(std::move(config), std::move(weights), options.precision, options.seed, std::move(adapter));
+  ModelSource source(config, std::move(weights), options.precision, options.seed, std::move(adapter),
+                     options.may_lack_head);
   if (!options.config_file.empty()) source.draw_for_training();
   return source;
 }
@@ -150,8 +141,8 @@ Runtime::Runtime(ModelOptions options, std::optional<Config> config)
       pools_(open_pools(options_, threads_)),
       folder_(config ? fs::path() : model_folder(options_)),
       adapter_(open_stored_adapter(options_)),
-      source_(config ? ModelSource(*std::move(config), std::nullopt, options_.precision, options_.seed, adapter_)
-                     : open_source(folder_, options_, adapter_, lacks_head_)) {
+      source_(config ? ModelSource(*config, std::nullopt, options_.precision, options_.seed, adapter_)
+                     : open_source(folder_, options_, adapter_)) {
   if (!options_.precision.quantizes()) options_.precision.quantize.clear();
   if (options_.pipeline == nullptr) check_own_adapter();
 }
@@ -192,8 +183,7 @@ ModelSource& Runtime::open_teacher(const std::string& model, const std::string& 
                        .plan_only = options_.plan_only,
                        .on_download = options_.on_download};
   const fs::path folder = model_folder(options);
-  bool lacks_head = false;
-  teacher_.emplace(open_source(folder, options, nullptr, lacks_head));
+  teacher_.emplace(open_source(folder, options, nullptr));
   check_same_vocabulary(text_options(), folder, source_.model().vocab_size(), teacher_->model().vocab_size());
   return *teacher_;
 }

@@ -76,7 +76,7 @@ class Runtime {
   int64_t max_context() { return options_.max_context > 0 ? options_.max_context : model().max_context(); }
 
   // Whether the checkpoint is a bare decoder, which may_lack_head let in.
-  bool lacks_head() const { return lacks_head_; }
+  bool lacks_head() const { return !source_.model().has_head(); }
   // Adds the matrices of options().lora, if there is one. Its quantization, and any weights that it replaces, are the
   // model's from the start.
   void open_adapter();
@@ -125,12 +125,12 @@ class Runtime {
 
   // The most that this process has held on the computing device, as far as it has looked.
   size_t peak_bytes();
+  std::filesystem::path spill_folder() const;
 
  private:
   MemoryPlan measure(std::vector<size_t> room, const Rehearsal& rehearse, size_t way);
   MemoryPlan spread(const Rehearsal& rehearse, size_t way);
   size_t held_bytes(size_t home) const;
-  std::filesystem::path spill_folder() const;
 
   ModelOptions options_;
   int threads_;
@@ -138,7 +138,6 @@ class Runtime {
   std::unique_ptr<LinkedGpus> gpus_;
   std::filesystem::path folder_;
   std::shared_ptr<const StoredAdapter> adapter_;
-  bool lacks_head_ = false;
   ModelSource source_;
   std::optional<ModelSource> teacher_;
   std::deque<Placement> placements_;  // the model's, then its teacher's

@@ -111,8 +111,7 @@ std::vector<std::string> lacking_files(Runtime& runtime) {
   if (runtime.options().pipeline == nullptr || can_download(runtime.folder())) return lacking;
   for (const Parameter& parameter : model.parameters()) {
     if (!model.keeps(parameter)) continue;
-    const size_t layer =
-        layer_of(parameter.slices.front().name).value_or(model.kept().first == 0 ? 0 : lacking.size() - 1);
+    const size_t layer = parameter.owner.layer_index().value_or(model.kept().first == 0 ? 0 : lacking.size() - 1);
     for (const std::string& shard : runtime.source().shards_for(parameter)) {
       if (!fs::exists(runtime.folder() / shard)) lacking[layer] = shard;
     }

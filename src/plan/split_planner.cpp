@@ -27,7 +27,7 @@ std::vector<LayerCost> layer_costs(Runtime& runtime, const GenerationPlan& shape
   const Model& model = runtime.model();
   std::vector<LayerCost> costs(model.layer_count());
   for (const Parameter& parameter : model.parameters()) {
-    const auto layer = layer_of(parameter.slices.front().name);
+    const auto layer = parameter.owner.layer_index();
     const size_t bytes = frozen_bytes(parameter);
     if (layer) costs[*layer].bytes += bytes;
     if (layer || with_head)
@@ -40,7 +40,8 @@ std::vector<LayerCost> layer_costs(Runtime& runtime, const GenerationPlan& shape
   const size_t adapter_bytes = shape.adapter_slots * shape.adapter_rank * size_of(runtime.dtype());
   for (const Linear& linear : model.linears()) {
     for (const auto& [module, outputs] : linear.projections()) {
-      if (const auto layer = layer_of(module)) costs[*layer].bytes += adapter_bytes * (linear.inputs() + outputs);
+      if (const auto layer = linear.owner().layer_index())
+        costs[*layer].bytes += adapter_bytes * (linear.inputs() + outputs);
     }
   }
   return costs;

@@ -16,7 +16,10 @@ using Ids = std::vector<int32_t>;
 Ids configured_stop_ids(const fs::path& file) {
   if (text::is_absent(file)) return {};
   const Json config = read_json_file(file);
-  const Json value = config.is_object() ? config.value("eos_token_id", Json()) : Json();
+  const auto ids_in = [](const Json& part) { return part.is_object() ? part.value("eos_token_id", Json()) : Json(); };
+  // A multimodal model may have them only with its decoder's settings.
+  const Json value =
+      ids_in(config).is_null() && config.contains("text_config") ? ids_in(config["text_config"]) : ids_in(config);
   Ids ids;
   for (const Json& id : value) {  // a single number is a range of one
     if (!id.is_number_integer() || id < 0 || id > INT32_MAX)

@@ -14,7 +14,8 @@ Tensor part_of(const Tensor& buffer, int64_t offset, const Parameter& parameter)
 
 Optimizer::Optimizer(Context& context, Parameters& parameters, DType dtype) : context_(context) {
   const auto group_of = [](const Parameter& parameter) {
-    if (parameter.is_vector() || !parameter.decays) return kUndecayed;
+    if ((parameter.is_vector() && parameter.role != Parameter::Role::Convolution) || !parameter.decays)
+      return kUndecayed;
     return parameter.role == Parameter::Role::Embedding ? kEmbedding : kDecayed;
   };
   // The gaps that align each parameter hold zeros, and AdamW keeps them so.

@@ -61,7 +61,7 @@ RouterLossSettings RouterLossSettings::read(const Config& config, const Routing&
     if (weight > 0 && routing.calls.empty()) config.refuse(kKeys.at(loss), "but the model has no experts");
     weights.at(loss) = static_cast<float>(weight);
   }
-  if (routing.lookahead_steps == 0 && weights[kLookahead] > 0 && config.text("model_type") != "chronos")
+  if (routing.lookahead_steps == 0 && weights[kLookahead] > 0)
     config.refuse(kKeys[kLookahead], "but the model has no lookahead head; --set lookahead_steps=2 adds one");
   if (routing.lookahead_steps == 0 || weights[kLookahead] == 0)
     weights[kLookahead] = weights[kLookaheadTopK] = weights[kLookaheadUnion] = 0;

@@ -9,7 +9,7 @@
 #include "checkpoint/stored_matrix.h"
 #include "core/error.h"
 #include "hub/hub.h"
-#include "nn/model.h"
+#include "models/registry.h"
 
 namespace ferrule::pool {
 namespace {

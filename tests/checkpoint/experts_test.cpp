@@ -63,7 +63,10 @@ TEST(Experts, RowsComeFromEveryLayout) {
       write_safetensors(folder / "model.safetensors", layout, {});
       const TensorFiles files = TensorFiles::open_model(folder.path());
       Values read(static_cast<size_t>(rows * shape[2]));
-      StoredRows::open(files, Json::object(), name, shape, "a test")
+      const ExpertLayout others{"model.layers.0.mlp.experts.gate_up_proj",  1,           2, "",
+                                "model.layers.0.block_sparse_moe.experts.", ".w3.weight"};
+      (files.find(name) != nullptr ? StoredRows::open(files, Json::object(), name, shape, "a test")
+                                   : StoredRows::open_experts(files, Json::object(), {}, others, shape, "a test"))
           .read(first, unquantized({reinterpret_cast<std::byte*>(read.data()), DType::F32, rows, shape[2], shape[2]}));
       RC_ASSERT(read == part_of(up, first * shape[2], rows * shape[2]));
     }

@@ -4,8 +4,7 @@
 #include <cmath>
 
 #include "fuzz/target.h"
-#include "nn/model.h"
-#include "nn/rope.h"
+#include "models/registry.h"
 
 namespace ferrule::fuzz {
 namespace {
@@ -63,6 +62,17 @@ Target config_target() {
 "index_n_heads": 2,
 "index_head_dim": 8,
 "index_topk": 4,)";
+  const std::string hybrid = R"(
+"head_dim": 16,
+"linear_conv_kernel_dim": 4,
+"linear_key_head_dim": 8,
+"linear_value_head_dim": 4,
+"linear_num_key_heads": 2,
+"linear_num_value_heads": 4,
+"num_experts": 4,
+"num_experts_per_tok": 2,
+"moe_intermediate_size": 8,
+"shared_expert_intermediate_size": 8,)";
   return {
       read,
       {seed("llama", R"(
@@ -76,6 +86,19 @@ Target config_target() {
 "attention_bias": true,
 "mlp_bias": true,
 "eos_token_id": [1, 2],)"),
+       seed("granitemoe", R"(
+"attention_multiplier": 0.25,
+"embedding_multiplier": 12,
+"logits_scaling": 6,
+"residual_multiplier": 0.22,
+"num_local_experts": 4,)"),
+       seed("qwen3_next", hybrid + R"(
+"full_attention_interval": 2,
+"partial_rotary_factor": 0.5,
+"mlp_only_layers": [0],)"),
+       seed("qwen3_5_moe", "\n\"text_config\": {" + hybrid + R"(
+"rope_parameters": {"rope_type": "default", "partial_rotary_factor": 0.25, "mrope_section": [1, 1, 0]},
+"layer_types": ["linear_attention", "full_attention"]},)"),
        seed("mistral", R"(
 "rope_scaling": {"type": "linear", "factor": 2},
 "sliding_window": 8,

@@ -17,6 +17,7 @@ from tiny_models import records
 # Groups of 64 divide these rows.
 LATENT = {"moe_intermediate_size": 64, "q_lora_rank": 64, "kv_lora_rank": 128, "qk_nope_head_dim": 64, "v_head_dim": 32}
 SIZES = {
+    "granitemoe": {"intermediate_size": 64},
     "qwen3_moe": {"moe_intermediate_size": 64},
     "minimax_m2": {"intermediate_size": 128},
     "deepseek_v3": LATENT,

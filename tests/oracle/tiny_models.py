@@ -6,7 +6,7 @@ import random
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedTokenizerFast
 
 TEMPLATE = (
     "{% for turn in messages %}<|open|>{{ turn.role }}\n{{ turn.content }}<|close|>\n{% endfor %}"
@@ -24,7 +24,9 @@ BASE = {
 }
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
 YARN = {"factor": 4.0, "original_max_position_embeddings": 512}
+GRANITE = {"embedding_multiplier": 3.0, "attention_multiplier": 0.11, "residual_multiplier": 0.6, "logits_scaling": 1.7}
 SHAPES = {
+    "granite": ("granite", {**GRANITE, "attention_bias": True, "mlp_bias": True}),
     "llama": ("llama", {"rope_parameters": {"rope_type": "llama3", "rope_theta": 5e5, **LLAMA3}}),
     "llama-odd": (
         "llama",
@@ -71,6 +73,10 @@ LATENT = {
 INDEXED = {**LATENT, "index_topk": 10, "index_n_heads": 24, "index_head_dim": 16}
 DEEPSEEK_YARN = {"rope_type": "yarn", "rope_theta": 1e4, "mscale": 1.0, "mscale_all_dim": 0.7, **YARN}
 EXPERT_SHAPES = {
+    "granitemoe": (
+        "granitemoe",
+        {**GRANITE, "num_local_experts": 7, "num_experts_per_tok": 3, "tie_word_embeddings": True},
+    ),
     "qwen3_moe": (
         "qwen3_moe",
         {
@@ -128,6 +134,52 @@ EXPERT_SHAPES = {
         },
     ),
 }
+# Groups of 64 divide all rows, so that these can be quantized.
+HYBRID = {
+    "num_hidden_layers": 4,
+    "intermediate_size": 128,
+    "full_attention_interval": 2,
+    "head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 16,
+}
+SHARED_EXPERT = {
+    "num_experts": 6,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 64,
+    "shared_expert_intermediate_size": 128,
+}
+# The types without "_text" are multimodal, as the published checkpoints are.
+HYBRID_SHAPES = {
+    "qwen3_5": ("qwen3_5", {**HYBRID, "tie_word_embeddings": True}),
+    "qwen3_5-odd": (
+        "qwen3_5_text",
+        {
+            "hidden_size": 22,
+            "intermediate_size": 13,
+            "num_hidden_layers": 3,
+            "layer_types": ["linear_attention", "linear_attention", "full_attention"],
+            "head_dim": 12,
+            "partial_rotary_factor": 0.5,
+            "attention_bias": True,
+            "linear_num_key_heads": 3,
+            "linear_num_value_heads": 9,
+            "linear_key_head_dim": 5,
+            "linear_value_head_dim": 7,
+            "linear_conv_kernel_dim": 3,
+        },
+    ),
+    # With the published sizes of heads, which the tuned kernels are for.
+    "qwen3_5-wide": (
+        "qwen3_5_text",
+        {**HYBRID, "num_hidden_layers": 2, "head_dim": 256, "linear_key_head_dim": 128, "linear_value_head_dim": 128},
+    ),
+    "qwen3_5_moe": ("qwen3_5_moe", {**HYBRID, **SHARED_EXPERT, "num_hidden_layers": 2}),
+    "qwen3_next": ("qwen3_next", {**HYBRID, **SHARED_EXPERT, "mlp_only_layers": [1], "norm_topk_prob": False}),
+}
+VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "num_position_embeddings": 4}
 
 
 def records(count, seed=0):
@@ -163,14 +215,25 @@ def make_tokenizer():
 
 
 def make_model(name, folder, dtype=torch.float32, shard_size="1GB", **changes):
-    family, shape = (SHAPES | EXPERT_SHAPES)[name]
+    family, shape = (SHAPES | EXPERT_SHAPES | HYBRID_SHAPES)[name]
     torch.manual_seed(0)
-    config = AutoConfig.for_model(family, **copy.deepcopy({**BASE, "eos_token_id": 2, **shape, **changes}))
-    model = AutoModelForCausalLM.from_config(config)
+    settings = copy.deepcopy({**BASE, "eos_token_id": 2, **shape, **changes})
+    if family in ("qwen3_5", "qwen3_5_moe"):
+        vision = VISION | {"out_hidden_size": settings["hidden_size"]}
+        tied = settings.get("tie_word_embeddings", False)
+        config = AutoConfig.for_model(family, text_config=settings, vision_config=vision, tie_word_embeddings=tied)
+        model = AutoModelForImageTextToText.from_config(config)
+    else:
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **settings))
     with torch.no_grad():  # ones and zeros would hide a norm or bias that is left out
         for parameter in model.parameters():
             if parameter.ndim == 1:
                 parameter.add_(0.2 * torch.randn_like(parameter))
+        for key, parameter in model.named_parameters():
+            if key.endswith("dt_bias"):  # a fast decay would hide a state that is lost
+                parameter.sub_(6)
+            if key.endswith("conv1d.weight"):
+                parameter.normal_(std=0.5)
         for key, buffer in model.named_buffers():
             if key.endswith("e_score_correction_bias"):
                 buffer.normal_(std=0.1)

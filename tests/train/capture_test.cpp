@@ -5,6 +5,7 @@
 
 #include "backend/open_device.h"
 #include "core/error.h"
+#include "models/registry.h"
 #include "support/expect_error.h"
 #include "support/missing_device.h"
 #include "train/trainer.h"

@@ -116,7 +116,7 @@ bool lists_strings(const Json& value) {
 }
 
 bool names_router_or_experts(const Json& name) {
-  return std::ranges::any_of(std::array{"gate.weight", "gate_up_proj", "down_proj"},
+  return std::ranges::any_of(std::array{"gate.weight", "router.weight", "gate_up_proj", "down_proj"},
                              [&](const char* ending) { return is_target(name.get<std::string>(), ending); });
 }
 
@@ -133,7 +133,7 @@ void parse_token_indices(const std::string& key, const Json& value, AdapterConfi
   const Json by_module = value.is_object() ? value : Json{{kEmbeddingModule, value}};
   for (const auto& [module, ids] : by_module.items()) {
     const bool is_head = module == kHeadModule;
-    require(is_head || is_target(kEmbeddingModule, module), key, value, "for embed_tokens or lm_head");
+    require(is_head || is_target(module, "embed_tokens"), key, value, "for embed_tokens or lm_head");
     (is_head ? config.head_tokens : config.embedding_tokens) = parse_token_ids(key, ids);
   }
 }

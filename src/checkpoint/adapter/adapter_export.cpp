@@ -35,10 +35,10 @@ MlxShape common_shape(const StoredAdapter& adapter) {
   return shape;
 }
 
-Json mlx_config(const StoredAdapter& adapter, const AdapterConfig& config, MlxShape shape) {
+Json mlx_config(const StoredAdapter& adapter, const AdapterConfig& config, MlxShape shape, const StoredNames& names) {
   // Full names pick exactly these modules, whichever layers they are in.
   Json keys = Json::array();
-  for (const Module& module : adapter.modules()) keys.push_back(module.name);
+  for (const Module& module : adapter.modules()) keys.push_back(names.stored(module.name));
   const Json lora = {{"rank", shape.rank}, {"scale", shape.scale}, {"dropout", config.dropout}, {"keys", keys}};
   return {{"fine_tune_type", "lora"}, {"model", config.base_model}, {"num_layers", -1}, {"lora_parameters", lora}};
 }
@@ -76,22 +76,24 @@ void refuse_for_mlx(const Module& module) {
 }  // namespace
 
 uint64_t export_adapter(const StoredAdapter& adapter, AdapterFormat format, std::optional<DType> dtype,
-                        const std::string& base_model, const OutputTarget& target,
-                        std::vector<PlannedFile> companions) {
+                        const std::string& base_model, const OutputTarget& target, std::vector<PlannedFile> companions,
+                        const StoredNames& mlx_names) {
   const bool for_mlx = format == AdapterFormat::Mlx;
   if (for_mlx && adapter.changes_base()) {
     throw InputError(
         "the adapter changes the embedding, the head or whole weights, which --format mlx-adapter cannot hold; fuse it "
         "into its model with --format mlx instead");
   }
+  if (adapter.vision_tensors() > 0)
+    notice("The adapter's {} tensors for the vision tower are left out", adapter.vision_tensors());
   const DType type = dtype.value_or(DType::F32);
   const MlxShape common = common_shape(adapter);
   std::vector<TensorToWrite> tensors;
   for (const Module& module : adapter.modules()) {
     if (for_mlx) {
       refuse_for_mlx(module);
-      tensors.push_back({module.name + ".lora_a", type, {module.inputs, common.rank}});
-      tensors.push_back({module.name + ".lora_b", type, {common.rank, module.outputs}});
+      tensors.push_back({mlx_names.stored(module.name) + ".lora_a", type, {module.inputs, common.rank}});
+      tensors.push_back({mlx_names.stored(module.name) + ".lora_b", type, {common.rank, module.outputs}});
     } else {
       const std::string prefix = std::string(kPeftPrefix) + peft_wrapper(adapter, module);
       const bool embeds = module.name == kEmbeddingModule;
@@ -117,7 +119,7 @@ uint64_t export_adapter(const StoredAdapter& adapter, AdapterFormat format, std:
   StagedOutput output(target, files);
   const std::filesystem::path config_file = output.staged_path(files.size() - 1);
   if (for_mlx) {
-    write_json_file(config_file, mlx_config(adapter, config, common));
+    write_json_file(config_file, mlx_config(adapter, config, common, mlx_names));
   } else {
     config.write(config_file);
   }

@@ -155,13 +155,14 @@ void name_fused_experts(std::vector<Module>& modules, const AdapterConfig& confi
 bool fuse_experts(std::vector<Module>& modules) {
   std::vector<Module> result;
   std::map<std::string, std::vector<Gathered>> gathered;
+  const bool keeps_block = std::ranges::any_of(modules, keeps_block_name, &Module::name);
   for (const Module& module : modules) {
     const auto parsed = ExpertModule::parse(module.name);
     if (!parsed) {
-      result.emplace_back(module).name = transformers_name(module.name);
+      result.emplace_back(module).name = transformers_name(module.name, keeps_block);
       continue;
     }
-    std::vector<Gathered>& parts = gathered[parsed->fused()];
+    std::vector<Gathered>& parts = gathered[transformers_name(parsed->fused(), keeps_block)];
     parts.resize(static_cast<size_t>(parsed->fused_parts()));
     if (!parts[parsed->fused_part()].emplace(parsed->expert.value_or(0), &module).second)
       throw InputError("the tensor {} is for experts that another adapts too", module.a->name);

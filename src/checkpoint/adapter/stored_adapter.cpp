@@ -11,6 +11,7 @@
 #include "checkpoint/adapter/expert_adapter.h"
 #include "checkpoint/expert_names.h"
 #include "checkpoint/model_files.h"
+#include "checkpoint/stored_names.h"
 #include "core/error.h"
 #include "core/json.h"
 
@@ -262,6 +263,17 @@ void check_tables(const SavedWeights& saved, const AdapterConfig& config) {
   }
 }
 
+// Names the tensors as in a model that has only the decoder. Returns how many lay in a vision tower, and were dropped.
+size_t take_out_of_nesting(TensorFiles& files, const StoredNames& names, std::string_view prefix) {
+  const size_t before = files.tensors().size();
+  files.rename([&](const std::string& name) {
+    if (!name.starts_with(prefix)) return name;
+    const std::string own = name.substr(prefix.size());
+    return is_in_vision_tower(own) ? std::string() : std::string(prefix) + names.declared(own).value_or(own);
+  });
+  return before - files.tensors().size();
+}
+
 template <class Step>
 auto blaming(const fs::path& file, Step step) {
   try {
@@ -303,6 +315,9 @@ StoredAdapter StoredAdapter::open(const fs::path& folder_or_weights_file) {
   adapter.origin_ = weights.string();
   adapter.folder_ = folder;
   adapter.files_ = TensorFiles::open_file(weights);
+  const StoredNames names = StoredNames::of_adapter(adapter.files_, layout.prefix);
+  adapter.is_nested_ = !names.is_plain();
+  if (adapter.is_nested_) adapter.vision_tensors_ = take_out_of_nesting(adapter.files_, names, layout.prefix);
   adapter.modules_ = blaming(weights, [&] { return pair_up(adapter.files_, layout, adapter.config_, adapter.saved_); });
   adapter.record_ = blaming(weights, [&] { return AdapterRecord::read(adapter.files_.metadata()); });
   blaming(weights, [&] { check_tables(adapter.saved_, adapter.config_); });
@@ -312,13 +327,14 @@ StoredAdapter StoredAdapter::open(const fs::path& folder_or_weights_file) {
 
   if (&layout == &kPeft) blaming(weights, [&] { name_fused_experts(adapter.modules_, adapter.config_); });
   for (Module& module : adapter.modules_) {
-    module.scale = blaming(weights, [&] { return adapter.config_.scale_for(module.name, module.rank); });
+    module.scale = blaming(weights, [&] { return adapter.config_.scale_for(names.stored(module.name), module.rank); });
     if (!(std::abs(module.scale) < 1e30)) {
       throw InputError("{}: the scale {} is out of range", config_file.string(), module.scale);
     }
   }
   const bool fused = blaming(weights, [&] { return fuse_experts(adapter.modules_); });
-  if (fused ||
+  // Lists and patterns that were written for other names would no longer pick the same modules.
+  if (fused || (adapter.is_nested_ && &layout == &kPeft) ||
       (adapter.config_.target_parameters.empty() && std::ranges::any_of(adapter.modules_, is_router, &Module::name))) {
     target_exactly(adapter.modules_, adapter.config_);
   } else if (&layout != &kPeft) {

@@ -82,6 +82,10 @@ class StoredAdapter {
   // Whether it changes more than projections, and so cannot be applied to single requests beside others.
   bool changes_base() const;
   Vocabulary vocabulary() const;
+  // Whether it was saved from a multimodal model. Its tensors for the vision tower, which text never passes, are left
+  // out.
+  bool is_nested() const { return is_nested_; }
+  size_t vision_tensors() const { return vision_tensors_; }
 
   // Differs whenever its effect may.
   std::string identity() const;
@@ -106,6 +110,8 @@ class StoredAdapter {
   SavedWeights saved_;
   std::optional<AdapterRecord> record_;
   bool transposed_ = false;
+  bool is_nested_ = false;
+  size_t vision_tensors_ = 0;
 };
 
 // Columns of a stored matrix, each as a row of the target.

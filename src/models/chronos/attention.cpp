@@ -10,11 +10,13 @@ Attention::Attention(Model& model, size_t layer, const Settings& settings, int64
     : shape_(settings.attention), eps_(settings.eps), first_state_(model.states().size()) {
   const std::string prefix = layer_prefix(layer) + "self_attn.";
   const int64_t hidden = model.hidden_size();
-  const auto [heads, kv_heads, head_dim, window] = shape_;
+  const auto [heads, kv_heads, head_dim, window, scale] = shape_;
+  const bool is_latent = settings.latent > 0 && layer % 2 == 0;
+  if (is_latent) shape_.window = 0;
   for (int64_t pass = 0; pass < passes; ++pass)
-    model.declare_state(MixerState::per_token(2 * kv_heads * head_dim, head_dim));
-  if (settings.latent > 0 && layer % 2 == 0) {
-    shape_.window = 0;
+    model.declare_state(MixerState::per_token(2 * kv_heads * head_dim, head_dim,
+                                              shape_.window < settings.rope.context ? shape_.window : 0));
+  if (is_latent) {
     rotated_ = 2 * std::ssize(settings.latent_frequencies[0]);
     const int64_t plain = head_dim - rotated_;
     queries_ = model.declare_linear(

@@ -37,7 +37,7 @@ LoopController::LoopController(Model& model, const LoopSettings& settings, float
     return model.declare({.role = Parameter::Role::Bias,
                           .slices = {{prefix + name, size}},
                           .stack = std::move(stack),
-                          .scores = true,
+                          .spared = true,
                           .initial = initial});
   };
   const int64_t width = model.hidden_size();

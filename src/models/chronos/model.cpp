@@ -1,10 +1,14 @@
-#include "models/chronos/model.h"
-
+#include <array>
+#include <cmath>
+#include <nlohmann/json.hpp>
+#include <numbers>
 #include <numeric>
 #include <optional>
 
 #include "models/chronos/attention.h"
 #include "models/chronos/loop.h"
+#include "models/chronos/mixture.h"
+#include "models/family.h"
 #include "nn/lookahead.h"
 #include "ops/norm.h"
 
@@ -15,7 +19,7 @@ using ops::Term;
 
 class Chronos final : public Model {
  public:
-  explicit Chronos(const Config& config) : Model(config), settings_(read_settings(config)) {
+  Chronos(const Config& config, const StoredForm& stored) : Model(config, stored), settings_(read_settings(config)) {
     const LoopSettings& loop = settings_.loop;
     max_context_ = settings_.rope.context;
     frequencies_ = declare_constant("rope.frequencies", settings_.rope.frequencies);
@@ -24,13 +28,15 @@ class Chronos final : public Model {
     if (second != first) latent_frequencies_[1] = declare_constant("rope.latent_second_half", second);
 
     for (size_t index = 0; index < layer_count_; ++index) {
-      MixtureSettings mixture = settings_.mixture;
-      mixture.passes = is_looped(index) ? loop.depth : 1;
+      set_owner(Owner::of_layer(index));
+      const int64_t passes = is_looped(index) ? loop.depth : 1;
       layers_.push_back({declare_norm(layer_prefix(index) + "input_layernorm", hidden_size()),
                          declare_norm(layer_prefix(index) + "post_attention_layernorm", hidden_size()),
-                         {*this, index, settings_, loop.later_passes == LaterPasses::MakeKeys ? mixture.passes : 1},
-                         std::make_unique<Mixture>(*this, index, mixture)});
+                         {*this, index, settings_, loop.later_passes == LaterPasses::MakeKeys ? passes : 1},
+                         {*this, index, settings_.mixture, passes}});
     }
+    set_owner({Owner::Part::Head});
+    declare_set_aside(std::string(LoopController::kPrefix));  // stored also where nothing loops
     final_norm_ = declare_norm("model.norm", hidden_size());
     if (loop.depth > 1) {
       controller_.emplace(*this, loop, settings_.eps);
@@ -75,7 +81,7 @@ class Chronos final : public Model {
   struct Layer {
     const Parameter *attention_norm, *mixture_norm;
     Attention attention;
-    std::unique_ptr<Mixture> mixture;
+    Mixture mixture;
   };
   // What a layer's first pass leaves for the others.
   struct Visit {
@@ -103,7 +109,7 @@ class Chronos final : public Model {
       attended = layer.attention(context, normed, visit.keys, positions, own_keys ? pass : 0);
     }
     const auto [sum, fed] = ops::add_rms_norm(context, x.var, attended, layer.mixture_norm->weight, settings_.eps);
-    return Term{&context, sum} + Term{&context, layer.mixture->pass(context, fed, pass, visit.choices)};
+    return Term{&context, sum} + Term{&context, layer.mixture(context, fed, pass, visit.choices)};
   }
 
   Term run_loop(Term state, size_t first, const Positions& positions) const {
@@ -129,13 +135,43 @@ class Chronos final : public Model {
   std::optional<LookaheadHead> lookahead_;
 };
 
+std::unique_ptr<Model> make(const Config& config, const StoredForm& stored) {
+  return std::make_unique<Chronos>(config, stored);
+}
+
+void complete(const Config& config, Json& completed) {
+  const auto usual = 64 * std::ceil(std::numbers::pi * static_cast<double>(config.size("hidden_size")) / 64);
+  if (!config.has("moe_intermediate_size"))
+    completed["moe_intermediate_size"] = config.size("intermediate_size", static_cast<int64_t>(usual));
+  // Its configs give this loss a weight whether or not there is a head for it.
+  if (config.count("lookahead_steps", 0) == 0) completed["lambda_lookahead"] = 0;
+}
+
+constexpr std::array kFamilies = {Family{
+    .model_type = "chronos",
+    .make = make,
+    .defaults = R"({"hidden_size": 768, "num_hidden_layers": 8, "vocab_size": 6400, "num_attention_heads": 8,
+        "num_key_value_heads": 4, "max_position_embeddings": 32768, "rope_theta": 1000000,
+        "tie_word_embeddings": true, "num_experts": 4, "num_experts_per_tok": 1, "lookahead_steps": 2,
+        "fallback_mask_prob": 0.08, "lambda_balance": 5e-4, "lambda_temporal": 3e-3,
+        "lambda_router_locality": 0.02, "lambda_lookahead": 0.1, "lambda_lookahead_topk": 0.15,
+        "lambda_lookahead_union": 0.05, "ponder_loss_coef": 0.01, "recurrent_distill_coef": 0.05,
+        "recurrent_stability_coef": 1e-3})",
+    .complete = complete,
+    .optional_keys =
+        " head_dim intermediate_size moe_intermediate_size num_shared_experts norm_topk_prob use_hybrid_attention"
+        " rope_dim rope_layout kv_latent_dim sliding_window_size dropout prelude_layers coda_layers recurrent_depth"
+        " recurrent_order recurrent_attention_mode recurrent_dt_param recurrent_dt_init recurrent_dt_min"
+        " recurrent_dt_max router_scope min_recurrent_depth adaptive_halting halting_threshold depth_schedule"
+        " depth_schedule_warmup_fraction ",
+    .untrainable_keys = " dropout recurrent_depth_jitter recurrent_contraction_coef draft_exit_kl_coef"
+                        " lambda_iteration_cluster temporal_grad_span "}};
+
 }  // namespace
 }  // namespace ferrule::chronos
 
 namespace ferrule {
 
-std::unique_ptr<Model> make_chronos(const Config& config, const TensorTest& /*is_stored*/) {
-  return std::make_unique<chronos::Chronos>(chronos::completed(config));
-}
+std::span<const Family> chronos_families() { return chronos::kFamilies; }
 
 }  // namespace ferrule

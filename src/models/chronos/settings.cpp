@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cmath>
 #include <nlohmann/json.hpp>
-#include <numbers>
 
 #include "core/error.h"
 #include "nn/grouped_attention.h"
@@ -92,9 +91,9 @@ void read_latent_attention(const Config& config, Settings& settings) {
     settings.latent_frequencies.at(2 * i / rotated).push_back(settings.rope.frequencies[i % (head_dim / 2)]);
 }
 
-MixtureSettings read_experts(const Config& config) {
-  MixtureSettings mixture = read_mixture(config, "num_experts", "moe_intermediate_size");
-  mixture.rule.normalize = config.flag("norm_topk_prob", true);
+ExpertSettings read_experts(const Config& config) {
+  ExpertSettings mixture{read_mixture(config, "num_experts", "moe_intermediate_size")};
+  mixture.routed.rule.normalize = config.flag("norm_topk_prob", true);
   mixture.shared_experts = config.count("num_shared_experts", 1);
   if (mixture.shared_experts * static_cast<int64_t>(read_layer_count(config)) > kMaxSharedExperts)
     config.refuse("num_shared_experts", format_text("but all layers together may have {}", kMaxSharedExperts));
@@ -102,26 +101,19 @@ MixtureSettings read_experts(const Config& config) {
   if (mixture.miss_share < 0 || mixture.miss_share > 0.99)
     config.refuse("fallback_mask_prob", "but must be from 0 to 0.99");
   mixture.keeps_choices = config.choice("router_scope", {"per_iteration", "shared"}) == 1;
-  if (mixture.keeps_choices && !mixture.rule.normalize) config.refuse("router_scope", "which needs norm_topk_prob");
+  if (mixture.keeps_choices && !mixture.routed.rule.normalize)
+    config.refuse("router_scope", "which needs norm_topk_prob");
   return mixture;
 }
 
 }  // namespace
 
-Config completed(const Config& config) {
-  const auto usual = 64 * std::ceil(std::numbers::pi * static_cast<double>(config.size("hidden_size")) / 64);
-  Json all = config.json();
-  if (!config.has("moe_intermediate_size"))
-    all["moe_intermediate_size"] = config.size("intermediate_size", static_cast<int64_t>(usual));
-  return {all, config.origin()};
-}
-
 Settings read_settings(const Config& config) {
   refuse_what_is_left_out(config);
-  const DecoderSettings decoder = read_grouped_settings(config, {});
-  Settings settings{.attention = decoder.attention,
-                    .eps = static_cast<float>(decoder.norm_eps),
-                    .rope = decoder.rope,
+  const GroupedSettings attention = read_grouped_attention(config);
+  Settings settings{.attention = attention.shape,
+                    .eps = static_cast<float>(attention.norm.eps),
+                    .rope = attention.rope,
                     .mixture = read_experts(config),
                     .loop = read_loop(config)};
   if (config.flag("use_hybrid_attention", true)) read_latent_attention(config, settings);

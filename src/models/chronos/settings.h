@@ -3,6 +3,7 @@
 #include <array>
 
 #include "nn/mixture.h"
+#include "nn/rope.h"
 
 namespace ferrule::chronos {
 
@@ -26,6 +27,13 @@ struct LoopSettings {
   float threshold = 1;
 };
 
+struct ExpertSettings {
+  MixtureSettings routed;
+  int64_t shared_experts = 0;  // each as wide as the others; their mean is added
+  double miss_share = 0;       // in training, of the experts that this mean stands in for
+  bool keeps_choices = false;  // later passes go to the experts of the first
+};
+
 struct Settings {
   ops::AttentionShape attention;  // its window is that of the odd layers, and 0 unless the even ones are latent
   float eps = 0;
@@ -33,12 +41,10 @@ struct Settings {
   int64_t latent = 0;
   // For the two halves of a latent head's rotated part. They differ in old models, whose RoPE is no true rotation.
   std::array<std::vector<float>, 2> latent_frequencies;
-  MixtureSettings mixture;
+  ExpertSettings mixture;
   LoopSettings loop;
 };
 
-// With the values that follow from others, where it leaves them out.
-Config completed(const Config& config);
 Settings read_settings(const Config& config);
 
 }  // namespace ferrule::chronos

@@ -1,0 +1,51 @@
+#pragma once
+
+#include <memory>
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "nn/grouped_attention.h"
+
+namespace ferrule {
+
+// What llama.cpp must be told of a model.
+struct GgufForm {
+  std::string_view architecture;
+  GroupedSettings attention;        // its window is 0 unless some layer has one
+  bool rotates_neighbours = false;  // llama.cpp's RoPE does, so the rows of q and k are reordered
+};
+
+// All that Ferrule knows of one model_type. Its functions get the decoder's own config, with the defaults filled in.
+struct Family {
+  std::string_view model_type;
+  std::unique_ptr<Model> (*make)(const Config& config, const StoredForm& stored) = nullptr;
+
+  // Its config.
+  std::string_view defaults = "{}";  // those of transformers' class, where the parts' own differ
+  void (*complete)(const Config& config, Json& completed) = nullptr;  // adds values that follow from others
+  std::string_view optional_keys;                                     // which --set may add; each stands between spaces
+  std::string_view untrainable_keys;                                  // which must be 0 in training; likewise
+  // The class in its makers' own code, which their checkpoints still name, and which transformers has taken over.
+  std::string_view published_class;
+  // The model_type of checkpoints that nest this decoder in text_config, and transformers' class for the decoder alone.
+  std::string_view multimodal_type;
+  std::string_view text_class;
+
+  // What it can be exported to; null where it cannot. The first adds to `written` what mlx-lm reads otherwise than
+  // transformers. Both throw InputError for a setting that the other program lacks.
+  void (*spell_out_for_mlx)(const Config& config, Json& written) = nullptr;
+  GgufForm (*gguf_form)(const Config& config) = nullptr;
+  bool mlx_folds_norm_offsets = false;  // MLX's checkpoints hold 1 + weight for a zero-centred norm
+};
+
+// Whether each layer is of the `wanted` type or the `other`. A list may be longer than the model, so that a config can
+// be cut by num_hidden_layers alone.
+std::vector<bool> layers_of_type(const Config& config, const char* key, const std::vector<std::string>& types,
+                                 std::string_view wanted, std::string_view other);
+
+// The settings that nearly every family must spell out for mlx-lm.
+void spell_out_rope_for_mlx(const Config& config, const Rope& rope, Json& written);
+void spell_out_attention_for_mlx(const Config& config, const GroupedSettings& attention, Json& written);
+
+}  // namespace ferrule

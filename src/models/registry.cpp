@@ -1,0 +1,122 @@
+#include "models/registry.h"
+
+#include <array>
+#include <nlohmann/json.hpp>
+#include <span>
+
+#include "core/error.h"
+
+namespace ferrule {
+
+// The one place where architectures are registered. Each function is defined in its families' file.
+std::span<const Family> llama_families(), qwen_families(), qwen3_5_families(), granite_families(), minimax_families(),
+    deepseek_families(), chronos_families();
+
+namespace {
+
+constexpr std::array kRegistry = {llama_families,   qwen_families,     qwen3_5_families, granite_families,
+                                  minimax_families, deepseek_families, chronos_families};
+
+const Family* find_family(const Config& config) {
+  const std::string type = config.text("model_type", "");
+  for (const auto families : kRegistry) {
+    for (const Family& family : families()) {
+      if (family.model_type == type || (!type.empty() && family.multimodal_type == type)) return &family;
+    }
+  }
+  return nullptr;
+}
+
+// Plans add up the bytes of weights, gradients and moments in 64 bits.
+std::unique_ptr<Model> within_bounds(std::unique_ptr<Model> model, const Config& config) {
+  constexpr double kMaxWeights = 1e15;
+  double weights = 0;
+  for (const Parameter& parameter : model->parameters()) {
+    weights += static_cast<double>(parameter.rows()) * static_cast<double>(parameter.cols());
+  }
+  if (weights > kMaxWeights) {
+    throw InputError("{}: its sizes make {:.3g} weights, but at most {:g} are supported", config.origin(), weights,
+                     kMaxWeights);
+  }
+  return model;
+}
+
+void refuse_remote_code(const Config& config, const Family* family) {
+  const Config classes = config.section("auto_map");
+  if (!classes.has("AutoModelForCausalLM") && !classes.has("AutoModel")) return;
+  if (family != nullptr && !family->published_class.empty() &&
+      classes.text("AutoModelForCausalLM", "") == family->published_class) {
+    return;
+  }
+  config.refuse("auto_map",
+                "so the model is defined by remote code, which Ferrule never runs. If that code computes what "
+                "transformers' own class does, remove the key; else use a release of the model without it");
+}
+
+}  // namespace
+
+Config decoder_config(const Config& config) {
+  const Family* family = find_family(config);
+  if (family == nullptr || config.text("model_type") == family->model_type) return config;
+  const Config nested = config.section("text_config");
+  Json flat = nested.json();
+  for (const auto& [key, value] : config.json().items()) {
+    const bool is_other_part = key.ends_with("_config") && key != "quantization_config";
+    if (!is_other_part && !nested.has(key)) flat[key] = value;
+  }
+  // Transformers writes this at one level, and its default at the other.
+  if (config.flag("tie_word_embeddings", false)) flat["tie_word_embeddings"] = true;
+  flat["model_type"] = family->model_type;
+  flat["architectures"] = Json::array({family->text_class});
+  return {flat, config.origin()};
+}
+
+Config with_family_defaults(const Config& config) {
+  const Family* family = find_family(config);
+  if (family == nullptr) return config;
+  const Json defaults = parse_json(family->defaults, "a family's defaults");
+  Json completed = decoder_config(config).json();
+  for (const auto& [key, value] : defaults.items()) completed.emplace(key, Json(value));
+  if (family->complete != nullptr) family->complete({completed, config.origin()}, completed);
+  return {completed, config.origin()};
+}
+
+const Family& family_of(const Config& config) {
+  const Family* family = find_family(config);
+  if (family == nullptr)
+    config.refuse("model_type",
+                  "but the supported architectures are " + family_names([](const Family&) { return true; }));
+  return *family;
+}
+
+bool is_multimodal_family(const Config& config) {
+  const Family* family = find_family(config);
+  return family != nullptr && !family->multimodal_type.empty();
+}
+
+std::string family_names(bool (*wanted)(const Family& family)) {
+  std::string names;
+  for (const auto families : kRegistry) {
+    for (const Family& family : families()) {
+      if (!wanted(family)) continue;
+      names.append(names.empty() ? "" : ", ")
+          .append(family.multimodal_type.empty() ? family.model_type : family.multimodal_type);
+    }
+  }
+  return names;
+}
+
+std::unique_ptr<Model> make_model(const Config& config, const StoredForm& stored) {
+  refuse_remote_code(config, find_family(config));
+  return within_bounds(family_of(config).make(with_family_defaults(config), stored), config);
+}
+
+void drop_unwritten_parts(Json& config) {
+  config.erase("quantization");
+  config.erase("quantization_config");
+  for (const char* key : {"num_nextn_predict_layers", "mtp_num_hidden_layers"}) {
+    if (config.contains(key)) config[key] = 0;
+  }
+}
+
+}  // namespace ferrule

@@ -1,0 +1,170 @@
+"""The families with recurrent layers agree with transformers and PEFT, and go to them and come from them."""
+
+import json
+import shutil
+
+import program
+import pytest
+import reference
+import torch
+from conversions import edit_config, logits_of, weights_of
+from peft import LoraConfig, get_peft_model
+from safetensors.torch import load_file
+from test_expert_models import with_weights
+from test_models import PROMPT, assert_agrees, assert_as_close_as_transformers, generate
+from test_training import WEIGHTS, assert_gradients_as_close_as_peft, first_gradients, train
+from tiny_models import HYBRID_SHAPES, records
+from transformers import AutoModelForImageTextToText
+
+FAMILIES = ["qwen3_5", "qwen3_5_moe", "qwen3_next"]
+DELTA_NET = ["in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a", "out_proj"]
+
+
+def loss_of(folder, dataset, device="cpu", **flags):
+    return program.result("eval", model=folder, dataset=dataset, device=device, dtype="float32", **flags)["loss"]
+
+
+def reference_loss(model, folder):
+    return pytest.approx(reference.mean_loss(model, reference.examples(folder, records(30))).item(), abs=1e-4)
+
+
+@pytest.mark.parametrize("name", HYBRID_SHAPES)
+def test_prefill_and_cached_decoding(tiny, device, name):
+    model = reference.load(tiny(name))
+    assert_agrees(generate(tiny(name), device), model, 1e-4)
+    assert_agrees(generate(tiny(name), device, prompt="W", max_tokens=6), model, 1e-4)  # shorter than the convolution
+
+
+def test_a_prompt_of_several_chunks(tiny, device):
+    folder = tiny("qwen3_5", max_position_embeddings=8192)
+    answer = generate(folder, device, prompt=PROMPT * (10 if device == "cpu" else 40), max_tokens=4)
+    assert len(answer["prompt_ids"]) > (1024 if device == "cpu" else 4096)
+    assert_agrees(answer, reference.load(folder), 1e-4)
+
+
+@pytest.mark.parametrize("name", HYBRID_SHAPES)
+def test_packed_records_never_see_each_other(tiny, device, dataset, name):
+    """transformers gives each record a row of its own."""
+    assert loss_of(tiny(name), dataset, device) == reference_loss(reference.load(tiny(name)), tiny(name))
+
+
+@pytest.mark.parametrize("name", ["qwen3_5-odd", "qwen3_5-wide", "qwen3_next"])
+def test_gradients_of_all_weights(tiny, dataset, tmp_path, device, name):
+    ours = first_gradients(tiny(name), dataset, tmp_path, device, fine_tune_type="full")
+    theirs = reference.gradients(reference.load(tiny(name)), reference.examples(tiny(name), records(4)))
+    shared = [tensor for tensor in theirs if ".experts." not in tensor]  # full fine-tuning compares the experts
+    assert sorted(shared) == sorted(tensor for tensor in ours if ".switch_mlp." not in tensor)
+    for tensor in shared:
+        assert reference.relative_error({tensor: ours[tensor]}, {tensor: theirs[tensor]}) < 1e-4, tensor
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_full_fine_tuning_resumes_and_transformers_loads_it(tiny, dataset, tmp_path, device, name):
+    flags = {"fine_tune_type": "full", "max_steps": 3, "weight_decay": 0.5, "save_steps": 2}
+    train(tiny(name), dataset, tmp_path, device, **flags)
+    model = reference.load(tiny(name))
+    pairs = reference.examples(tiny(name), records(30))
+    losses, norms = reference.train(model, pairs, steps=3, batch_size=4, learning_rate=1e-3, weight_decay=0.5)
+    assert program.metrics(tmp_path) == pytest.approx(losses, abs=1e-4)
+    assert program.metrics(tmp_path, "grad_norm") == pytest.approx(norms, rel=1e-3)
+    assert reference.relative_error(reference.load(tmp_path).state_dict(), model.state_dict()) < 1e-4
+
+    unbroken = weights_of(tmp_path)
+    shutil.rmtree(tmp_path / "checkpoints" / "step_3")
+    (tmp_path / "model.safetensors").unlink()
+    train(tiny(name), dataset, tmp_path, device, resume=True, **flags)
+    assert reference.relative_error(weights_of(tmp_path), unbroken) <= (0 if device == "cpu" else 1e-5)
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_peft_loads_the_default_adapter(tiny, dataset, tmp_path, device, name):
+    train(tiny(name), dataset, tmp_path, device, max_steps=4, learning_rate=1e-2)
+    adapted = {key.split(".")[-3] for key in load_file(tmp_path / WEIGHTS)}
+    delta_net = ["in_proj_qkvz", "in_proj_ba", "out_proj"] if name == "qwen3_next" else DELTA_NET
+    assert adapted == {*reference.PROJECTIONS, *delta_net}
+    tuned = loss_of(tiny(name), dataset, device, lora=tmp_path)
+    assert tuned == reference_loss(reference.load(tiny(name), adapter=tmp_path), tiny(name))
+    assert tuned < program.metrics(tmp_path)[0] - 0.5
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+@pytest.mark.parametrize("name", FAMILIES)
+def test_gradients_of_an_adapter_on_everything(tiny, dataset, tmp_path, device, name, recompute):
+    experts = [] if name == "qwen3_5" else ["gate.weight", "experts.gate_up_proj", "experts.down_proj"]
+    adapter = reference.make_adapter(
+        tiny(name), tmp_path / "start", target_modules="all-linear", target_parameters=experts
+    )
+    ours = first_gradients(
+        tiny(name), dataset, tmp_path / "out", device, lora=adapter, gradient_checkpointing=recompute
+    )
+    theirs = reference.gradients(
+        reference.load(tiny(name), adapter=adapter), reference.examples(tiny(name), records(4))
+    )
+    assert reference.relative_error(ours, theirs) < 1e-4
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_half_precision(tiny, dataset, tmp_path, device, dtype):
+    folder = tiny("qwen3_5-wide")
+    assert_as_close_as_transformers(folder, device, dtype)
+    assert_gradients_as_close_as_peft(folder, dataset, tmp_path, device, dtype, target_modules="all-linear")
+
+
+def test_an_adapter_of_the_multimodal_class(tiny, dataset, tmp_path):
+    """As Unsloth trains them: with nested names, and on the vision tower too."""
+    folder = tiny("qwen3_5")
+    torch.manual_seed(1)
+    patterns = {"rank_pattern": {"language_model.layers.0.mlp.up_proj": 3}, "alpha_pattern": {"in_proj_z": 40}}
+    config = LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False, **patterns)
+    model = get_peft_model(AutoModelForImageTextToText.from_pretrained(folder), config)
+    model.save_pretrained(tmp_path / "theirs")
+    assert any(".visual." in key for key in load_file(tmp_path / "theirs" / WEIGHTS))
+    expected = reference_loss(model, folder)
+    assert loss_of(folder, dataset, lora=tmp_path / "theirs") == expected
+
+    done = program.run("convert", lora=tmp_path / "theirs", output=tmp_path / "text", format="peft")
+    assert "vision tower" in done.stderr
+    assert reference_loss(reference.load(folder, adapter=tmp_path / "text"), folder).expected == expected
+
+
+@pytest.mark.parametrize("name", [*FAMILIES, "granitemoe"])
+def test_fusing(tiny, tmp_path, name):
+    router = "router.weight" if name == "granitemoe" else "gate.weight"
+    experts = [] if name == "qwen3_5" else [router, "experts.gate_up_proj", "experts.down_proj"]
+    adapter = reference.make_adapter(
+        tiny(name), tmp_path / "adapter", target_modules="all-linear", target_parameters=experts
+    )
+    done = program.run("fuse", model=tiny(name), lora=adapter, output=tmp_path / "fused", max_shard_size="200KB")
+    assert ("vision tower" in done.stderr) == name.startswith("qwen3_5")
+    expected = logits_of(reference.load(tiny(name), adapter=adapter))
+    torch.testing.assert_close(logits_of(reference.load(tmp_path / "fused")), expected, rtol=0, atol=1e-4)
+
+
+def test_the_published_layout(tiny, dataset, tmp_path):
+    """Fused experts, a head for multi-token prediction, and settings that only one level of the config has."""
+    source = tiny("qwen3_5_moe")
+    tensors = AutoModelForImageTextToText.from_pretrained(source).state_dict()
+    assert "model.language_model.layers.0.mlp.experts.gate_up_proj" in tensors
+    folder = with_weights(source, tmp_path / "published", tensors | {"mtp.fc.weight": torch.ones(2, 2)})
+    text = json.loads((folder / "config.json").read_text())["text_config"]
+    del text["layer_types"], text["tie_word_embeddings"], text["partial_rotary_factor"]
+    edit_config(folder, text_config=text | {"full_attention_interval": 2, "mtp_num_hidden_layers": 1})
+    done = program.run("eval", model=folder, dataset=dataset, json=True)
+    assert "does not use" not in done.stderr
+    assert json.loads(done.stdout)["loss"] == reference_loss(reference.load(source), source)
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("linear_num_key_heads", 4),
+        ("linear_key_head_dim", 512),
+        ("linear_conv_kernel_dim", 1),
+        ("attn_output_gate", False),
+        ("output_gate_type", "sigmoid"),
+        ("layer_types", ["linear_attention", "sliding_attention", "full_attention"]),
+    ],
+)
+def test_settings_that_we_lack_are_refused_by_name(tiny, tmp_path, key, value):
+    folder = edit_config(shutil.copytree(tiny("qwen3_5-odd"), tmp_path / "model"), **{key: value})
+    assert key in program.refusal("infer", model=folder, prompt="What")
