@@ -1,12 +1,12 @@
 #include "settings/values.h"
 
 #include <array>
-#include <charconv>
 #include <cmath>
 #include <ranges>
 #include <string_view>
 
 #include "core/error.h"
+#include "core/parse_float.h"
 
 namespace ferrule::settings {
 
@@ -21,7 +21,7 @@ void Range::check(double number) const {
 double parse_number(const std::string& text, Range range) {
   double number = 0;
   const char* last = text.data() + text.size();
-  const auto [end, failure] = std::from_chars(text.data(), last, number);
+  const auto [end, failure] = parse_float(text.data(), last, number);
   if (failure != std::errc() || end != last) throw InputError("it must be a number");
   range.check(number);
   return number;

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 #include <array>
-#include <charconv>
 #include <utility>
 
+#include "core/parse_float.h"
 #include "text/jinja/budget.h"
 
 namespace ferrule::jinja {
@@ -63,7 +63,7 @@ void wrap(Expression& inner, Expression outer) {
 template <class Number>
 Number parse_number(const std::string& digits) {
   Number number = 0;
-  if (std::from_chars(digits.data(), digits.data() + digits.size(), number).ec != std::errc()) {
+  if (number_from_chars(digits.data(), digits.data() + digits.size(), number).ec != std::errc()) {
     throw InputError("the number {} does not fit in 64 bits", digits);
   }
   return number;

@@ -1,9 +1,9 @@
 #include <algorithm>
-#include <charconv>
 #include <cmath>
 #include <optional>
 #include <unordered_map>
 
+#include "core/parse_float.h"
 #include "text/jinja/budget.h"
 #include "text/jinja/builtins.h"
 #include "text/jinja/operators.h"
@@ -93,7 +93,7 @@ std::optional<Number> parse_number(const Value& value) {
   std::string_view digits = stripped(value.text(), Side::Both);
   if (digits.starts_with('+')) digits.remove_prefix(1);
   Number number = 0;
-  const auto [end, error] = std::from_chars(digits.data(), digits.data() + digits.size(), number);
+  const auto [end, error] = number_from_chars(digits.data(), digits.data() + digits.size(), number);
   return error == std::errc() && end == digits.data() + digits.size() ? std::optional(number) : std::nullopt;
 }
 
