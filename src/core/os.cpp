@@ -22,13 +22,12 @@
 #include <cerrno>
 #include <csignal>
 #include <cstdlib>
-#include <fstream>
 #include <set>
 #include <system_error>
 #include <utility>
-#include <vector>
 
 #include "core/error.h"
+#include "core/os_cgroups.h"
 #include "core/parallel.h"
 #include "core/progress.h"
 #include "core/stop_deferral.h"
@@ -51,40 +50,6 @@ auto retried(Call call) {
 }
 
 size_t page_size() { return static_cast<size_t>(sysconf(_SC_PAGESIZE)); }
-
-#ifndef __APPLE__
-// What follows `label` on the first line of a kernel file that starts with it.
-std::string field_of(const fs::path& file, std::string_view label = "") {
-  std::ifstream stream(file);
-  for (std::string line; std::getline(stream, line);) {
-    if (line.starts_with(label)) return line.substr(label.size());
-  }
-  return "";
-}
-
-// 0 where the field is absent or no number, such as a limit of "max".
-size_t number_of(const fs::path& file, std::string_view label = "") {
-  return static_cast<size_t>(std::max(0LL, std::strtoll(field_of(file, label).c_str(), nullptr, 10)));
-}
-
-// The process's cgroup and its ancestors, in both versions of the hierarchy; the limits of all apply.
-std::vector<fs::path> cgroup_folders(const std::string& controller) {
-  std::vector<fs::path> folders;
-  std::ifstream stream("/proc/self/cgroup");
-  for (std::string line; std::getline(stream, line);) {
-    const size_t first = line.find(':') + 1;
-    const size_t second = line.find(':', first);
-    const std::string controllers = line.substr(first, second - first);
-    if (!controllers.empty() && ("," + controllers + ",").find("," + controller + ",") == std::string::npos) continue;
-    const fs::path root = fs::path("/sys/fs/cgroup") / controllers;
-    for (auto group = fs::path(line.substr(second + 1)).relative_path();; group = group.parent_path()) {
-      folders.push_back(root / group);
-      if (group.empty()) break;
-    }
-  }
-  return folders;
-}
-#endif
 
 }  // namespace
 
@@ -171,6 +136,10 @@ void File::write(std::span<const std::byte> bytes) {
 }
 
 void File::sync() {
+#ifdef __APPLE__
+  // There fsync leaves the data in the drive's cache. Not every file system has this stronger call.
+  if (retried([&] { return fcntl(descriptor_, F_FULLFSYNC); }) == 0) return;
+#endif
   // Some file systems cannot sync a folder, and say EINVAL.
   if (retried([&] { return fsync(descriptor_); }) != 0 && errno != EINVAL) {
     throw Error("cannot write {}: {}", path_.string(), last_error());
@@ -255,25 +224,10 @@ fs::path program_path() {
 void trim_heap() { malloc_trim(0); }
 
 size_t available_memory() {
-  size_t available = number_of("/proc/meminfo", "MemAvailable:") * 1024;
-  const auto bound = [&](size_t limit, size_t used) {
-    if (limit > 0) available = std::min(available, limit - std::min(limit, used));
-  };
-  for (const auto& group : cgroup_folders("memory")) {
-    // The group's use includes cached files, which the kernel gives up on demand.
-    const auto used = [&](const char* counter, const std::string& prefix) {
-      const size_t all = number_of(group / counter);
-      const size_t cached = number_of(group / "memory.stat", prefix + "inactive_file ") +
-                            number_of(group / "memory.stat", prefix + "active_file ");
-      return all - std::min(all, cached);
-    };
-    bound(number_of(group / "memory.max"), used("memory.current", ""));
-    // Past this one the group is throttled, so that a job which fits its memory.max may still stand still.
-    bound(number_of(group / "memory.high"), used("memory.current", ""));
-    bound(number_of(group / "memory.limit_in_bytes"), used("memory.usage_in_bytes", "total_"));
-  }
+  size_t available = std::min(number_of("/proc/meminfo", "MemAvailable:") * 1024, cgroup_available_memory());
   if (rlimit limit{}; getrlimit(RLIMIT_AS, &limit) == 0 && limit.rlim_cur != RLIM_INFINITY) {
-    bound(limit.rlim_cur, number_of("/proc/self/status", "VmSize:") * 1024);
+    const size_t used = number_of("/proc/self/status", "VmSize:") * 1024;
+    available = std::min<size_t>(available, limit.rlim_cur - std::min<size_t>(limit.rlim_cur, used));
   }
   return available;
 }
@@ -291,16 +245,7 @@ int usable_cores() {
     const auto siblings = field_of(format_text("/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list", cpu));
     cores.insert(siblings.empty() ? std::to_string(cpu) : siblings);
   }
-  size_t count = cores.size();
-  const auto bound = [&](size_t quota, size_t period) {
-    if (quota > 0 && period > 0) count = std::min(count, std::max<size_t>(1, quota / period));
-  };
-  for (const auto& group : cgroup_folders("cpu")) {
-    const size_t quota = number_of(group / "cpu.max");
-    bound(quota, number_of(group / "cpu.max", format_text("{} ", quota)));
-    bound(number_of(group / "cpu.cfs_quota_us"), number_of(group / "cpu.cfs_period_us"));
-  }
-  return static_cast<int>(count);
+  return static_cast<int>(std::min(cores.size(), cgroup_cores()));
 }
 
 std::string processor_name() {
