@@ -18,7 +18,7 @@ def device_name(device_map: DeviceMap) -> str:
         if set(device_map) != {""}:
             raise InputError("a device_map cannot place single modules; use 'auto' with max_memory")
         device_map = device_map[""]
-    return f"cuda:{device_map}" if isinstance(device_map, int) else str(device_map)
+    return str(device_map)
 
 
 def memory_limits(max_memory: MaxMemory) -> str:

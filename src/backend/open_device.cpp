@@ -1,26 +1,75 @@
 #include "backend/open_device.h"
 
+#include <algorithm>
+#include <array>
 #include <charconv>
 
 #include "core/error.h"
 #include "core/log.h"
 #include "core/os.h"
+#include "cuda_left_out.h"
 
 namespace ferrule {
 namespace {
 
-std::unique_ptr<Device> open_cuda_device(int index) {
-  const auto module = os::own_file("libferrule_cuda.so");
+struct Backend {
+  std::string_view name;
+  std::string_view title;
+  std::string_view why_left_out;  // of this build, in CMake's words; empty if it is built
+};
+
+constexpr std::array kBackends = {Backend{"cuda", "CUDA", FERRULE_CUDA_LEFT_OUT}};
+
+struct Accelerator {
+  const Backend* backend;
+  int index;
+};
+
+std::optional<int> parse_index(std::string_view digits) {
+  int index = -1;
+  const char* last = digits.data() + digits.size();
+  if (std::from_chars(digits.data(), last, index).ptr != last || index < 0) return std::nullopt;
+  return index;
+}
+
+std::optional<Accelerator> parse_accelerator(std::string_view name) {
+  if (const auto index = parse_index(name)) return Accelerator{&kBackends.front(), *index};
+  const size_t colon = name.find(':');
+  const Backend* backend = std::ranges::find(kBackends, name.substr(0, colon), &Backend::name);
+  const auto index = colon == std::string_view::npos ? 0 : parse_index(name.substr(colon + 1));
+  if (backend == kBackends.end() || !index) return std::nullopt;
+  return Accelerator{backend, *index};
+}
+
+std::unique_ptr<Device> open_accelerator(const Backend& backend, int index) {
+  const auto module = os::own_file(format_text("libferrule_{}.so", backend.name));
   if (!std::filesystem::exists(module)) {
-    throw InputError("this build has no CUDA support; build it on a machine with the CUDA toolkit");
+    throw InputError("this build has no {} support: {}", backend.title,
+                     backend.why_left_out.empty() ? module.string() + " is missing" : backend.why_left_out);
   }
-  OpenCudaDevice* open = nullptr;
+  OpenAccelerator* open = nullptr;
   try {
-    open = reinterpret_cast<OpenCudaDevice*>(os::load_symbol(module, kOpenCudaSymbol));
+    const std::string symbol = format_text("ferrule_open_{}_device", backend.name);
+    open = reinterpret_cast<OpenAccelerator*>(os::load_symbol(module, symbol.c_str()));
   } catch (const Error& error) {
-    throw InputError("the CUDA module does not load: {}", error.what());
+    throw InputError("the {} module does not load: {}", backend.title, error.what());
   }
   return std::unique_ptr<Device>(open(index));
+}
+
+std::unique_ptr<Device> open_first_working(int threads) {
+  std::string reasons;
+  for (const Backend& backend : kBackends) {
+    try {
+      auto device = open_accelerator(backend, 0);
+      notice("Using {}, the first GPU: {}", device->info().name, device->info().description);
+      return device;
+    } catch (const InputError& error) {
+      reasons += format_text("{}{}", reasons.empty() ? "" : ", and ", error.what());
+    }
+  }
+  notice("Using the CPU, since {}", reasons);
+  return open_cpu_device(threads);
 }
 
 }  // namespace
@@ -28,25 +77,32 @@ std::unique_ptr<Device> open_cuda_device(int index) {
 std::unique_ptr<Device> open_device(std::string_view name, int threads) {
   if (threads == 0) threads = os::usable_cores();
   if (name == "cpu") return open_cpu_device(threads);
-  if (name == "cuda") return open_cuda_device(0);
-  if (name == "auto") {
-    try {
-      auto device = open_cuda_device(0);
-      notice("Using {}, the first GPU: {}", device->info().name, device->info().description);
-      return device;
-    } catch (const InputError& error) {
-      notice("Using the CPU, since {}", error.what());
-      return open_cpu_device(threads);
-    }
+  if (name == "auto") return open_first_working(threads);
+  if (const auto named = parse_accelerator(name)) return open_accelerator(*named->backend, named->index);
+  throw InputError("unknown device '{}'; use auto, {}", name, known_device_names());
+}
+
+std::vector<std::string> accelerator_backends() {
+  std::vector<std::string> names;
+  names.reserve(kBackends.size());
+  for (const Backend& backend : kBackends) names.emplace_back(backend.name);
+  return names;
+}
+
+std::string device_name(std::string_view backend, int64_t index) { return format_text("{}:{}", backend, index); }
+
+std::optional<std::string> full_device_name(std::string_view name) {
+  if (name == "cpu") return std::string(name);
+  if (const auto named = parse_accelerator(name)) return device_name(named->backend->name, named->index);
+  return std::nullopt;
+}
+
+std::string known_device_names() {
+  std::string names = "cpu";
+  for (const Backend& backend : kBackends) {
+    names += format_text(", {0}{1}{0}:N", backend.name, &backend == &kBackends.back() ? " or " : ", ");
   }
-  if (constexpr std::string_view kPrefix = "cuda:"; name.starts_with(kPrefix)) {
-    int index = -1;
-    const char* last = name.data() + name.size();
-    if (std::from_chars(name.data() + kPrefix.size(), last, index).ptr == last && index >= 0) {
-      return open_cuda_device(index);
-    }
-  }
-  throw InputError("unknown device '{}'; use auto, cpu, cuda or cuda:N", name);
+  return names;
 }
 
 }  // namespace ferrule

@@ -1,22 +1,39 @@
 #pragma once
 
+#include <cstdint>
 #include <memory>
+#include <optional>
+#include <string>
 #include <string_view>
+#include <vector>
 
 #include "backend/device.h"
 
+// The registry of back ends. Code above it spells no accelerator's name.
 namespace ferrule {
 
-// Opens "cpu", "cuda" or "cuda:N", or throws InputError with the reason. "auto" takes the first GPU
-// that works, else the CPU, and says which and why. 0 threads means all usable cores.
+// Opens a device by any name that full_device_name() takes, or throws InputError with the reason. "auto" takes the
+// first accelerator that works, else the CPU, and says which and why. 0 threads means all usable cores.
 std::unique_ptr<Device> open_device(std::string_view name, int threads = 0);
 
 // Defined in cpu/.
 std::unique_ptr<Device> open_cpu_device(int threads);
 
-// The CUDA module exports a function of this type and name. It throws InputError where the GPU is absent or
-// the build has no code for it.
-using OpenCudaDevice = Device*(int index);
-constexpr const char* kOpenCudaSymbol = "ferrule_open_cuda_device";
+// Such as "cuda", in the order in which "auto" tries them. This build need not have their modules.
+std::vector<std::string> accelerator_backends();
+
+// Such as "cuda:1".
+std::string device_name(std::string_view backend, int64_t index);
+
+// The name that DeviceInfo gives, without opening the device. A back end alone stands for its device 0, and a number
+// alone for that device of the first back end, as in PyTorch. Empty for "auto" and for unknown names.
+std::optional<std::string> full_device_name(std::string_view name);
+
+// For messages: "cpu, cuda or cuda:N".
+std::string known_device_names();
+
+// The back end NAME is the module libferrule_NAME.so, which exports ferrule_open_NAME_device with this type. That
+// throws InputError where the device is absent or the build has no code for it.
+using OpenAccelerator = Device*(int index);
 
 }  // namespace ferrule

@@ -24,15 +24,18 @@ void info(Invocation& call) {
   };
 
   describe("cpu");
-  int gpus = 0;
-  try {
-    for (;; ++gpus) describe(format_text("cuda:{}", gpus));
-  } catch (const InputError& error) {
-    if (gpus == 0) {
-      result["cuda_unavailable"] = error.what();
-      text += format_text("No GPU is used, since {}\n", error.what());
+  std::string reasons;
+  for (const std::string& backend : accelerator_backends()) {
+    int index = 0;
+    try {
+      for (;; ++index) describe(device_name(backend, index));
+    } catch (const InputError& error) {
+      if (index > 0) continue;
+      result[backend + "_unavailable"] = error.what();
+      reasons += format_text("{}{}", reasons.empty() ? "" : ", and ", error.what());
     }
   }
+  if (result["devices"].size() == 1) text += format_text("No GPU is used, since {}\n", reasons);
   print(call.json ? json_text(result) + '\n' : text);
 }
 

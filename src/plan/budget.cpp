@@ -2,11 +2,12 @@
 
 #include <algorithm>
 #include <cctype>
-#include <charconv>
 #include <cmath>
 #include <ranges>
 
+#include "backend/open_device.h"
 #include "core/error.h"
+#include "core/parse_float.h"
 
 namespace ferrule {
 namespace {
@@ -20,13 +21,8 @@ std::string normalized(std::string_view text) {
 }
 
 std::string pool_name(const std::string& name) {
-  if (name == "cpu") return name;
-  if (name == "cuda") return "cuda:0";
-  const std::string index = name.starts_with("cuda:") ? name.substr(5) : name;
-  if (index.empty() || index.find_first_not_of("0123456789") != std::string::npos) {
-    throw InputError("--max-memory names the pool '{}'; pools are cpu and cuda:N", name);
-  }
-  return "cuda:" + index;
+  if (const std::optional<std::string> device = full_device_name(name)) return *device;
+  throw InputError("--max-memory names the pool '{}'; use {}", name, known_device_names());
 }
 
 }  // namespace
@@ -35,7 +31,7 @@ size_t parse_bytes(std::string_view text) {
   const std::string plain = normalized(text);
   const char* last = plain.data() + plain.size();
   double bytes = 0;
-  const auto [unit_start, failure] = std::from_chars(plain.data(), last, bytes, std::chars_format::fixed);
+  const auto [unit_start, failure] = parse_float(plain.data(), last, bytes);
   const std::string_view unit(unit_start, last);
   bool known = unit.empty() || unit == "b";
   if (const size_t power = known ? 0 : std::string_view("kmgt").find(unit.front()) + 1; power > 0) {
@@ -55,8 +51,8 @@ MemoryLimits::MemoryLimits(std::string_view text) {
     const size_t equals = entry.find('=');
     const bool named = equals != std::string_view::npos;
     if (!named && entry != text) {
-      throw InputError("--max-memory {}: name each pool, as in cuda:0=20GiB,cpu=30GiB, and write decimals with a point",
-                       text);
+      throw InputError("--max-memory {}: name each pool, as in {}=20GiB,cpu=30GiB, and write decimals with a point",
+                       text, device_name(accelerator_backends().front(), 0));
     }
     const std::string pool = named ? pool_name(normalized(entry.substr(0, equals))) : "";
     if (!limits_.emplace(pool, parse_bytes(named ? entry.substr(equals + 1) : entry)).second) {

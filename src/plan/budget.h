@@ -8,7 +8,8 @@
 
 namespace ferrule {
 
-// --max-memory: "8GiB" for the computing device, or pools by name, as in "cuda:0=20GiB,cpu=30GiB".
+// --max-memory: "8GiB" for the computing device, or pools by name, as in "0=20GiB,cpu=30GiB". A pool is named
+// after its device, as DeviceInfo::memory_pool says.
 class MemoryLimits {
  public:
   MemoryLimits() = default;

@@ -16,12 +16,17 @@ constexpr const char* kProgram = "program and data";
 
 }  // namespace
 
-void Pools::add(std::unique_ptr<Device> device, bool computes) { pools_.emplace_back(std::move(device), computes); }
+bool Pools::has(const std::string& memory_pool) const {
+  return std::ranges::any_of(pools_, [&](const Pool& pool) { return pool.device->info().memory_pool == memory_pool; });
+}
+
+void Pools::add(std::unique_ptr<Device> device, bool computes) {
+  if (!has(device->info().memory_pool)) pools_.push_back({std::move(device), computes});
+}
 
 void Pools::name_idle_limits() {
   for (const auto& [name, bytes] : limits_.by_pool()) {
-    if (name.empty() || std::ranges::any_of(pools_, [&](const Pool& pool) { return pool.device->info().name == name; }))
-      continue;
+    if (name.empty() || has(name)) continue;
     notice("--max-memory limits {}, which is not used; the job runs on {}", name, device().info().name);
   }
 }
@@ -62,8 +67,8 @@ std::vector<PoolPlan> Pools::plans(size_t graph_calls) const {
   for (const Pool& pool : pools_) {
     const DeviceInfo& info = pool.device->info();
     // Some memory is left for the system and for allocators' rounding.
-    PoolPlan plan{.name = info.name, .budget = pool.used + pool.free - std::min(pool.free / 32, 512 * kMiB)};
-    const auto limit = limits_.of(info.name, pool.computes);
+    PoolPlan plan{.name = info.memory_pool, .budget = pool.used + pool.free - std::min(pool.free / 32, 512 * kMiB)};
+    const auto limit = limits_.of(info.memory_pool, pool.computes);
     plan.limited_by_flag = limit && *limit <= plan.budget;
     if (plan.limited_by_flag) plan.budget = *limit;
 
@@ -72,7 +77,7 @@ std::vector<PoolPlan> Pools::plans(size_t graph_calls) const {
     plan.add(kProgram, pool.used + (pool.computes ? info.reserve_bytes : 0));
     if (info.uses_host_pool()) plan.add(kProgram, staging_bytes(main, threads_) + kHostSlack);
     for (const auto& [part, bytes] : host_parts_) plan.add(part, info.uses_host_pool() ? bytes : 0);
-    if (info.uses_host_pool() && !main.uses_host_pool()) {
+    if (info.uses_host_pool() && main.accelerator) {
       plan.add(kProgram, kGpuHostLibraries);
       plan.add("graphs", graph_calls * (sizeof(Kernel) + main.bytes_per_captured_kernel));
     }

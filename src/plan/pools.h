@@ -20,7 +20,7 @@ class Pools {
   Pools(MemoryLimits limits, Compile compile, int threads, int sharers)
       : limits_(std::move(limits)), compile_(compile), threads_(threads), sharers_(sharers) {}
 
-  // The first is the computing device.
+  // The first is the computing device. One whose memory pool is here already brings no room, and is left out.
   void add(std::unique_ptr<Device> device, bool computes);
   Device& device() { return *pools_.front().device; }
   Context& context() { return pools_.front().context.value(); }
@@ -44,6 +44,7 @@ class Pools {
     std::optional<Context> context;
   };
 
+  bool has(const std::string& memory_pool) const;
   void name_idle_limits();
   std::vector<Placement::Home> homes();
 

@@ -1,6 +1,8 @@
 #include "plan/rank_options.h"
 
 #include <algorithm>
+#include <thread>
+#include <utility>
 
 #include "backend/open_device.h"
 #include "ranks/group.h"
@@ -8,14 +10,19 @@
 namespace ferrule {
 namespace {
 
+// The nth rank of a machine takes the nth device of the back end, unless one device was named.
 std::string own_device(const std::string& asked, int64_t place) {
-  const std::string gpu = format_text("cuda:{}", place);
-  if (place == 0 || (asked != "auto" && asked != "cuda")) return asked;
-  try {
-    return asked == "cuda" ? gpu : open_device(gpu, 1)->info().name;
-  } catch (const InputError&) {
-    return "cpu";
+  if (place == 0) return asked;
+  for (const std::string& backend : accelerator_backends()) {
+    if (asked == backend) return device_name(backend, place);
+    if (asked != "auto") continue;
+    try {
+      return open_device(device_name(backend, place), 1)->info().name;
+    } catch (const InputError&) {
+      continue;
+    }
   }
+  return asked == "auto" ? "cpu" : asked;
 }
 
 }  // namespace

@@ -1,14 +1,36 @@
-# The CUDA back end is a module that the program loads at run time, and is built only where a toolkit is found.
+# The CUDA back end is a module that the program loads at run time, and is built only where a toolkit works.
 set(FERRULE_CUDA_ARCHITECTURES "90a-real;80-virtual" CACHE STRING
     "GPUs to compile for, as in CMAKE_CUDA_ARCHITECTURES; empty leaves CUDA out")
+set(FERRULE_CUDA_HOST_COMPILER "" CACHE FILEPATH "For nvcc, if it does not accept the C++ compiler")
 find_program(FERRULE_NVCC nvcc PATHS /usr/local/cuda/bin)
-if(NOT FERRULE_NVCC OR NOT FERRULE_CUDA_ARCHITECTURES)
+include(${PROJECT_SOURCE_DIR}/cmake/cuda_toolkit.cmake)
+
+set(left_out "")
+set(host ${FERRULE_CUDA_CHECKED_HOST})
+if(NOT FERRULE_CUDA_ARCHITECTURES)
+  set(left_out "FERRULE_CUDA_ARCHITECTURES was empty")
+elseif(NOT FERRULE_NVCC)
+  set(left_out "no CUDA toolkit was found when it was built")
+elseif(NOT host OR NOT EXISTS ${FERRULE_NVCC})
+  ferrule_check_cuda(${FERRULE_NVCC} ${CMAKE_CURRENT_BINARY_DIR}/check host left_out
+                     ${CMAKE_CXX_COMPILER} ${FERRULE_CUDA_HOST_COMPILER})
+  set(FERRULE_CUDA_CHECKED_HOST "${host}" CACHE INTERNAL "")
+  if(left_out)
+    message(WARNING "Building for the CPU only, since ${left_out}\nOnce that is mended, delete ${PROJECT_BINARY_DIR}.")
+  endif()
+endif()
+# The program gives the reason whenever a GPU is asked for.
+file(CONFIGURE OUTPUT left_out/cuda_left_out.h @ONLY CONTENT "#define FERRULE_CUDA_LEFT_OUT R\"why(@left_out@)why\"\n")
+set_source_files_properties(../open_device.cpp TARGET_DIRECTORY ferrule_backend
+                            PROPERTIES INCLUDE_DIRECTORIES ${CMAKE_CURRENT_BINARY_DIR}/left_out)
+if(left_out)
   message(STATUS "Building without CUDA")
+  file(REMOVE ${CMAKE_LIBRARY_OUTPUT_DIRECTORY}/libferrule_cuda.so)
   return()
 endif()
 
 set(CMAKE_CUDA_COMPILER ${FERRULE_NVCC})
-set(CMAKE_CUDA_HOST_COMPILER ${CMAKE_CXX_COMPILER})
+set(CMAKE_CUDA_HOST_COMPILER ${host})
 set(CMAKE_CUDA_COMPILER_LAUNCHER ${CMAKE_CXX_COMPILER_LAUNCHER})
 set(CMAKE_CUDA_ARCHITECTURES ${FERRULE_CUDA_ARCHITECTURES})
 enable_language(CUDA)

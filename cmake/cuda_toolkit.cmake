@@ -1,0 +1,33 @@
+# ferrule_check_cuda(NVCC FOLDER HOST PROBLEM compiler...)
+# Sets HOST to the first of the compilers with which NVCC builds a small program, in FOLDER. If there is none, or the
+# toolkit is too old, PROBLEM says why. CMake's own check of a language would end the whole configuration instead.
+function(ferrule_check_cuda nvcc folder host problem)
+  set(${host} "" PARENT_SCOPE)
+  execute_process(COMMAND ${nvcc} --version OUTPUT_VARIABLE version ERROR_QUIET)
+  if(NOT version MATCHES "release ([0-9]+\\.[0-9]+)")
+    set(${problem} "${nvcc} does not run" PARENT_SCOPE)
+    return()
+  endif()
+  set(version ${CMAKE_MATCH_1})
+  if(version VERSION_LESS 12.8)
+    set(${problem} "${nvcc} is of CUDA ${version}, and Ferrule needs 12.8 or newer" PARENT_SCOPE)
+    return()
+  endif()
+
+  file(WRITE ${folder}/check.cu "#include <cublasLt.h>\n#include <cuda_bf16.h>\n#include <string>\n"
+                                "int main() { return std::to_string(cublasLtGetVersion()).empty(); }\n")
+  foreach(compiler IN LISTS ARGN)
+    execute_process(COMMAND ${nvcc} -ccbin ${compiler} -std=c++20 -arch=sm_80 check.cu -lcublasLt -o check
+                    WORKING_DIRECTORY ${folder} RESULT_VARIABLE status OUTPUT_VARIABLE log ERROR_VARIABLE log)
+    if(status EQUAL 0)
+      set(${host} ${compiler} PARENT_SCOPE)
+      set(${problem} "" PARENT_SCOPE)
+      return()
+    endif()
+    string(REGEX MATCH "[^\n]*(error|fatal|cannot find)[^\n]*" line "${log}")
+    if(NOT line)
+      string(REGEX MATCH "^[^\n]*" line "${log}")
+    endif()
+    set(${problem} "CUDA ${version} cannot build a program with ${compiler}: ${line}" PARENT_SCOPE)
+  endforeach()
+endfunction()
