@@ -31,10 +31,14 @@ insert_after(fsm.cc "bool is_equiv_successor = false;" "void Charge(std::size_t)
 # This looks through the whole grammar for each new mask, to speed up rules that have such a name.
 insert_after(grammar_compiler.cc "generated_cache.try_emplace(cache_state, std::move(generated_mask));"
              "if (grammar->GetRule(state.rule_id).name.find(\"_repeat\") != std::string::npos)")
+# A mask that rejects few tokens is kept as a list of those, and the matcher then does not see that it allows the rest.
+# Rules::with_length() in src/text/rules/rules.cpp depends on its seeing that.
+insert_after(compiled_grammar.cc "auto size_rej = rejected_indices.size();"
+             "if (size_rej < USE_BITSET_THRESHOLD) size_rej = USE_BITSET_THRESHOLD;")
 
 # The engine is optimized. The rest has to link, but reads formats that Ferrule never gives it.
-set(engine earley_parser fsm fsm_builder grammar_builder grammar_compiler grammar_functor grammar_matcher
-           grammar_parser tokenizer_info)
+set(engine compiled_grammar earley_parser fsm fsm_builder grammar_builder grammar_compiler grammar_functor
+           grammar_matcher grammar_parser tokenizer_info)
 list(TRANSFORM engine REPLACE ".+" "${XGRAMMAR_SOURCE}/cpp/\\0.cc")
 set_source_files_properties(${engine} PROPERTIES COMPILE_OPTIONS -O2)
 file(GLOB sources ${XGRAMMAR_SOURCE}/cpp/*.cc ${XGRAMMAR_SOURCE}/cpp/support/*.cc)

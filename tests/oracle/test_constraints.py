@@ -300,6 +300,20 @@ def test_large_counts_are_exact(ask):
         assert accepted(ask, texts, regex=source) == [bool(re.fullmatch(source, text)) for text in texts], source
 
 
+@pytest.mark.parametrize("form", [None, "qwen3_coder", "glm"])
+@pytest.mark.parametrize("more", [{}, {"pattern": "^[^@]+$"}, {"type": ["string", "integer"]}])
+def test_lengths_are_exact(ask, form, more):
+    for least, most in [(1, None), (30, None), (200, None), (30, 30), (30, 40), (1, 9), (140, 600)]:
+        schema = record(x=STRING | more | {"minLength": least} | ({"maxLength": most} if most else {}))
+        request = {"format": form, "tools": [tool("f", schema)], "parallel": False} if form else {"schema": schema}
+        counts = [least - 1, least, most or 700, (most or 700) + 1]
+        values = [{"x": ("aé/ 😀" * count)[:count]} for count in counts]
+        texts = [written(form, "f", value) if form else json.dumps(value, ensure_ascii=False) for value in values]
+        assert accepted(ask, texts, **request) == [False, True, True, not most], schema
+        for walk in walks(ask, 3, **request):
+            jsonschema.validate(json.loads(walk["calls"][0][1] if form else walk["content"]), schema)
+
+
 def test_a_costly_constraint_ends_its_own_answer(ask):
     with pytest.raises(Refused, match="too much (time|memory) (for each token|to follow)"):
         ask(regex="(((a{0,100}){0,100}){0,100}){0,100}", texts=["a" * 1000])

@@ -10,6 +10,7 @@
 #include "support/expect_error.h"
 #include "support/scratch_folder.h"
 #include "text/constraints.h"
+#include "text/rules/meter.h"
 #include "tiny_tokenizer.h"
 
 namespace ferrule {
@@ -94,6 +95,33 @@ TEST(Grammar, ReadsByteFallbackVocabularies) {
   EXPECT_THAT(allowed_after(*grammar, {}), ElementsAre(2, 4));
   EXPECT_THAT(allowed_after(*grammar, {2, 3}), ElementsAre(1, 5));
   EXPECT_ERROR(allowed_after(*grammar, {4, 1}), InputError, "no token of the model");
+}
+
+TEST(Grammar, CountingToAMinLengthDoesNotParseEachTokenAgain) {
+  Json vocabulary = {{"\"", 0}, {"a", 1}, {"\\n", 2}};
+  constexpr int32_t kWords = 26 * 26 * 26;
+  for (int32_t word = 0; word < kWords; ++word) {
+    const auto letter = [&](int32_t place) { return static_cast<char>('a' + word / place % 26); };
+    vocabulary.get_ref<Json::object_t&>().emplace_back(std::string{letter(1), letter(26), letter(26 * 26)}, 3 + word);
+  }
+  const Tokenizer tokenizer = load({{"decoder", {{"type", "Fuse"}}},
+                                    {"model", {{"type", "BPE"}, {"merges", Json::array()}, {"vocab", vocabulary}}}});
+  const std::array stops = {kWords + 3};
+  GrammarCompiler compiler(tokenizer, kWords + 4, stops);
+  std::vector<uint32_t> mask((kWords + 4 + 31) / 32);
+  for (const char* more : {"{}", R"({"maxLength": 900})", R"({"pattern": "^[^@]+$"})"}) {
+    Json schema = {{"type", "string"}, {"minLength", 200}};
+    schema.update(Json::parse(more));
+    GrammarMatcher matcher(*compiler.compile(constrain_to_schema(schema, kPlain)));
+    for (const int32_t id : {0, 1, 2, 1, 1}) {
+      matcher.fill_mask(mask);
+      ASSERT_TRUE(matcher.accept(id));
+    }
+    const size_t before = text::Meter::charges();
+    matcher.fill_mask(mask);
+    EXPECT_EQ(mask[1], ~0U) << more;
+    EXPECT_LT(text::Meter::charges() - before, kWords / 10) << more;
+  }
 }
 
 TEST_F(GrammarTest, RemembersOnlyRecentGrammars) {

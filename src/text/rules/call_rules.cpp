@@ -91,20 +91,19 @@ class TaggedArguments {
     }
     const auto [least, most] = variant.length;
     if (least > most) return "";
-    const auto letter = [&](const Characters& set) {
-      const Expression tag_start = sequence({literal("<"), (~Characters::of("</")).expression()});
-      return choice({(set - bracket).expression(), most > 2 * least + 1 ? tag_start : ""});
-    };
     std::vector<std::string_view> markers = {markup_.value_close};
     if (markup_.pads_values) markers.insert(markers.end(), {markup_.key_open, markup_.call_close});
     // Stray bytes would not be counted, and would come out as a character each.
     const Expression rest =
         most == kUnbounded ? rules_.bytes_without(markers) : rules_.text_without(markers, ~Characters());
-    const int64_t guarded = misread.contains(' ') && most > 0 ? 1 : 0;
-    const int64_t counted = std::max<int64_t>(least - guarded, 0);
-    const Expression text = sequence(
-        {repeated(letter(~misread), {guarded, guarded}), repeated(letter(~Characters()), {counted, counted}), rest});
-    return rules_.named(least == 0 && guarded > 0 ? maybe(text) : text, most);
+    if (!misread.contains(' ') || most == 0) return rules_.with_length_in_tags(variant.length, ~Characters(), "", rest);
+
+    const auto after = [&](const Expression& start, int64_t taken) {
+      const Count left = {std::max<int64_t>(least - taken, 0), most == kUnbounded ? most : most - taken};
+      return sequence({start, rules_.with_length_in_tags(left, ~Characters(), "", rest)});
+    };
+    return choice({least == 0 ? Expression(kEmptyText) : "", after((~(misread | bracket)).expression(), 1),
+                   after(sequence({literal("<"), (~Characters::of("</")).expression()}), 2)});
   }
 
   const Json& parameters_;

@@ -112,10 +112,10 @@ Expression JsonRules::string_content(const Variant& variant) {
     return texts_with_match(*variant.pattern, variant.length, rules_,
                             [&](const Characters& set) { return spell(set); });
   }
-  const auto [least, most] = variant.length;
-  if (least > most) return "";
-  const Expression content = sequence({repeated(spell(~Characters()), {least, least}), any_characters()});
-  return most == kUnbounded ? content : rules_.named(content, most);
+  if (variant.length.is_free()) return any_characters();
+  const Expression escape = spell(Characters::of("\"\\\n\r\t"));
+  return markers_.empty() ? rules_.with_length(variant.length, plain_characters(), escape, any_characters())
+                          : rules_.with_length_in_tags(variant.length, plain_characters(), escape, any_characters());
 }
 
 Expression JsonRules::array(const Variant& variant) {

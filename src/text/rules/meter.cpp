@@ -13,6 +13,7 @@ constexpr size_t kChargesPerLook = 256;
 constexpr double kLongestGapSeconds = 0.05;
 
 thread_local Meter* running = nullptr;
+thread_local size_t charge_count = 0;
 
 }  // namespace
 
@@ -22,8 +23,10 @@ Meter::Meter(std::string_view task, double seconds, size_t bytes) : task_(task),
 
 Meter::~Meter() { running = nullptr; }
 
+size_t Meter::charges() { return charge_count; }
+
 void Meter::charge(size_t bytes) {
-  if (++charges_ % kChargesPerLook == 0) seconds_ -= std::min(watch_.lap(), kLongestGapSeconds);
+  if (++charge_count % kChargesPerLook == 0) seconds_ -= std::min(watch_.lap(), kLongestGapSeconds);
   if (seconds_ < 0 || bytes > bytes_) {
     throw InputError(
         "the constraint needs too much {} {}; give it fewer alternatives, smaller counts, or fewer ways to "

@@ -20,12 +20,13 @@ class Meter {
   void charge(size_t bytes);
   double seconds_left() const { return seconds_; }
   size_t bytes_left() const { return bytes_; }
+  // Under all meters of this thread so far: a measure of work that is the same on any machine.
+  static size_t charges();
 
  private:
   std::string_view task_;
   double seconds_;
   size_t bytes_;
-  size_t charges_ = 0;
   Stopwatch watch_;
 };
 

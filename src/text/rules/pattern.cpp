@@ -19,6 +19,25 @@ struct Term {
   Expression unit;
   Count unit_length = {1, 1};
   Count times = {1, 1};
+  // If the unit is a class: its characters that every spelling writes as they are, and how the others are written.
+  Characters plain;
+  Expression special;
+
+  static Term of(const Characters& set, Count times, const Spelling& spell) {
+    if (times.most <= 1) return {.unit = spell(set), .times = times};
+    // A slash stays with the "<" that a spelling may drop beside it.
+    const Characters plain = set - (Characters(0, 0x1F) | Characters::of("\"\\</"));
+    return {.unit = spell(set), .times = times, .plain = plain, .special = spell(set - plain)};
+  }
+
+  bool has_runs() const { return !plain.expression().empty(); }
+  // Any number of units. Masks are cached within a run of a class, but not across repetitions of a rule.
+  Expression any_number() const {
+    if (!has_runs() || unit.starts_with('[')) return repeated(unit, {});
+    const Expression run = repeated(plain.expression(), {});
+    return sequence({run, repeated(sequence({special, run}), {})});
+  }
+  Expression at_least() const { return sequence({repeated(unit, {times.least, times.least}), any_number()}); }
 };
 
 struct Branch {
@@ -42,8 +61,12 @@ struct Branch {
       const auto [least, most] = term.times;
       const bool counts = term.unit_length.least == 1 && term.unit_length.most == 1 && most > kUnrolledRepeats &&
                           most < kUnbounded && least < most;
-      parts.push_back(counts ? rules.named(repeated(term.unit, {.least = least}), most)
-                             : repeated(term.unit, term.times));
+      if (term.has_runs() && (counts || most == kUnbounded)) {
+        parts.push_back(counts ? rules.named(term.at_least(), most) : term.at_least());
+      } else {
+        parts.push_back(counts ? rules.named(repeated(term.unit, {.least = least}), most)
+                               : repeated(term.unit, term.times));
+      }
     }
     return sequence(parts);
   }
@@ -104,7 +127,7 @@ class PatternParser {
           add_group(branch, depth, leads);
         } else {
           const Characters set = atom();
-          branch.terms.push_back({.unit = spell_(set), .times = quantifier()});
+          branch.terms.push_back(Term::of(set, quantifier(), spell_));
         }
       }
     } while (take("|"));
@@ -242,7 +265,7 @@ class PatternParser {
 
 // Narrows the counts of single characters until every match has a length that is wanted. False if more than one
 // part varies.
-bool fit_length(Branch& branch, Count wanted) {
+bool fit_length(Branch& branch, Count wanted, Rules& rules) {
   const auto varies = [](const Term& term) {
     return term.times.least < term.times.most || term.unit_length.least < term.unit_length.most;
   };
@@ -256,8 +279,11 @@ bool fit_length(Branch& branch, Count wanted) {
   Term& term = *std::ranges::find_if(branch.terms, varies);
   if (term.unit_length.least != 1 || term.unit_length.most != 1) return false;
   const int64_t others = length.least - term.times.least;
+  const bool is_raised = wanted.least - others > term.times.least;
   term.times.least = std::max(term.times.least, wanted.least - others);
   if (wanted.most < kUnbounded) term.times.most = std::min(term.times.most, wanted.most - others);
+  if (is_raised && term.has_runs())
+    term = {.unit = rules.with_length(term.times, term.plain, term.special, term.any_number())};
   return true;
 }
 
@@ -274,10 +300,10 @@ Expression texts_with_match(std::string_view pattern, Count length, Rules& rules
   PatternParser parser(pattern, rules, spell);
   std::vector<Expression> alternatives;
   for (Branch& branch : parser.parse()) {
-    const Term anything = {.unit = spell(~Characters()), .times = {}};
+    const Term anything = Term::of(~Characters(), {}, spell);
     if (!branch.anchored_start) branch.terms.insert(branch.terms.begin(), anything);
     if (!branch.anchored_end) branch.terms.push_back(anything);
-    if (!fit_length(branch, length))
+    if (!fit_length(branch, length, rules))
       throw parser.error("several parts of varying length beside 'minLength' or 'maxLength'");
     alternatives.push_back(branch.expression(rules));
   }

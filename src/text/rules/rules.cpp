@@ -16,6 +16,7 @@ constexpr size_t kMaxSize = size_t{512} << 10;
 constexpr size_t kMaxSteps = 4'000'000;
 constexpr int64_t kMaxRepeats = 1'000'000;
 constexpr size_t kSizeOfCopy = 16;
+constexpr int64_t kLongestToken = 256;  // characters, in the vocabularies of today
 constexpr char32_t kLastCode = 0x10FFFF;
 
 std::string escaped(char32_t code, std::string_view special) {
@@ -222,6 +223,46 @@ Expression Rules::text_without(const std::vector<std::string_view>& markers, con
   std::vector<std::string_view> endings;
   for (const std::string_view marker : markers) endings.push_back(marker.substr(1));
   return sequence({run, repeated(sequence({literal("<"), other_than(endings, inner, run, false)}), {})});
+}
+
+Expression Rules::dead_end(const Characters& letters, int64_t most_characters) {
+  if (never_.empty()) {
+    never_ = reserve();
+    define(never_, never_);
+  }
+  return named(sequence({named(repeated(letters.expression(), {}), most_characters), never_}));
+}
+
+// While XGrammar counts characters, it parses every token of the vocabulary again for each mask, except those that
+// another branch has already allowed. So a branch that does not count, and whose mask is cached, runs beside the count.
+// It can never finish, and allows only tokens that the count allows too, so the language stays the same.
+Expression Rules::with_length(Count length, const Characters& plain, const Expression& special,
+                              const Expression& rest) {
+  const auto [least, most] = length;
+  if (least > most) return "";
+  // The count stays outside the limit on characters, near whose end no token is skipped.
+  const int64_t further = most == kUnbounded ? kUnbounded : most - least;
+  Expression tail = further == 0 ? Expression(kEmptyText) : further == kUnbounded ? rest : named(rest, further);
+  if (least == 0) return tail;
+  // The branch ends at a special character, so another starts there. With two alternatives, the rule is not copied
+  // into each place of the count, where it would need a mask of its own.
+  const Characters ascii(0, 0x7F);
+  const Expression restart = further == 0 ? Expression(kEmptyText) : maybe(dead_end(plain, further));
+  const Expression unit =
+      named(choice({(plain - ascii).expression(), (plain - ~ascii).expression(), sequence({special, restart})}));
+  return sequence({maybe(dead_end(plain, most)), repeated(unit, {least, least}), tail});
+}
+
+Expression Rules::with_length_in_tags(Count length, const Characters& letters, const Expression& special,
+                                      const Expression& rest) {
+  const auto [least, most] = length;
+  const Characters plain = letters - Characters::of("<");
+  // A "<" is counted as one with the character after it. The limit must then cover the count as well, which is slow
+  // near the limit.
+  const bool has_room = most - 2 * least > (least <= 2 ? 1 : kLongestToken);
+  if (!has_room) return with_length(length, plain, special, rest);
+  const Expression tag_start = sequence({literal("<"), (plain - Characters::of("/")).expression()});
+  return named(with_length({.least = least}, plain, choice({special, tag_start}), rest), most);
 }
 
 Expression Rules::other_than(const std::vector<std::string_view>& words, const Characters& letters,

@@ -9,7 +9,7 @@
 #include <utility>
 #include <vector>
 
-// Constraints are written in XGrammar's EBNF, which is all of it that Ferrule uses.
+// Constraints are written in XGrammar's EBNF. Its own converters are not used; docs/tools.md says why.
 namespace ferrule::text {
 
 // A piece of EBNF that can stand in a sequence. Empty if it matches nothing.
@@ -71,6 +71,12 @@ class Rules {
   Expression bytes_without(const std::vector<std::string_view>& markers);
   // The same in whole characters of a set. Each marker has one '<', at its start.
   Expression text_without(const std::vector<std::string_view>& markers, const Characters& letters);
+  // Text of that length: `length.least` characters, each in `plain` or else matched by `special`, and then `rest`,
+  // which must take any run of plain characters. Its masks cost far less than those of a repetition.
+  Expression with_length(Count length, const Characters& plain, const Expression& special, const Expression& rest);
+  // The same where `rest` avoids closing tags. The first characters, which are `letters` or special, hold none either.
+  Expression with_length_in_tags(Count length, const Characters& letters, const Expression& special,
+                                 const Expression& rest);
   // Text that departs from each of the words at some letter and goes on with `rest`, or that stops short of one.
   // With `extends`, it may also begin with a whole word.
   Expression other_than(const std::vector<std::string_view>& words, const Characters& letters, const Expression& rest,
@@ -81,7 +87,11 @@ class Rules {
   std::string finish(const Expression& reply);
 
  private:
+  // A run of the letters, after which nothing can follow.
+  Expression dead_end(const Characters& letters, int64_t most_characters);
+
   std::string text_;
+  std::string never_;  // a rule that matches nothing
   size_t size_ = 0;
   size_t steps_ = 0;
   size_t names_ = 0;
