@@ -6,11 +6,14 @@ from tokenizers import AddedToken
 from transformers import AutoConfig, AutoModelForCausalLM
 
 
-def make_scripted_model(folder, pieces, endless=False, **changes):
-    """It answers any chat with the pieces, one token each; an endless one then starts over."""
-    tokenizer = make_tokenizer()
+def make_scripted_model(folder, pieces, endless=False, tokenizer=None, template=None, **changes):
+    """It answers any chat with the pieces, one token each; an endless one then starts over.
+
+    A prompt that ends in one of the pieces is answered with those after it.
+    """
+    tokenizer = tokenizer or make_tokenizer()
     tokenizer.add_tokens([AddedToken(piece, normalized=False) for piece in pieces])
-    tokenizer.chat_template = "{% if enable_thinking is false %}<think></think>{% endif %}" + TEMPLATE
+    tokenizer.chat_template = template or "{% if enable_thinking is false %}<think></think>{% endif %}" + TEMPLATE
     ids = tokenizer.convert_tokens_to_ids(pieces)
     config = AutoConfig.for_model("llama", **BASE | {"eos_token_id": tokenizer.eos_token_id} | changes)
     model = AutoModelForCausalLM.from_config(config)
