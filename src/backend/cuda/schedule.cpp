@@ -4,6 +4,7 @@
 
 #include "backend/cuda/kernels.h"
 #include "backend/cuda/matmul/few_rows.h"
+#include "backend/cuda/recurrent/recurrent.h"
 #include "backend/outputs.h"
 #include "core/error.h"
 
@@ -57,6 +58,7 @@ bool enqueue_triple(Context& context, std::span<const Kernel> calls) {
 size_t enqueue_together(Context& context, std::span<const Kernel> calls) {
   if (const size_t done = enqueue_sibling_products(context, calls); done > 0) return done;
   if (enqueue_triple<kernel::Matmul, kernel::Lora, kernel::SwiGlu>(context, calls) ||
+      enqueue_triple<kernel::CausalConv, kernel::GatedDelta, kernel::GatedRmsNorm>(context, calls) ||
       enqueue_triple<kernel::SwiGluBackward, kernel::Matmul, kernel::LoraBackward>(context, calls)) {
     return 3;
   }

@@ -1,5 +1,6 @@
 #include "backend/cuda/column_sums.cuh"
 #include "backend/cuda/recurrent/conv.cuh"
+#include "backend/cuda/recurrent/recurrent.h"
 #include "backend/cuda/recurrent/sequences.cuh"
 
 // CausalConv and its backward call. A thread takes N channels of one piece of rows: it loads them all at once, and then
@@ -26,9 +27,19 @@ struct Windows {
   }
 };
 
-template <class T, int N>
-__device__ Pack<T, N> row_or_zeros(const Tensor& tensor, int row, int col, bool present) {
-  return present ? read_pack<N>(at<T>(tensor, row, col)) : Pack<T, N>{};
+// `Count` rows from `first` on, of which those from `rows` on are zeros.
+template <class T, int N, int Count>
+__device__ void read_rows(Words<T, N> (&target)[Count], const Tensor& tensor, int first, int col, int rows) {
+  const T* source = at<T>(tensor, first, col);
+#pragma unroll
+  for (int i = 0; i < Count; ++i, source += tensor.stride) target[i] = Words<T, N>::read(source, i < rows);
+}
+
+// Calls body(whether to watch for sequence starts and the last row, as a constant). Most pieces have neither, and the
+// tuned instances have a copy of the code for those.
+template <int N, class Body>
+__device__ void with_edges(bool has_edges, Body body) {
+  N == 1 || has_edges ? body(std::true_type{}) : body(std::false_type{});
 }
 
 // Bit i tells whether row first + i starts a sequence. The whole warp must call it.
@@ -46,47 +57,56 @@ __global__ void __launch_bounds__(kThreads) causal_conv_kernel(kernel::CausalCon
   const uint32_t starts = starts_from(sequences.positions, piece.first);
   const int col = (blockIdx.y * kThreads + threadIdx.x) * N;
   if (col >= call.x.cols) return;
-  Pack<T, N> x[kRows];
-#pragma unroll
-  for (int i = 0; i < kRows; ++i) x[i] = row_or_zeros<T, N>(call.x, piece.first + i, col, i < piece.rows);
+  Words<T, N> x[kRows];
+  read_rows(x, call.x, piece.first, col, piece.rows);
   Filter<Taps> filters[N];
 #pragma unroll
   for (int c = 0; c < N; ++c) filters[c] = Filter<Taps>::template read<T>(call.weight, taps, col + c);
 
   // Any row from taps - 1 before the piece on, which may lie in the state or before position 0.
   const int position = int_at(sequences.positions, piece.first);
+  const int reach = has_states(sequences) && position > 0 ? taps - 1 : min(position, taps - 1);
   const auto input = [&](int row) -> Floats<N> {
-    if (row < piece.first - min(position, taps - 1)) return {};
-    if (row >= piece.begin) return load<T, N>(call.x, row, col);
+    if (row < piece.first - reach) return {};
+    if (row >= piece.begin) return Words<T, N>::read(at<T>(call.x, row, col)).floats();
     return load<N>(source_state(sequences, piece.sequence) + (row - piece.begin + taps - 1) * call.x.cols + col);
   };
   Windows<N, Taps> windows;
 #pragma unroll
   for (int i = 1 - Taps; i < 0; ++i) windows.push(input(piece.first + i));
 
-  // The thread that read the old state writes the new one, oldest row first, since both may be the same memory.
+  // The thread that read the old state writes the new one, since both may be the same memory.
   if (has_states(sequences) && piece.first == piece.begin) {
-    float* state = target_state(sequences, piece.sequence);
-    for (int i = 0; i < taps - 1; ++i) store(state + i * call.x.cols + col, input(piece.end - (taps - 1) + i));
-  }
+    float* state = target_state(sequences, piece.sequence) + col;
+    Floats<N> last[Taps - 1];
 #pragma unroll
-  for (int i = 0; i < kRows; ++i) {
-    if (i >= piece.rows) break;
-    windows.push(widened(x[i]), (starts >> i & 1) != 0);
-    Floats<N> y;
+    for (int i = 0; i < Taps - 1; ++i) last[i] = i < taps - 1 ? input(piece.end - (taps - 1) + i) : Floats<N>{};
 #pragma unroll
-    for (int c = 0; c < N; ++c) y[c] = silu_for<T>(filters[c].apply(windows.values[c]));
-    store<T>(call.y, piece.first + i, col, y);
+    for (int i = 0; i < Taps - 1; ++i) {
+      if (i < taps - 1) store(state + i * call.x.cols, last[i]);
+    }
   }
+  with_edges<N>(starts % (1U << kRows) != 0 || piece.rows < kRows, [&](auto has_edges) {
+    T* target = at<T>(call.y, piece.first, col);
+#pragma unroll
+    for (int i = 0; i < kRows; ++i, target += call.y.stride) {
+      if (has_edges && i >= piece.rows) break;
+      windows.push(x[i].floats(), has_edges && (starts >> i & 1) != 0);
+      Floats<N> y;
+#pragma unroll
+      for (int c = 0; c < N; ++c) y[c] = silu_for<T>(filters[c].apply(windows.values[c]));
+      store(target, y);
+    }
+  });
 }
 
 // A row's gradient comes from the Taps - 1 rows after it too. Row blockIdx.x of `parts` gets this piece's share of the
 // weight's gradient.
-template <class T, int N, int Taps>
-__global__ void __launch_bounds__(kThreads)
+template <class T, int N, int Taps, bool MayTrain>
+__global__ void __launch_bounds__(kThreads, MayTrain ? 3 : 4)
     causal_conv_backward_kernel(kernel::CausalConvBackward call, int taps, Tensor parts) {
   constexpr int kSeen = kRows + Taps - 1;
-  static_assert(kSeen <= kWarp);
+  static_assert(kSeen < kWarp);
   begin_kernel();
   const kernel::CausalConv& forward = call.forward;
   const int first = blockIdx.x * kRows;
@@ -94,62 +114,73 @@ __global__ void __launch_bounds__(kThreads)
   const uint32_t starts = starts_from(forward.sequences.positions, first);
   const int col = (blockIdx.y * kThreads + threadIdx.x) * N;
   if (col >= forward.x.cols) return;
-  Pack<T, N> x[kSeen];
-  Pack<T, N> dy[kSeen];
-#pragma unroll
-  for (int i = 0; i < kSeen; ++i) {
-    x[i] = row_or_zeros<T, N>(forward.x, first + i, col, i < rows);
-    dy[i] = row_or_zeros<T, N>(call.dy, first + i, col, i < rows);
-  }
+  Words<T, N> x[kSeen];
+  Words<T, N> dy[kSeen];
+  read_rows(x, forward.x, first, col, rows);
+  read_rows(dy, call.dy, first, col, rows);
   Filter<Taps> filters[N];
 #pragma unroll
   for (int c = 0; c < N; ++c) filters[c] = Filter<Taps>::template read<T>(forward.weight, taps, col + c);
   int reach = min(int_at(forward.sequences.positions, first), taps - 1);  // how many earlier rows the current one sees
   Windows<N, Taps> windows;
 #pragma unroll
-  for (int i = 1 - Taps; i < 0; ++i) windows.push(widened(row_or_zeros<T, N>(forward.x, first + i, col, -i <= reach)));
+  for (int i = 1 - Taps; i < 0; ++i)
+    windows.push(Words<T, N>::read(at<T>(forward.x, first + i, col), -i <= reach).floats());
 
-  Windows<N, Taps> dx;  // of the rows in the window
   float dweight[N][Taps] = {};
+  with_edges<N>(starts % (1U << kSeen) != 0 || rows < kSeen, [&](auto has_edges) {
+    Windows<N, Taps> dx;  // of the rows in the window
+    T* target = at<T>(call.dx, first, col);
 #pragma unroll
-  for (int i = 0; i < kSeen; ++i) {
-    const bool starts_sequence = (starts >> i & 1) != 0;
-    if (i > 0) reach = starts_sequence ? 0 : reach + 1;
-    windows.push(widened(x[i]), starts_sequence);
-    dx.push({});
-    Floats<N> finished;
+    for (int i = 0; i < kSeen; ++i) {
+      const bool starts_sequence = has_edges && (starts >> i & 1) != 0;
+      if (i > 0) reach = starts_sequence ? 0 : reach + 1;
+      windows.push(x[i].floats(), starts_sequence);
+      dx.push({});
+      const Floats<N> gradients = dy[i].floats();
+      Floats<N> finished;
 #pragma unroll
-    for (int c = 0; c < N; ++c) {
-      const float sum = filters[c].apply(windows.values[c]);
-      const float sigmoid = sigmoid_for<T>(sum);
-      const float dsum = static_cast<float>(dy[i][c]) * sigmoid * (1 + sum * (1 - sigmoid));
+      for (int c = 0; c < N; ++c) {
+        const float sum = filters[c].apply(windows.values[c]);
+        const float sigmoid = quick_sigmoid_for<T>(sum);
+        const float dsum = gradients[c] * sigmoid * (1 + sum * (1 - sigmoid));
 #pragma unroll
-      for (int tap = 0; tap < Taps; ++tap) {
-        if (Taps - 1 - tap <= reach) dx.values[c][tap] += filters[c].weights[tap] * dsum;
-        if (i < kRows) dweight[c][tap] += windows.values[c][tap] * dsum;
+        for (int tap = 0; tap < Taps; ++tap) {
+          if (!has_edges || Taps - 1 - tap <= reach) dx.values[c][tap] += filters[c].weights[tap] * dsum;
+          if (MayTrain && i < kRows) dweight[c][tap] += windows.values[c][tap] * dsum;
+        }
+        finished[c] = dx.values[c][0];
       }
-      finished[c] = dx.values[c][0];
+      if (const int row = i - (Taps - 1); row >= 0 && (!has_edges || row < rows)) {
+        store(target, finished);
+        target += call.dx.stride;
+      }
     }
-    if (const int row = i - (Taps - 1); row >= 0 && row < rows) store<T>(call.dx, first + row, col, finished);
-  }
+  });
   if (parts.data == nullptr) return;
 #pragma unroll
   for (int c = 0; c < N; ++c) {
 #pragma unroll
     for (int i = 0; i < Taps; ++i) {
-      if (i >= Taps - taps) *at<float>(parts, blockIdx.x, (col + c) * taps + i - (Taps - taps)) = dweight[c][i];
+      if (MayTrain && i >= Taps - taps)
+        *at<float>(parts, blockIdx.x, (col + c) * taps + i - (Taps - taps)) = dweight[c][i];
     }
   }
 }
 
+bool is_tuned(const kernel::CausalConv& call) {
+  return is_half(call.x.dtype) && call.taps() <= kUsualTaps && packed(call.x, call.weight, call.y) &&
+         has_aligned_states(call.sequences);
+}
+
 // Calls `body` with a value of the type, the channels of a thread and the taps as constants, and the grid.
 template <class Body>
-void with_instance(const kernel::CausalConv& call, bool is_packed, Body body) {
+void with_instance(const kernel::CausalConv& call, bool tuned, Body body) {
   const auto choose = [&]<int N, int Taps>(auto type) {
     const Grid grid{blocks(piece_count<kRows>(call.sequences), ceil_div<int64_t>(call.x.cols, kThreads * N)), kThreads};
     body(type, std::integral_constant<int, N>{}, std::integral_constant<int, Taps>{}, grid);
   };
-  if (is_packed && is_half(call.x.dtype) && call.taps() <= kUsualTaps) {
+  if (tuned) {
     with_half(call.x.dtype, [&](auto type) { choose.template operator()<kChannels, kUsualTaps>(type); });
   } else {
     with_float(call.x.dtype, [&](auto type) { choose.template operator()<1, kernel::kMaxConvTaps>(type); });
@@ -158,9 +189,15 @@ void with_instance(const kernel::CausalConv& call, bool is_packed, Body body) {
 
 }  // namespace
 
+std::string slow_path(const kernel::CausalConv& call) {
+  static_assert(kUsualTaps == 4 && kPack == 8);
+  return is_tuned(call) ? ""
+                        : "the causal convolution takes a plain kernel, since its tuned one needs a 16-bit type, at "
+                          "most 4 taps and a multiple of 8 channels";
+}
+
 void enqueue(Context& context, const kernel::CausalConv& call) {
-  const bool is_packed = packed(call.x, call.y) && has_aligned_states(call.sequences);
-  with_instance(call, is_packed, [&]<class T>(T, auto channels, auto taps, const Grid& grid) {
+  with_instance(call, is_tuned(call), [&]<class T>(T, auto channels, auto taps, const Grid& grid) {
     launch(context, causal_conv_kernel<T, channels(), taps()>, grid, call, static_cast<int>(call.taps()));
   });
 }
@@ -173,10 +210,12 @@ void enqueue(Context& context, const kernel::CausalConvBackward& call) {
   const kernel::CausalConv& forward = call.forward;
   const int64_t pieces = ceil_div<int64_t>(call.dy.rows, kRows);
   const Tensor parts = call.dweight ? Tensor{context.scratch.data()}.reshaped(pieces, call.dweight.cols) : Tensor{};
-  with_instance(forward, packed(forward.x, call.dy, call.dx),
+  with_instance(forward, is_tuned(forward) && packed(call.dy, call.dx),
                 [&]<class T>(T, auto channels, auto taps, const Grid& grid) {
-                  launch(context, causal_conv_backward_kernel<T, channels(), taps()>, grid, call,
-                         static_cast<int>(forward.taps()), parts);
+                  const auto function = call.dweight
+                                            ? causal_conv_backward_kernel<T, channels(), taps(), true>
+                                            : causal_conv_backward_kernel<T, channels(), taps(), channels() == 1>;
+                  launch(context, function, grid, call, static_cast<int>(forward.taps()), parts);
                 });
   if (call.dweight) add_parts(context, parts, call.dweight);
 }

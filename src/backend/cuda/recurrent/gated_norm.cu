@@ -27,19 +27,22 @@ struct Share {
   int count;
 
   __device__ Floats<kPack> read(const Tensor& tensor) const {
-    if (Packed) return count > 0 ? load<T, kPack>(tensor, row, col) : Floats<kPack>{};
     Floats<kPack> values;
-    for (int i = 0; i < kPack; ++i) values[i] = i < count ? load<T, 1>(tensor, row, col + i)[0] : 0;
+    if constexpr (Packed) {
+      values = widened(count > 0 ? read_pack<kPack>(at<T>(tensor, row, col)) : Pack<T, kPack>{});
+    } else {
+      for (int i = 0; i < kPack; ++i) values[i] = i < count ? load<T, 1>(tensor, row, col + i)[0] : 0;
+    }
     return values;
   }
 
   __device__ void write(const Tensor& tensor, const Floats<kPack>& values) const {
-    if (Packed) {
+    if constexpr (Packed) {
       if (count > 0) store<T>(tensor, row, col, values);
-      return;
-    }
-    for (int i = 0; i < kPack; ++i) {
-      if (i < count) *at<T>(tensor, row, col + i) = static_cast<T>(values[i]);
+    } else {
+      for (int i = 0; i < kPack; ++i) {
+        if (i < count) *at<T>(tensor, row, col + i) = static_cast<T>(values[i]);
+      }
     }
   }
 };

@@ -8,7 +8,13 @@
 namespace ferrule::cuda {
 
 // Why the call takes the plain kernels, in words for the user; or nothing.
+std::string slow_path(const kernel::CausalConv& call);
 std::string slow_path(const kernel::GatedDelta& call);
 std::string slow_path(const kernel::GatedDeltaBackward& call);
+
+// These do a decoding step's calls in one kernel, or return false and do nothing.
+bool enqueue_fused(Context& context, const kernel::GatedDelta& first, const kernel::GatedRmsNorm& second);
+bool enqueue_fused(Context& context, const kernel::CausalConv& first, const kernel::GatedDelta& second,
+                   const kernel::GatedRmsNorm& third);
 
 }  // namespace ferrule::cuda
