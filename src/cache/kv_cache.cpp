@@ -1,50 +1,41 @@
 #include "cache/kv_cache.h"
 
 #include <algorithm>
-
-#include "core/error.h"
+#include <utility>
 
 namespace ferrule {
 namespace {
 
-using kernel::kCacheBlockTokens;
-
 constexpr int64_t kMostMoves = 128;
-
-int64_t cols_of(const MixerState& state, DType dtype) {
-  if (dtype == DType::U8 && state.head_dim == 0)
-    throw InputError("this architecture caches a compressed latent, which has no 8-bit form; leave out --kv-bits 8");
-  return dtype == DType::U8 ? kernel::quantized_cache_cols(state.width, state.head_dim) : state.width;
-}
-
-Tensor as_block_rows(const Tensor& cache) {
-  const auto bytes = static_cast<int64_t>(cache.row_range(0, kCacheBlockTokens).bytes());
-  return {cache.data, DType::U8, cache.rows / kCacheBlockTokens, bytes, bytes};
-}
 
 }  // namespace
 
-KvCache::KvCache(Context& context, std::span<const MixerState> states, DType dtype, int64_t blocks)
-    : context_(context), block_bytes_(block_bytes(states, dtype)) {
+KvCache::KvCache(Context& context, std::span<const MixerState> states, DType dtype, std::vector<StateGroup> groups,
+                 bool padded)
+    : context_(context), groups_(std::move(groups)), block_rows_(groups_.size()) {
   Arena& arena = context.workspace()[Region::Cache];
-  for (const MixerState& state : states)
-    tensors_.push_back(arena.take(dtype, blocks * kCacheBlockTokens, cols_of(state, dtype)));
+  for (const MixerState& state : states) {
+    const size_t group = groups_of_states_.emplace_back(group_of(state, groups_));
+    const int64_t blocks = groups_[group].blocks + (padded ? 1 : 0);
+    const int64_t width = stored_width(state, dtype);
+    tensors_.push_back(groups_[group].is_recurrent() ? arena.take(DType::F32, blocks, width).col_range(0, state.width)
+                                                     : arena.take(dtype, blocks * kernel::kCacheBlockTokens, width));
+    if (const auto bytes = static_cast<int64_t>(block_bytes_of(state, dtype)); bytes > 0)
+      block_rows_[group].push_back({tensors_.back().data, DType::U8, blocks, bytes, bytes});
+  }
   indices_ = arena.take(DType::I32, 1, 2 * kMostMoves);
 }
 
-size_t KvCache::block_bytes(std::span<const MixerState> states, DType dtype) {
-  size_t bytes = 0;
-  for (const MixerState& state : states) bytes += kCacheBlockTokens * cols_of(state, dtype) * size_of(dtype);
-  return bytes;
+void KvCache::copy(size_t group, Move move) { move_all(group, std::span(&move, 1), {}, {}); }
+void KvCache::store(size_t group, std::span<const Move> moves, const Tensor& host) { move_all(group, moves, {}, host); }
+void KvCache::restore(size_t group, std::span<const Move> moves, const Tensor& host) {
+  move_all(group, moves, host, {});
 }
 
-void KvCache::copy(Move move) { move_all(std::span(&move, 1), {}, {}); }
-void KvCache::store(std::span<const Move> moves, const Tensor& host) { move_all(moves, {}, host); }
-void KvCache::restore(std::span<const Move> moves, const Tensor& host) { move_all(moves, host, {}); }
-
-void KvCache::move_all(std::span<const Move> moves, const Tensor& host_source, const Tensor& host_target) {
+void KvCache::move_all(size_t group, std::span<const Move> moves, const Tensor& host_source,
+                       const Tensor& host_target) {
   for (int64_t first = 0; first < std::ssize(moves); first += kMostMoves) {
-    const int64_t count = std::min(kMostMoves, std::ssize(moves) - first);
+    const int64_t count = std::min<int64_t>(kMostMoves, std::ssize(moves) - first);
     std::vector<int32_t> indices(static_cast<size_t>(2 * count));
     for (int64_t i = 0; i < count; ++i) {
       indices[i] = moves[first + i].from;
@@ -52,9 +43,7 @@ void KvCache::move_all(std::span<const Move> moves, const Tensor& host_source, c
     }
     context_.stream().upload(indices_.col_range(0, 2 * count), indices.data());
     int64_t offset = 0;
-    for (const Tensor& tensor : tensors_) {
-      if (tensor.cols == 0) continue;
-      const Tensor own = as_block_rows(tensor);
+    for (const Tensor& own : block_rows_[group]) {
       const auto side = [&](const Tensor& host) { return host ? host.col_range(offset, own.cols) : own; };
       context_.launch(kernel::MoveRows{side(host_source), indices_.col_range(0, count), side(host_target),
                                        indices_.col_range(count, count)});

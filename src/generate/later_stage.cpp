@@ -13,11 +13,17 @@ struct CalledOff {};
 
 LaterStage::LaterStage(Group& group, Context& context, const Model& model, DType dtype, const GenerationPlan& plan)
     : group_(group), device_(context.workspace().device()), runner_(context, model, dtype, plan) {
-  const auto rows =
-      static_cast<int64_t>(stage::blocks_at_once(KvCache::block_bytes(model.states(), plan.cache_type(dtype))));
-  const auto bytes = static_cast<int64_t>(runner_.cache().block_bytes());
-  owner_ = device_.allocate_shared(rows * bytes);
-  passage_ = {owner_.get(), DType::U8, rows, bytes, bytes};
+  const std::vector<StateGroup> whole = plan.groups(model.states(), dtype);
+  size_t bytes = 1;
+  for (size_t index = 0; index < whole.size(); ++index)
+    bytes =
+        std::max(bytes, stage::blocks_at_once(whole[index].block_bytes) * runner_.cache().groups()[index].block_bytes);
+  passage_ = device_.allocate_shared(bytes);
+}
+
+Tensor LaterStage::passage_for(size_t group, size_t blocks) {
+  const auto bytes = static_cast<int64_t>(runner_.cache().groups()[group].block_bytes);
+  return {passage_.get(), DType::U8, static_cast<int64_t>(blocks), bytes, bytes};
 }
 
 void LaterStage::obey() {
@@ -29,8 +35,8 @@ void LaterStage::obey() {
 
 void LaterStage::run(const stage::Step& step) {
   std::vector<StepRunner::Piece> pieces;
-  for (const auto& [tokens, position, blocks, adapter_slot, wanted, scored] : step.pieces)
-    pieces.push_back({tokens, position, blocks, adapter_slot, wanted, scored});
+  for (const auto& [tokens, position, tables, adapter_slot, wanted, scored, recurrence] : step.pieces)
+    pieces.push_back({tokens, position, tables, adapter_slot, wanted, scored, recurrence});
   const Border border = Border::await(group_);
   runner_.launch(pieces, step.draws, &border);
   if (group_.rank() + 1 < group_.size()) {
@@ -43,16 +49,17 @@ void LaterStage::run(const stage::Step& step) {
 void LaterStage::run(const stage::Store& store) {
   std::vector<CacheBlocks::Move> moves;
   for (const int32_t block : store.blocks) moves.push_back({block, static_cast<int32_t>(moves.size())});
-  runner_.cache().store(moves, passage_);
+  const Tensor passage = passage_for(store.group, moves.size());
+  runner_.cache().store(store.group, moves, passage);
   device_.synchronize();
-  group_.send(0, std::string(passage_.as<const char>(), moves.size() * passage_.cols));
+  group_.send(0, std::string(passage.as<const char>(), passage.bytes()));
 }
 
 void LaterStage::run(const stage::Restore& restore) {
   std::vector<CacheBlocks::Move> moves;
   for (const int32_t block : restore.blocks) moves.push_back({static_cast<int32_t>(moves.size()), block});
-  std::memcpy(passage_.data, restore.bytes.data(), restore.bytes.size());
-  runner_.cache().restore(moves, passage_);
+  std::memcpy(passage_.get(), restore.bytes.data(), restore.bytes.size());
+  runner_.cache().restore(restore.group, moves, passage_for(restore.group, moves.size()));
   device_.synchronize();
   group_.send(0, std::string());
 }

@@ -17,16 +17,16 @@ class LaterStage {
 
  private:
   void run(const stage::Step& step);
-  void run(CacheBlocks::Move move) { runner_.cache().copy(move); }
+  void run(const stage::Copy& copy) { runner_.cache().copy(copy.group, copy.move); }
   void run(const stage::Store& store);
   void run(const stage::Restore& restore);
   void run(const stage::FillAdapter& adapter);
+  Tensor passage_for(size_t group, size_t blocks);
 
   Group& group_;
   Device& device_;
   StepRunner runner_;
-  DeviceMemory owner_;
-  Tensor passage_;  // a row for each block on its way
+  DeviceMemory passage_;  // for blocks on their way to or from rank 0
 };
 
 }  // namespace ferrule

@@ -8,11 +8,15 @@
 namespace ferrule {
 
 Pipeline::Pipeline(Context& context, const Model& model, DType dtype, const GenerationPlan& plan, Stages stages)
-    : model_(model), stages_(std::move(stages)), runner_(context, model, dtype, plan) {
-  block_offsets_ = {0, runner_.cache().block_bytes()};
-  for (int rank = 1; rank <= last(); ++rank) {
-    block_offsets_.push_back(block_offsets_.back() +
-                             KvCache::block_bytes(model.states_of(stages_.layers[rank]), plan.cache_type(dtype)));
+    : model_(model),
+      stages_(std::move(stages)),
+      runner_(context, model, dtype, plan),
+      groups_(plan.groups(model.states(), dtype)),
+      block_offsets_(groups_.size(), {0}) {
+  for (int rank = 0; rank <= last(); ++rank) {
+    const auto parts = plan.groups(model.states_of(rank == 0 ? model.kept() : stages_.layers[rank]), dtype);
+    for (size_t group = 0; group < parts.size(); ++group)
+      block_offsets_[group].push_back(block_offsets_[group].back() + parts[group].block_bytes);
   }
   runner_.adapters().on_fill = [this](int64_t slot, const auto& shapes, const auto& values) {
     drain();
@@ -30,17 +34,24 @@ size_t Pipeline::message_bytes(const Model& model, DType dtype, const Generation
   const size_t score = sizeof(PromptScore) + GenerationRequest::kMaxAlternatives * sizeof(ScoredToken);
   const size_t step =
       (widest + (plan.scores_prompts ? score : 0)) * plan.step_tokens + plan.sequences * model.vocab_size() / 8;
-  const size_t block = KvCache::block_bytes(model.states(), plan.cache_type(dtype));
+  size_t moved = 0;
+  for (const StateGroup& group : plan.groups(model.states(), dtype))
+    moved = std::max(moved, stage::blocks_at_once(group.block_bytes) * group.block_bytes);
   // All steps may wait at one stage, and a message is copied as it is made and read.
-  return (stages + 3) * step + 3 * stage::blocks_at_once(block) * block;
+  return (stages + 3) * step + 3 * moved;
 }
 
 void Pipeline::launch(std::span<const StepRunner::Piece> pieces, const Draws& draws) {
   if (last() == 0) return runner_.launch(pieces, draws);
   stage::Step step;
-  for (const auto& [tokens, position, blocks, adapter_slot, wanted, scored] : pieces)
-    step.pieces.push_back(
-        {{tokens.begin(), tokens.end()}, position, {blocks.begin(), blocks.end()}, adapter_slot, wanted, scored});
+  for (const auto& [tokens, position, tables, adapter_slot, wanted, scored, recurrence] : pieces)
+    step.pieces.push_back({{tokens.begin(), tokens.end()},
+                           position,
+                           {tables.begin(), tables.end()},
+                           adapter_slot,
+                           wanted,
+                           scored,
+                           recurrence});
   for (int rank = 1; rank <= last(); ++rank) {
     if (rank == last()) step.draws = draws;
     stages_.group->send(rank, stage::Command(step));
@@ -89,48 +100,54 @@ void Pipeline::fill_adapter(int rank, int64_t slot, const AdapterSlots::Shapes& 
   }
 }
 
-void Pipeline::copy(Move move) {
-  for (int rank = 1; rank <= last(); ++rank) stages_.group->send(rank, stage::Command(move));
-  runner_.cache().copy(move);
+void Pipeline::copy(size_t group, Move move) {
+  for (int rank = 1; rank <= last(); ++rank) stages_.group->send(rank, stage::Command(stage::Copy{group, move}));
+  runner_.cache().copy(group, move);
 }
 
 template <class Ask, class Take>
-void Pipeline::move_blocks(std::span<const Move> moves, Ask ask, Take take) {
-  while (last() > 0 && !moves.empty()) {
+void Pipeline::move_blocks(size_t group, std::span<const Move> moves, Ask ask, Take take) {
+  std::vector<int> ranks;  // the later ones that have a part of the group
+  for (int rank = 1; rank <= last(); ++rank) {
+    if (block_offsets_[group][rank + 1] > block_offsets_[group][rank]) ranks.push_back(rank);
+  }
+  while (!ranks.empty() && !moves.empty()) {
     drain();
-    const auto some = moves.first(std::min(moves.size(), stage::blocks_at_once(block_bytes())));
-    for (int rank = 1; rank <= last(); ++rank) stages_.group->send(rank, stage::Command(ask(rank, some)));
-    for (int rank = 1; rank <= last(); ++rank) take(rank, some, stages_.group->receive<std::string>(rank));
+    const auto some = moves.first(std::min(moves.size(), stage::blocks_at_once(groups_[group].block_bytes)));
+    for (const int rank : ranks) stages_.group->send(rank, stage::Command(ask(rank, some)));
+    for (const int rank : ranks) take(rank, some, stages_.group->receive<std::string>(rank));
     moves = moves.subspan(some.size());
   }
 }
 
-void Pipeline::store(std::span<const Move> moves, const Tensor& host) {
-  runner_.cache().store(moves, host);
-  const auto ask = [](int, std::span<const Move> some) {
-    stage::Store command;
+void Pipeline::store(size_t group, std::span<const Move> moves, const Tensor& host) {
+  runner_.cache().store(group, moves, host);
+  const auto ask = [group](int, std::span<const Move> some) {
+    stage::Store command{group};
     for (const Move& move : some) command.blocks.push_back(move.from);
     return command;
   };
-  move_blocks(moves, ask, [&](int rank, std::span<const Move> some, const std::string& bytes) {
-    const size_t each = block_offsets_[rank + 1] - block_offsets_[rank];
+  const std::vector<size_t>& offsets = block_offsets_[group];
+  move_blocks(group, moves, ask, [&](int rank, std::span<const Move> some, const std::string& bytes) {
+    const size_t each = offsets[rank + 1] - offsets[rank];
     for (size_t i = 0; i < some.size(); ++i)
-      std::memcpy(host.address(some[i].to) + block_offsets_[rank], bytes.data() + i * each, each);
+      std::memcpy(host.address(some[i].to) + offsets[rank], bytes.data() + i * each, each);
   });
 }
 
-void Pipeline::restore(std::span<const Move> moves, const Tensor& host) {
-  runner_.cache().restore(moves, host);
+void Pipeline::restore(size_t group, std::span<const Move> moves, const Tensor& host) {
+  runner_.cache().restore(group, moves, host);
+  const std::vector<size_t>& offsets = block_offsets_[group];
   const auto ask = [&](int rank, std::span<const Move> some) {
-    stage::Restore command;
+    stage::Restore command{group};
     for (const Move& move : some) {
       const char* block = host.as<const char>(move.from);
       command.blocks.push_back(move.to);
-      command.bytes.append(block + block_offsets_[rank], block + block_offsets_[rank + 1]);
+      command.bytes.append(block + offsets[rank], block + offsets[rank + 1]);
     }
     return command;
   };
-  move_blocks(moves, ask, [](auto&&...) {});
+  move_blocks(group, moves, ask, [](auto&&...) {});
 }
 
 }  // namespace ferrule

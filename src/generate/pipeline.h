@@ -10,7 +10,7 @@ namespace ferrule {
 class Group;
 
 // All stages of a model, as its scheduler sees them. This process runs the first, which is often the only one.
-// A block of its KV cache is the stages' parts in their order, so the lower tiers of the prefix cache hold it whole.
+// A block of its cache is the stages' parts in their order, so the lower tiers of the prefix cache hold it whole.
 class Pipeline final : public CacheBlocks {
  public:
   struct Stages {
@@ -30,10 +30,10 @@ class Pipeline final : public CacheBlocks {
   bool has_results();
   StepRunner::Results collect();
 
-  size_t block_bytes() const override { return block_offsets_.back(); }
-  void copy(Move move) override;
-  void store(std::span<const Move> moves, const Tensor& host) override;
-  void restore(std::span<const Move> moves, const Tensor& host) override;
+  std::span<const StateGroup> groups() const override { return groups_; }
+  void copy(size_t group, Move move) override;
+  void store(size_t group, std::span<const Move> moves, const Tensor& host) override;
+  void restore(size_t group, std::span<const Move> moves, const Tensor& host) override;
 
  private:
   int last() const { return static_cast<int>(stage_count()) - 1; }
@@ -41,12 +41,13 @@ class Pipeline final : public CacheBlocks {
   void drain();
   void fill_adapter(int rank, int64_t slot, const AdapterSlots::Shapes& shapes, const AdapterSlots::Values& values);
   template <class Ask, class Take>
-  void move_blocks(std::span<const Move> moves, Ask ask, Take take);
+  void move_blocks(size_t group, std::span<const Move> moves, Ask ask, Take take);
 
   const Model& model_;
   Stages stages_;
   StepRunner runner_;
-  std::vector<size_t> block_offsets_;  // of each stage's part, and their end
+  std::vector<StateGroup> groups_;                  // of the whole model
+  std::vector<std::vector<size_t>> block_offsets_;  // for each group: of each stage's part, and their end
   size_t under_way_ = 0;
   std::deque<StepRunner::Results> arrived_;
 };

@@ -4,7 +4,7 @@
 #include <cmath>
 #include <map>
 #include <ranges>
-#include <set>
+#include <tuple>
 #include <utility>
 
 #include "core/error.h"
@@ -29,15 +29,15 @@ constexpr const char* kNotFinite =
     "the model's output is not finite. Its weights hold NaN or infinity, or they overflow this dtype: try --dtype "
     "bfloat16 or float32";
 
-StepRunner::Piece next_piece(const LiveSequence& sequence, int64_t count) {
+StepRunner::Piece piece_of(const LiveSequence& sequence, int64_t position, int64_t count) {
   const CachedTokens& cached = sequence.cached;
-  StepRunner::Piece piece{std::span(cached.tokens).subspan(cached.computed, count), cached.computed, cached.blocks,
+  StepRunner::Piece piece{std::span(cached.tokens).subspan(position, count), position, cached.tables,
                           sequence.adapter_slot};
-  if (count == cached.remaining() && !sequence.ending)
+  if (position + count == std::ssize(cached.tokens) && !sequence.ending)
     piece.wanted = sequence.request.embed ? Wanted::Embedding : Wanted::Token;
-  const int64_t first = std::max(cached.computed, cached.needed_from);
-  if (const int64_t end = std::min(cached.computed + count, sequence.prompt_length - 1); first < end)
-    piece.scored = {first - cached.computed, end - first, cached.tokens[end], sequence.sampler.top_count()};
+  const int64_t first = std::max(position, cached.needed_from);
+  if (const int64_t end = std::min(position + count, sequence.prompt_length - 1); first < end)
+    piece.scored = {first - position, end - first, cached.tokens[end], sequence.sampler.top_count()};
   return piece;
 }
 
@@ -48,16 +48,21 @@ Scheduler::Scheduler(Context& context, const Model& model, DType dtype, const Ge
     : model_(model),
       plan_(plan),
       on_host_(!context.workspace().device().info().accelerator),
-      embeds_only_(options.embeds_only),
       root_(BlockKey().then_text(format_text("{} {} {}", options.identity, on_host_, plan.quantize_cache))),
       pipeline_(context, model, dtype, plan, options.stages),
-      cache_(context.workspace().device(), pipeline_, plan.cache_blocks, options.prefix_cache) {
+      cache_(context.workspace().device(), pipeline_, options.prefix_cache) {
   pipeline_.own_stage().adapters().on_open = options.check_adapter;
+}
+
+void Scheduler::forget_cache() {
+  root_ = root_.then_text("changed");
+  cache_.forget();
 }
 
 void Scheduler::add(uint64_t id, GenerationRequest request) {
   if (queue_.find(id) != nullptr) throw InputError("request {} was given twice", id);
-  if (embeds_only_ && !request.embed) throw InputError("this model has no output head, so it only gives embeddings");
+  if (!model_.has_head() && !request.embed)
+    throw InputError("this model has no output head, so it only gives embeddings");
   if (request.score_prompt && !plan_.scores_prompts)
     throw InputError("this job has no memory planned for the log-probabilities of a prompt");
   auto sequence = std::make_unique<LiveSequence>(id, std::move(request), model_.vocab_size(), plan_.context);
@@ -80,11 +85,11 @@ void Scheduler::cancel(uint64_t id) {
 }
 
 std::vector<Update> Scheduler::step() {
-  const bool launched = flights_.size() < most_flights() && launch();
-  const bool may_launch_more = launched && flights_.size() < most_flights();
-  if (!flights_.empty() && (!may_launch_more || pipeline_.has_results())) collect();
-  if (flights_.empty() || ++steps_ % kStepsBetweenSaves == 0) cache_.save_some(!has_requests());
-  if (!on_host_ && flights_.empty()) launch();
+  const bool launched = in_flight_.size() < most_in_flight() && launch();
+  const bool may_launch_more = launched && in_flight_.size() < most_in_flight();
+  if (!in_flight_.empty() && (!may_launch_more || pipeline_.has_results())) collect();
+  if (in_flight_.empty() || ++steps_ % kStepsBetweenSaves == 0) cache_.save_some(!has_requests());
+  if (!on_host_ && in_flight_.empty()) launch();
   note_progress();
   return std::exchange(updates_, {});
 }
@@ -137,7 +142,7 @@ std::optional<Scheduler::Lack> Scheduler::try_start(LiveSequence& sequence) {
   }
   // One that was preempted leaves the others room to grow, or it would soon be preempted again.
   if (!cache_.admit(sequence.cached, sequence.preempted ? running : 0)) {
-    release(sequence);
+    release_adapter(sequence);
     return Lack::Room;
   }
   if (!sequence.preempted) sequence.reused_tokens = sequence.cached.computed;
@@ -155,6 +160,7 @@ bool Scheduler::displace_for(const LiveSequence& waiting, Lack lack) {
 }
 
 void Scheduler::preempt(LiveSequence& sequence) {
+  cache_.pause(sequence.cached);
   release(sequence);
   queue_.preempt(sequence);
   ++stats_.preemptions;
@@ -165,8 +171,8 @@ size_t Scheduler::answering() const {
                                [](const LiveSequence* sequence) { return sequence->cached.remaining() <= 1; });
 }
 
-// One for each stage. A spare one evens out the pace of prompts, but would cut answers into smaller groups.
-size_t Scheduler::most_flights() const {
+// One step for each stage. A spare one evens out the pace of prompts, but would cut answers into smaller batches.
+size_t Scheduler::most_in_flight() const {
   const size_t stages = pipeline_.stage_count();
   return stages > 1 && answering() == 0 ? stages + 1 : stages;
 }
@@ -183,40 +189,59 @@ int64_t Scheduler::prompt_budget(const std::vector<LiveSequence*>& prefilling, i
   return std::min(budget, std::max(chunk, on_host_ ? kSmallestCpuChunk : kSmallestGpuChunk));
 }
 
-std::vector<Scheduler::Share> Scheduler::share_out() {
-  // Answers go in one group for each stage, so that all stages have work.
-  const size_t group_size = ceil_div(answering(), pipeline_.stage_count());
-  std::vector<Share> shares;
+std::vector<Scheduler::Chunk> Scheduler::schedule() {
+  // Answers go in one batch for each stage, so that all stages have work.
+  const size_t stages = pipeline_.stage_count();
+  const size_t batch_size = stages > 1 ? ceil_div(answering(), stages) : SIZE_MAX;
+  std::vector<LiveSequence*> decoding;
   std::vector<LiveSequence*> prefilling;
   size_t adjustments = 0;
   for (LiveSequence* sequence : queue_.running()) {
-    const int64_t remaining = sequence->cached.remaining();
-    if (remaining == 0 || (remaining == 1 && shares.size() >= group_size && pipeline_.stage_count() > 1)) continue;
+    CachedTokens& cached = sequence->cached;
+    if (cached.remaining() == 0 || (cached.remaining() == 1 && decoding.size() >= batch_size)) continue;
     if (adjustments + sequence->sampler.adjustment_count() > pipeline_.own_stage().adjustment_room()) continue;
     adjustments += sequence->sampler.adjustment_count();
-    if (sequence->cached.remaining() > 1) {
-      const PrefixCache::Reused reused = cache_.reuse(sequence->cached);
-      if (!sequence->preempted) sequence->reused_tokens += reused.tokens;
-      if (reused.more) continue;
+    if (cached.remaining() > 1) {
+      const int64_t before = cached.computed;
+      const bool ready = cache_.reuse(cached);
+      if (!sequence->preempted)
+        sequence->reused_tokens = std::max<int64_t>(0, sequence->reused_tokens + cached.computed - before);
+      if (!ready) continue;
     }
-    if (sequence->cached.remaining() > 1) {
-      prefilling.push_back(sequence);
-    } else {
-      shares.push_back({sequence, next_piece(*sequence, 1)});
-    }
+    (cached.remaining() > 1 ? prefilling : decoding).push_back(sequence);
   }
-  if (!prefilling.empty()) share_out_prefill(std::move(prefilling), shares);
-  return shares;
+  std::vector<Chunk> chunks;
+  for (LiveSequence* sequence : decoding) add_chunks(*sequence, 1, chunks);
+  if (!prefilling.empty()) schedule_prefill(std::move(prefilling), chunks);
+  return chunks;
 }
 
-void Scheduler::share_out_prefill(std::vector<LiveSequence*> prefilling, std::vector<Share>& shares) {
-  int64_t budget = prompt_budget(prefilling, std::ssize(shares));
-  // Of those with the same next block, one computes it for all.
-  std::set<BlockKey> claimed;
-  std::erase_if(prefilling, [&](const LiveSequence* sequence) {
-    const std::optional<BlockKey> key = cache_.next_key(sequence->cached);
-    return key && !claimed.insert(*key).second;
-  });
+// Returns how many of its tokens the cache has room for.
+int64_t Scheduler::add_chunks(LiveSequence& sequence, int64_t most_tokens, std::vector<Chunk>& chunks) {
+  int64_t position = sequence.cached.computed;
+  int32_t wave = 0;
+  for (const auto& [tokens, source, target] : cache_.prepare(sequence.cached, most_tokens)) {
+    chunks.push_back({&sequence, piece_of(sequence, position, tokens)});
+    chunks.back().piece.recurrence = {source, target, wave++};
+    position += tokens;
+  }
+  return position - sequence.cached.computed;
+}
+
+void Scheduler::schedule_prefill(std::vector<LiveSequence*> prefilling, std::vector<Chunk>& chunks) {
+  int64_t budget = prompt_budget(prefilling, std::ssize(chunks));
+  // Of those that start alike, the one that is furthest computes that start for all.
+  std::vector<LiveSequence*> by_progress = prefilling;
+  std::ranges::stable_sort(by_progress, std::greater(), [](const LiveSequence* own) { return own->cached.computed; });
+  std::vector<LiveSequence*> leaders;
+  for (LiveSequence* sequence : by_progress) {
+    const auto leads = [&](LiveSequence* leader) { return cache_.await(sequence->cached, leader->cached); };
+    if (std::ranges::any_of(leaders, leads)) {
+      std::erase(prefilling, sequence);
+    } else {
+      leaders.push_back(sequence);
+    }
+  }
   // Short prompts go first, so that a long one does not hold them up; but the oldest always gets somewhere. As in fair
   // queuing, a prompt counts as long as itself and the shorter ones of its group together.
   const LiveSequence* oldest = prefilling.front();
@@ -229,41 +254,51 @@ void Scheduler::share_out_prefill(std::vector<LiveSequence*> prefilling, std::ve
   for (const auto& [tokens, sequence] : line) {
     if (sequence == oldest) reserved = 0;
     const int64_t count = std::min(sequence->cached.remaining(), budget - reserved);
-    if (count > 0) shares.push_back({sequence, next_piece(*sequence, count)});
-    budget -= count;
+    if (count > 0) budget -= add_chunks(*sequence, count, chunks);
   }
 }
 
 bool Scheduler::launch() {
   make_room();
   admit();
-  std::vector<Share> shares = share_out();
-  std::ranges::stable_sort(
-      shares, {}, [](const Share& share) { return std::pair(!share.piece.decodes(), share.piece.adapter_slot); });
-  Draws draws;
-  std::erase_if(shares, [&](const Share& share) {
-    try {
-      if (share.piece.wanted == Wanted::Token) share.sequence->sampler.prepare(draws);
-      return false;
-    } catch (const Error& error) {
-      end(*share.sequence, Ending::Refused, {.error = error.what()});
-      return true;
-    }
+  std::vector<Chunk> chunks = schedule();
+  std::ranges::stable_sort(chunks, {}, [](const Chunk& chunk) {
+    return std::tuple(!chunk.piece.decodes(), chunk.piece.recurrence.wave, chunk.piece.adapter_slot);
   });
-  if (shares.empty()) return false;
+  Draws draws;
+  std::vector<std::pair<LiveSequence*, std::string>> refused;
+  for (const auto& [sequence, piece] : chunks) {
+    try {
+      if (piece.wanted == Wanted::Token) sequence->sampler.prepare(draws);
+    } catch (const Error& error) {
+      refused.emplace_back(sequence, error.what());
+    }
+  }
+  for (const auto& refusal : refused) {
+    std::erase_if(chunks, [&](const Chunk& chunk) { return chunk.sequence == refusal.first; });
+    end(*refusal.first, Ending::Refused, {.error = refusal.second});
+  }
+  if (chunks.empty()) return false;
 
   std::vector<StepRunner::Piece> pieces;
-  for (const Share& share : shares) pieces.push_back(share.piece);
+  for (const Chunk& chunk : chunks) pieces.push_back(chunk.piece);
   pipeline_.launch(pieces, draws);
-  auto& [drawing, embedding, scoring, score_counts] = flights_.emplace_back();
-  for (const auto& [sequence, piece] : shares) {
+  auto& [drawing, embedding, scoring, score_counts] = in_flight_.emplace_back();
+  for (const auto& [sequence, piece] : chunks) {
     const int64_t count = std::ssize(piece.tokens);
     if (count > 1 || piece.position < sequence->prompt_length) stats_.prefilled_tokens += count;
-    cache_.advance(sequence->cached, count);
     if (piece.wanted != Wanted::Nothing) (piece.wanted == Wanted::Token ? drawing : embedding).push_back(sequence);
     if (piece.scored.count == 0) continue;
     scoring.push_back(sequence);
     score_counts.push_back(piece.scored.count);
+  }
+  // A sequence's last piece is in its latest wave.
+  for (const auto& [sequence, piece] : std::views::reverse(chunks)) {
+    const int64_t end = piece.position + std::ssize(piece.tokens);
+    if (end <= sequence->cached.computed) continue;
+    cache_.advance(sequence->cached, end - sequence->cached.computed);
+    // No token is a draft, so each is final at once. The device works in order, so a later step may read its state.
+    cache_.commit(sequence->cached, end);
   }
   return true;
 }
@@ -271,7 +306,7 @@ bool Scheduler::launch() {
 void Scheduler::collect() {
   StepRunner::Results results = pipeline_.collect();
   // It stays listed meanwhile, so that a sequence that ends is struck from all its lists.
-  const auto& [drawing, embedding, scoring, score_counts] = flights_.front();
+  const auto& [drawing, embedding, scoring, score_counts] = in_flight_.front();
   for (size_t index = 0, first = 0; index < scoring.size(); first += score_counts[index++]) {
     if (scoring[index] != nullptr)
       take_scores(*scoring[index], std::span(results.scores).subspan(first, score_counts[index]));
@@ -288,7 +323,7 @@ void Scheduler::collect() {
       end(*embedding[row], Ending::Failed, {.error = kNotFinite});
     }
   }
-  flights_.pop_front();
+  in_flight_.pop_front();
 }
 
 void Scheduler::take_scores(LiveSequence& sequence, std::span<PromptScore> scores) {
@@ -321,12 +356,16 @@ void Scheduler::post(const LiveSequence& sequence, Update update) {
 }
 
 void Scheduler::release(LiveSequence& sequence) {
-  for (Flight& flight : flights_) {
-    std::ranges::replace(flight.drawing, &sequence, nullptr);
-    std::ranges::replace(flight.embedding, &sequence, nullptr);
-    std::ranges::replace(flight.scoring, &sequence, nullptr);
+  for (StepInFlight& step : in_flight_) {
+    std::ranges::replace(step.drawing, &sequence, nullptr);
+    std::ranges::replace(step.embedding, &sequence, nullptr);
+    std::ranges::replace(step.scoring, &sequence, nullptr);
   }
   cache_.release(sequence.cached);
+  release_adapter(sequence);
+}
+
+void Scheduler::release_adapter(LiveSequence& sequence) {
   if (const auto slot = std::exchange(sequence.adapter_slot, std::nullopt))
     pipeline_.own_stage().adapters().release(*slot);
 }

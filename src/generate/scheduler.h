@@ -16,7 +16,6 @@ namespace ferrule {
 struct SchedulerOptions {
   std::optional<TierOptions> prefix_cache = TierOptions{};  // without it nothing is reused
   std::string identity;  // differs whenever the model's values may, so that its blocks are told from others'
-  bool embeds_only = false;
   Pipeline::Stages stages;
   std::function<void(const StoredAdapter& adapter)> check_adapter;  // see AdapterSlots::on_open
 };
@@ -30,7 +29,7 @@ class Scheduler {
   // Captures graphs ahead of the first request.
   void rehearse() { pipeline_.own_stage().rehearse(); }
   // The weights have changed, so later requests must find nothing that was cached so far.
-  void forget_cache() { root_ = root_.then_text("changed"); }
+  void forget_cache();
 
   // Throws InputError if the request can never run. Ids are the caller's, and a lower one counts as older.
   void add(uint64_t id, GenerationRequest request);
@@ -38,7 +37,7 @@ class Scheduler {
   void cancel(uint64_t id);
 
   // Whether step() has anything to do, which includes saving blocks after the last request has ended.
-  bool busy() const { return has_requests() || !updates_.empty() || !flights_.empty() || cache_.saving(); }
+  bool busy() const { return has_requests() || !updates_.empty() || !in_flight_.empty() || cache_.saving(); }
   // On a GPU it returns with the next step already running, so that the caller's work overlaps it.
   // After an exception the scheduler is lost.
   std::vector<Update> step();
@@ -50,12 +49,13 @@ class Scheduler {
  private:
   // What keeps a sequence waiting. Room is a running place, or blocks.
   enum class Lack : uint8_t { Room, AdapterSlot };
-  struct Share {
+  struct Chunk {
     LiveSequence* sequence;
     StepRunner::Piece piece;
   };
-  // A step that is launched. These wait for its results, in its order; null once they no longer run.
-  struct Flight {
+  // A step that is launched. The sequences that wait for its results are listed in their order, and are null once
+  // they no longer run.
+  struct StepInFlight {
     std::vector<LiveSequence*> drawing;
     std::vector<LiveSequence*> embedding;
     std::vector<LiveSequence*> scoring;
@@ -69,28 +69,29 @@ class Scheduler {
   bool displace_for(const LiveSequence& waiting, Lack lack);
   void preempt(LiveSequence& sequence);
   size_t answering() const;
-  size_t most_flights() const;
+  size_t most_in_flight() const;
   int64_t prompt_budget(const std::vector<LiveSequence*>& prefilling, int64_t decoding) const;
-  std::vector<Share> share_out();
-  void share_out_prefill(std::vector<LiveSequence*> prefilling, std::vector<Share>& shares);
+  std::vector<Chunk> schedule();
+  int64_t add_chunks(LiveSequence& sequence, int64_t most_tokens, std::vector<Chunk>& chunks);
+  void schedule_prefill(std::vector<LiveSequence*> prefilling, std::vector<Chunk>& chunks);
   bool launch();
   void collect();
   void take_scores(LiveSequence& sequence, std::span<PromptScore> scores);
   void take_token(LiveSequence& sequence, Update update);
   void post(const LiveSequence& sequence, Update update);
+  void release_adapter(LiveSequence& sequence);
   void release(LiveSequence& sequence);
   void end(LiveSequence& sequence, Ending ending, Update update = {});
 
   const Model& model_;
   GenerationPlan plan_;
   bool on_host_;
-  bool embeds_only_;
   BlockKey root_;
   Pipeline pipeline_;
   PrefixCache cache_;
 
   RequestQueue queue_;
-  std::deque<Flight> flights_;
+  std::deque<StepInFlight> in_flight_;
   uint64_t steps_ = 0;
   std::vector<Update> updates_;
   SchedulerStats stats_;

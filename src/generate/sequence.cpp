@@ -45,7 +45,15 @@ LiveSequence::LiveSequence(uint64_t request_id, GenerationRequest given, int64_t
   if (request.scored < 0) throw InputError("a request cannot have {} of its prompt's scores", request.scored);
   count_scores(0);
   if (request.embed) return;
-  if (request.max_tokens < 1) ending = Ending::MaxTokens;
+  if (request.max_tokens < 1) {
+    ending = Ending::MaxTokens;
+  } else {
+    cached.prompt_length = prompt_length;
+    const auto first_stop = std::ranges::find_first_of(cached.tokens, request.stop_ids);
+    cached.shared_length = request.shared_length;
+    if (request.shared_length == 0 && first_stop != cached.tokens.end())
+      cached.shared_length = first_stop - cached.tokens.begin();
+  }
   for (const int32_t token : std::exchange(request.generated, {})) {
     if (!ending) append(token);
   }

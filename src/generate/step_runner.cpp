@@ -5,6 +5,7 @@
 #include <cmath>
 #include <numeric>
 
+#include "cache/recurrent_slots.h"
 #include "ops/head.h"
 
 namespace ferrule {
@@ -35,7 +36,7 @@ class WordPack {
  public:
   WordPack(Context& context, int64_t capacity) : context_(context), all_(context.lasting(DType::I32, 1, capacity)) {}
 
-  // Zeros, to be filled through the pointer before the next call.
+  // Zeros, to be padded through the pointer before the next call.
   std::pair<Tensor, int32_t*> add(int64_t count) {
     const int64_t first = round_up<int64_t>(std::ssize(words_), kAlignment);
     words_.resize(static_cast<size_t>(first + count));
@@ -51,27 +52,65 @@ class WordPack {
   std::vector<int32_t> words_;
 };
 
-PagedLayout::Group add_group(WordPack& pack, std::span<const Piece> pieces, int64_t first_row, int64_t context,
-                             size_t states) {
-  PagedLayout::Group group{.first_row = first_row, .max_context = context};
+Tensor add_block_table(WordPack& pack, std::span<const Piece> pieces, size_t group, int64_t context) {
+  const int64_t width = ceil_div(context, kCacheBlockTokens);
+  const auto [table, entries] = pack.add(std::ssize(pieces) * width);
+  for (size_t i = 0; i < pieces.size(); ++i) {
+    if (pieces[i].tables.empty()) continue;  // in a dry run
+    const auto& [blocks, first] = pieces[i].tables[group];
+    const auto end = std::min<int64_t>(std::ssize(blocks), width);
+    if (first < end) std::copy(blocks.begin() + first, blocks.begin() + end, entries + i * width + first);
+  }
+  return table.reshaped(std::ssize(pieces), width);
+}
+
+Tensor add_slots(WordPack& pack, std::span<const Piece> pieces, int32_t StepRunner::Recurrence::* which) {
+  const auto [list, slots] = pack.add(std::ssize(pieces));
+  for (size_t i = 0; i < pieces.size(); ++i) slots[i] = pieces[i].recurrence.*which;
+  return list;
+}
+
+void add_group(PagedLayout& layout, WordPack& pack, const KvCache& cache, std::span<const Piece> pieces,
+               int64_t context) {
+  PagedLayout::Group group{.max_context = context};
+  if (!layout.groups.empty()) group.first_row = layout.groups.back().first_row + layout.groups.back().rows;
   const auto [offsets, offset] = pack.add(std::ssize(pieces) + 1);
   for (size_t i = 0; i < pieces.size(); ++i) {
     group.rows += std::ssize(pieces[i].tokens);
-    group.max_queries = std::max(group.max_queries, std::ssize(pieces[i].tokens));
+    group.max_queries = std::max<int64_t>(group.max_queries, std::ssize(pieces[i].tokens));
     offset[i + 1] = static_cast<int32_t>(group.rows);
   }
-  const int64_t width = ceil_div(context, kCacheBlockTokens);
-  const auto [table, entries] = pack.add(std::ssize(pieces) * width);
-  for (size_t i = 0; i < pieces.size(); ++i)
-    std::copy_n(pieces[i].blocks.begin(), std::min(std::ssize(pieces[i].blocks), width), entries + i * width);
   group.offsets = offsets;
-  group.block_tables.assign(states, table.reshaped(std::ssize(pieces), width));
-  return group;
+  std::vector<Tensor> tables(cache.groups().size());
+  for (size_t index = 0; index < tables.size(); ++index) {
+    if (cache.groups()[index].is_recurrent()) {
+      group.state_sources = add_slots(pack, pieces, &StepRunner::Recurrence::source);
+      group.state_targets = add_slots(pack, pieces, &StepRunner::Recurrence::target);
+    } else {
+      tables[index] = add_block_table(pack, pieces, index, context);
+    }
+  }
+  for (const size_t index : cache.groups_of_states()) group.block_tables.push_back(tables[index]);
+  layout.groups.push_back(std::move(group));
+}
+
+// Enough for the lists of any step.
+int64_t most_input_words(const GenerationPlan& plan, std::span<const StateGroup> groups) {
+  constexpr int64_t kSettingWords = sizeof(kernel::RowSampling) / sizeof(int32_t);
+  int64_t piece_words = 1;
+  int64_t waves = 1;
+  for (const StateGroup& group : groups) {
+    piece_words += group.is_recurrent() ? 2 : ceil_div(plan.context, kCacheBlockTokens);
+    if (group.is_recurrent()) waves = RecurrentSlots::kMostSegments;
+  }
+  const int64_t lists = 4 + (waves + 1) * (std::ssize(groups) + 2);
+  return 2 * plan.step_tokens + plan.sequences * (1 + kSettingWords + waves * piece_words) +
+         lists * (1 + WordPack::kAlignment);
 }
 
 int64_t reach_of(std::span<const Piece> pieces) {
   int64_t reach = 0;
-  for (const Piece& piece : pieces) reach = std::max(reach, piece.position + std::ssize(piece.tokens));
+  for (const Piece& piece : pieces) reach = std::max<int64_t>(reach, piece.position + std::ssize(piece.tokens));
   return reach;
 }
 
@@ -104,7 +143,7 @@ struct StepRunner::Inputs {
   PagedLayout layout;
   Tensor picked_rows;  // those that draw, then those that are embedded; absent if all rows draw
   Tensor settings, adjustments, masks;
-  int64_t fillers = 0;
+  int64_t padding = 0;
 };
 
 StepRunner::StepRunner(Context& context, const Model& model, DType dtype, const GenerationPlan& plan)
@@ -113,10 +152,11 @@ StepRunner::StepRunner(Context& context, const Model& model, DType dtype, const 
       dtype_(dtype),
       plan_(plan),
       cache_(context, model.states_of(model.kept()), plan.cache_type(dtype),
-             plan.cache_blocks + (context.stream().captures() && plan.sequences > 1 ? 1 : 0)),
+             plan.groups(model.states_of(model.kept()), dtype), context.stream().captures() && plan.sequences > 1),
       adapters_(context, model, dtype, plan.adapter_slots, plan.adapter_rank),
-      scorer_(context, model, std::max(plan.sequences, kFewestScoredRows)),
-      filler_block_(static_cast<int32_t>(plan.cache_blocks)) {}
+      scorer_(context, model, std::max(plan.sequences, kFewestScoredRows)) {
+  for (const StateGroup& group : cache_.groups()) padding_tables_.push_back({{static_cast<int32_t>(group.blocks)}});
+}
 
 size_t StepRunner::adjustment_room() const {
   constexpr size_t kUsualCount = 4096;
@@ -140,8 +180,9 @@ int64_t StepRunner::context_bucket(int64_t sequences, int64_t context) const {
 size_t StepRunner::rehearse() {
   const std::vector<int32_t> zeros(static_cast<size_t>(plan_.step_tokens));
   const bool counting = context_.workspace().counting();
+  const Wanted wanted = model_.has_head() ? Wanted::Token : Wanted::Embedding;
   const auto go_through = [&](int64_t decoding, int64_t prefilling, int64_t context, std::optional<int64_t> slot) {
-    std::vector<Piece> pieces(decoding + prefilling, {std::span(zeros).first(1), context - 1, {}, slot, Wanted::Token});
+    std::vector<Piece> pieces(decoding + prefilling, {std::span(zeros).first(1), context - 1, {}, slot, wanted});
     int64_t extra = plan_.step_tokens - std::ssize(pieces);
     for (Piece& piece : std::span(pieces).last(prefilling)) {
       // Each leaves a second token for those after it.
@@ -151,7 +192,7 @@ size_t StepRunner::rehearse() {
       if (plan_.scores_prompts) piece.scored = {.count = length, .top_count = kAlternatives};
       extra -= length - 1;
     }
-    launch(pieces, {.rows = std::vector<kernel::RowSampling>(pieces.size())});
+    launch(pieces, {.rows = std::vector<kernel::RowSampling>(model_.has_head() ? pieces.size() : 0)});
   };
 
   context_.stream().set_rehearsing(true);
@@ -162,7 +203,7 @@ size_t StepRunner::rehearse() {
     go_through(plan_.sequences, 0, plan_.context, largest_adapter);
   }
   size_t graphs = 0;
-  for (int64_t count = 1; count <= plan_.sequences && context_.stream().captures(); ++count) {
+  for (int64_t count = 1; count <= plan_.sequences && context_.stream().captures() && model_.has_head(); ++count) {
     count = sequence_bucket(count);
     for (int64_t context = 1; context <= plan_.context; ++context, ++graphs) {
       const bool likely = count == 1 || context == 1;
@@ -176,17 +217,17 @@ size_t StepRunner::rehearse() {
 
 StepRunner::Inputs StepRunner::upload_inputs(std::span<const Piece> given, const Draws& draws, bool as_graph) {
   Inputs inputs;
-  // Graphs come in a few sizes. Fillers all write to a block that nothing reads.
-  constexpr int32_t kFillerToken = 0;
   std::vector<Piece> all(given.begin(), given.end());
-  if (as_graph) inputs.fillers = sequence_bucket(std::ssize(given)) - std::ssize(given);
-  all.resize(all.size() + inputs.fillers, {{&kFillerToken, 1}, 0, {&filler_block_, 1}, {}, Wanted::Token});
+  // Graphs come in a few sizes. Padding rows all write to each group's extra block, which nothing reads.
+  constexpr int32_t kPaddingToken = 0;
+  const int32_t slot = padding_tables_.empty() ? 0 : padding_tables_.back().blocks.front();
+  if (as_graph) inputs.padding = sequence_bucket(std::ssize(given)) - std::ssize(given);
+  all.resize(all.size() + inputs.padding,
+             {{&kPaddingToken, 1}, 0, padding_tables_, {}, Wanted::Token, {}, {slot, slot}});
   const auto decoding = std::span(all).first(std::ranges::count_if(all, &Piece::decodes));
   const auto prefilling = std::span(all).subspan(decoding.size());
 
-  constexpr int64_t kSettingWords = sizeof(kernel::RowSampling) / sizeof(int32_t);
-  const int64_t sequence_words = 4 + kSettingWords + ceil_div(plan_.context, kCacheBlockTokens);
-  WordPack pack(context_, 2 * plan_.step_tokens + plan_.sequences * sequence_words + 16 * WordPack::kAlignment);
+  WordPack pack(context_, most_input_words(plan_, cache_.groups()));
   std::vector<int32_t> ids;
   std::vector<int32_t> positions;
   std::vector<int32_t> picked;
@@ -215,12 +256,14 @@ StepRunner::Inputs StepRunner::upload_inputs(std::span<const Piece> given, const
   inputs.layout.caches = cache_.tensors();
   if (!decoding.empty()) {
     const int64_t reach = reach_of(decoding);
-    inputs.layout.groups.push_back(add_group(
-        pack, decoding, 0, as_graph ? context_bucket(std::ssize(decoding), reach) : reach, model_.states().size()));
+    add_group(inputs.layout, pack, cache_, decoding, as_graph ? context_bucket(std::ssize(decoding), reach) : reach);
   }
-  if (!prefilling.empty())
-    inputs.layout.groups.push_back(
-        add_group(pack, prefilling, std::ssize(decoding), reach_of(prefilling), model_.states().size()));
+  for (auto rest = prefilling; !rest.empty();) {
+    const auto wave = rest.first(std::ranges::count_if(
+        rest, [&](const Piece& piece) { return piece.recurrence.wave == rest.front().recurrence.wave; }));
+    add_group(inputs.layout, pack, cache_, wave, reach_of(wave));
+    rest = rest.subspan(wave.size());
+  }
   pack.upload();
 
   const int64_t mask_words = ceil_div<int64_t>(model_.vocab_size(), 32);
@@ -234,7 +277,7 @@ StepRunner::Inputs StepRunner::upload_inputs(std::span<const Piece> given, const
   return inputs;
 }
 
-void StepRunner::set_adapted_rows(std::span<const Piece> pieces, int64_t fillers) {
+void StepRunner::set_adapted_rows(std::span<const Piece> pieces, int64_t padding) {
   std::vector<AdaptedRows>& ranges = context_.adapted_rows;
   int64_t row = 0;
   std::optional<int64_t> previous;
@@ -245,7 +288,7 @@ void StepRunner::set_adapted_rows(std::span<const Piece> pieces, int64_t fillers
     row += std::ssize(piece.tokens);
     previous = piece.adapter_slot;
   }
-  if (previous) ranges.back().count += fillers;
+  if (previous) ranges.back().count += padding;
 }
 
 void StepRunner::launch(std::span<const Piece> pieces, const Draws& draws, const Border* handed) {
@@ -255,10 +298,10 @@ void StepRunner::launch(std::span<const Piece> pieces, const Draws& draws, const
                         });
   context_.begin_pass();
   const Inputs inputs = upload_inputs(pieces, draws, as_graph);
-  set_adapted_rows(pieces, inputs.fillers);
+  set_adapted_rows(pieces, inputs.padding);
   const Batch batch{inputs.ids, inputs.positions, &inputs.layout};
   const auto [first, end] = model_.kept();
-  Bundle state = first == 0 ? model_.embed(context_, batch) : take_over(handed, inputs.ids.cols, inputs.fillers);
+  Bundle state = first == 0 ? model_.embed(context_, batch) : take_over(handed, inputs.ids.cols, inputs.padding);
   state = model_.run_layers(context_, batch, std::move(state), first, end);
   if (end == model_.layer_count()) {
     const Tensor hidden = model_.finish(context_, state).value;
@@ -268,24 +311,24 @@ void StepRunner::launch(std::span<const Piece> pieces, const Draws& draws, const
     leaving_.clear();
     for (const BorderPart& part : model_.border_before(end, dtype_)) {
       const Tensor& value = state[leaving_.size()].value;
-      leaving_.push_back(value && part.cols > 0 ? value.row_range(0, value.rows - inputs.fillers) : Tensor{});
+      leaving_.push_back(value && part.cols > 0 ? value.row_range(0, value.rows - inputs.padding) : Tensor{});
     }
   }
   if (as_graph) context_.stream().flush_as_graph();
   context_.stream().flush();
 }
 
-// A rehearsal is handed nothing, and has every part.
-Bundle StepRunner::take_over(const Border* handed, int64_t rows, int64_t fillers) {
+// A dry run is handed nothing, and has every part.
+Bundle StepRunner::take_over(const Border* handed, int64_t rows, int64_t padding) {
   const std::vector<BorderPart> parts = model_.border_before(model_.kept().first, dtype_);
   Bundle state(parts.size());
   std::vector<Tensor> targets;
   for (size_t i = 0; i < parts.size(); ++i) {
     if (parts[i].cols == 0 || (handed != nullptr && !handed->has(i))) continue;
     state[i].value = context_.lasting(parts[i].dtype, rows, parts[i].cols);
-    targets.push_back(state[i].value.row_range(0, rows - fillers));
-    const Tensor filled = state[i].value.row_range(rows - fillers, fillers);
-    if (fillers > 0) context_.stream().upload(filled, std::string(filled.bytes(), '\0').data());
+    targets.push_back(state[i].value.row_range(0, rows - padding));
+    const Tensor padded = state[i].value.row_range(rows - padding, padding);
+    if (padding > 0) context_.stream().upload(padded, std::string(padded.bytes(), '\0').data());
   }
   if (handed != nullptr) handed->take(context_.stream(), targets);
   return state;

@@ -74,7 +74,7 @@ void bench_generation(const BenchOptions& options, BenchResult& result) {
   result.dtype = runtime.dtype();
   const PlannedGeneration planned =
       plan_generation(runtime, options.depth + options.prompt_tokens + options.decode_tokens, options.prompt_tokens,
-                      options.sequences, options.quantize_cache);
+                      options.sequences, options.quantize_cache, options.depth > 0 ? 1 : 0);
   planned.memory.require_fit();
   const size_t budget = planned.memory.pools.front().budget;
   const PeakSpeeds peak = measure_peak_speeds(runtime.device(), runtime.dtype(), runtime.threads(),
@@ -94,12 +94,15 @@ void bench_generation(const BenchOptions& options, BenchResult& result) {
       std::ranges::copy(random_ids(random_bits(key, i), options.prompt_tokens, model.vocab_size()),
                         std::back_inserter(ids));
       requests.push_back({std::move(ids), {.temperature = 0}, tokens});
+      requests.back().shared_length = options.depth;
     }
     std::vector<Generation> generations = generate(scheduler, requests);
     if (os::stop_requested()) throw Interrupted("stopped");
     return generations;
   };
   run(1, runtime.device().info().accelerator ? options.sequences : 1, 2);
+  // A full batch may have pushed the shared start's snapshot or window out again.
+  if (options.depth > 0 && options.sequences > 1) run(3, 1, 1);
   // The last to start has waited for all prompts, and then decodes beside nearly all others.
   const Generation last =
       std::ranges::max(run(2, options.sequences, options.decode_tokens), {}, &Generation::prefill_seconds);

@@ -70,7 +70,8 @@ void InferJob::plan_context() {
 }
 
 int64_t InferJob::longest_fitting_context() {
-  const int64_t longest = longest_context(runtime_, plan().spreads(), options_.quantize_cache);
+  const int64_t longest = longest_context(runtime_, plan().spreads(), options_.quantize_cache,
+                                          options_.prompt ? 0 : kConversationResumePoints);
   plan_context();
   return longest;
 }

@@ -39,7 +39,9 @@ class ServeJob {
   // The tokens that a prompt and its answer may have together: the model's, or fewer where no more fit.
   int64_t context() const { return planned_.generation.context; }
   int64_t cache_tokens() const;
-  // Whether the budget gave the cache or the weights less than was asked for.
+  // That run at once: those asked for, or fewer where their recurrent states would crowd out the KV cache.
+  int64_t sequences() const { return sequences_; }
+  // Whether the budget gave the cache, the running places or the weights less than was asked for.
   bool cramped() const;
   Runtime& runtime() { return runtime_; }
 
@@ -50,12 +52,15 @@ class ServeJob {
   std::optional<TierOptions> tier_options() const;
   PlannedGeneration plan_cache(int64_t blocks, int64_t longest_step, Runtime::Spread spread);
   int64_t most_resident_blocks(int64_t step);
+  void fit_sequences(std::span<const StateGroup> groups);
   void choose_plan();
 
   ServeOptions options_;
   Runtime runtime_;
   int64_t wanted_context_;
   int64_t wanted_blocks_ = 0;
+  int64_t sequences_;
+  bool keeps_resume_points_;
   PlannedGeneration planned_;
   std::unique_ptr<Scheduler> scheduler_;
 };

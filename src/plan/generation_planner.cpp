@@ -27,13 +27,14 @@ PlannedGeneration plan_steps(Runtime& runtime, GenerationPlan shape, int64_t lon
 }
 
 PlannedGeneration plan_generation(Runtime& runtime, int64_t context, int64_t longest_prompt, int64_t sequences,
-                                  bool quantize_cache) {
+                                  bool quantize_cache, int64_t resume_points) {
   const GenerationPlan shape{.context = context,
                              .cache_blocks = sequences * ceil_div(context, kernel::kCacheBlockTokens),
                              .sequences = sequences,
                              .quantize_cache = quantize_cache,
                              .adapter_slots = runtime.request_adapter().rank > 0 ? 1 : 0,
-                             .adapter_rank = runtime.request_adapter().rank};
+                             .adapter_rank = runtime.request_adapter().rank,
+                             .resume_points = resume_points};
   PlannedGeneration planned = plan_steps(runtime, shape, sequences * longest_prompt);
   planned.memory.advice += "a lower --max-tokens or --max-context, or a smaller model";
   return planned;
@@ -43,16 +44,17 @@ PlannedGeneration plan_conversation(Runtime& runtime, bool quantize_cache) {
   const bool asked = runtime.options().max_context > 0;
   for (int64_t context = asked ? runtime.max_context() : std::min<int64_t>(runtime.max_context(), 16384);;
        context /= 2) {
-    PlannedGeneration planned = plan_generation(runtime, context, context, 1, quantize_cache);
+    PlannedGeneration planned =
+        plan_generation(runtime, context, context, 1, quantize_cache, kConversationResumePoints);
     if (asked || (planned.memory.fits() && !planned.memory.spreads()) || context <= 2048) return planned;
   }
 }
 
-int64_t longest_context(Runtime& runtime, bool may_spread, bool quantize_cache) {
+int64_t longest_context(Runtime& runtime, bool may_spread, bool quantize_cache, int64_t resume_points) {
   int64_t fitting = 0;
   for (int64_t too_long = runtime.max_context() + 1; too_long - fitting > 1;) {
     const int64_t context = (fitting + too_long) / 2;
-    const MemoryPlan memory = plan_generation(runtime, context, context, 1, quantize_cache).memory;
+    const MemoryPlan memory = plan_generation(runtime, context, context, 1, quantize_cache, resume_points).memory;
     (memory.fits() && (may_spread || !memory.spreads()) ? fitting : too_long) = context;
   }
   return fitting;

@@ -5,7 +5,6 @@
 #include <ranges>
 #include <utility>
 
-#include "cache/kv_cache.h"
 #include "plan/layer_split.h"
 #include "plan/speed_probe.h"
 #include "plan/split_ranks.h"
@@ -34,9 +33,10 @@ std::vector<LayerCost> layer_costs(Runtime& runtime, const GenerationPlan& shape
       costs[layer.value_or(costs.size() - 1)].work +=
           share_read_for_a_token(model, parameter) * static_cast<double>(bytes);
   }
+  const std::vector<StateGroup> groups = shape.groups(model.states(), runtime.dtype());
   for (const MixerState& state : model.states())
     costs[state.layer].bytes +=
-        shape.cache_blocks * KvCache::block_bytes({&state, 1}, shape.cache_type(runtime.dtype()));
+        groups[group_of(state, groups)].blocks * block_bytes_of(state, shape.cache_type(runtime.dtype()));
   const size_t adapter_bytes = shape.adapter_slots * shape.adapter_rank * size_of(runtime.dtype());
   for (const Linear& linear : model.linears()) {
     for (const auto& [module, outputs] : linear.projections()) {
@@ -84,14 +84,14 @@ Runtime::Choice choose_split(Runtime& runtime, GenerationPlan shape, std::span<c
   const std::vector<std::string> hosts = hosts_of(runtime.options());
   const size_t layers = runtime.model().layer_count();
   if (hosts.size() > layers) throw InputError("the model has {} layers, too few for {} ranks", layers, hosts.size());
-  // The stages of one sequence overlap only during its prompt, of which the head sees one token.
-  const std::vector<LayerCost> costs = layer_costs(runtime, shape, shape.sequences > 1);
   // A rank's plan for the most layers that it could get, less those layers, is what it needs beside any of them.
   std::vector<LayerSpan> widest;
   for (size_t rank = 0; rank < hosts.size(); ++rank) widest.push_back({rank, layers - (hosts.size() - 1 - rank)});
 
   for (size_t way = 0;; ++way) {
     shape.step_tokens = step_sizes[way];
+    // The stages of one sequence overlap only during its prompt, of which the head sees one token.
+    const std::vector<LayerCost> costs = layer_costs(runtime, shape, shape.sequences > 1);
     const std::vector<Offer> offers = collect_offers(runtime, widest, shape);
     std::vector<StageRoom> rooms;
     for (size_t rank = 0; rank < hosts.size(); ++rank) {

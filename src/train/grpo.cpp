@@ -29,7 +29,8 @@ GenerationPlan generation_plan(const PassPlan& plan, bool on_host) {
   return {.context = plan.longest,
           .cache_blocks = plan.samples * ceil_div(plan.longest, kernel::kCacheBlockTokens) + 1,
           .sequences = plan.samples,
-          .step_tokens = std::max(2 * plan.samples, std::min<int64_t>(plan.micro_tokens, on_host ? 1024 : 4096))};
+          .step_tokens = std::max(2 * plan.samples, std::min<int64_t>(plan.micro_tokens, on_host ? 1024 : 4096)),
+          .resume_points = 1};
 }
 
 class Grpo final : public Objective {

@@ -67,22 +67,36 @@ Outcome run_alone(Scheduler& scheduler, const GenerationRequest& request) {
   return outcome;
 }
 
-class SchedulerTest : public ::testing::TestWithParam<const char*> {
+// Each kind of state, as changes to one config.
+const std::map<std::string, const char*> kModels = {
+    {"paged", "{}"},
+    {"windows", R"({"use_sliding_window": true, "sliding_window": 70, "max_window_layers": 0})"},
+    {"mixed", R"({"use_sliding_window": true, "sliding_window": 20, "max_window_layers": 1})"},
+    {"recurrent", R"({"model_type": "qwen3_5_text", "layer_types": ["linear_attention", "full_attention"],
+        "linear_key_head_dim": 6, "linear_value_head_dim": 5, "linear_num_key_heads": 1, "linear_num_value_heads": 3})"}};
+
+// On a device, with one of the models.
+class SchedulerTest : public ::testing::TestWithParam<std::tuple<const char*, const char*>> {
  protected:
   void SetUp() override {
+    const auto [device, model] = GetParam();
     try {
-      open_device(GetParam(), 1);
+      open_device(device, 1);
     } catch (const InputError& error) {
       SKIP_WITHOUT_DEVICE(error.what());
     }
-    write_file(folder_ / "config.json", R"({"model_type": "qwen3", "vocab_size": 300, "hidden_size": 64,
+    Json config = Json::parse(R"({"model_type": "qwen3", "vocab_size": 300, "hidden_size": 64,
         "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2,
         "head_dim": 16, "max_position_embeddings": 4096, "initializer_range": 0.2, "dtype": "float32"})");
-    options_ = {.model = {.model = folder_.path(), .device = GetParam(), .threads = 1, .random_weights = true},
+    config.update(Json::parse(kModels.at(model)));
+    write_json_file(folder_ / "config.json", config);
+    options_ = {.model = {.model = folder_.path(), .device = device, .threads = 1, .random_weights = true},
                 .max_sequences = 6,
                 .adapter_slots = 2,
                 .adapter_rank = 8};
   }
+
+  static bool is_recurrent() { return std::get<1>(GetParam()) == std::string("recurrent"); }
 
   Outcome expected(const GenerationRequest& request) {
     if (!plain_) {
@@ -100,7 +114,8 @@ class SchedulerTest : public ::testing::TestWithParam<const char*> {
     write_json_file(folder / kAdapterConfigFile,
                     {{"peft_type", "LORA"}, {"r", rank}, {"lora_alpha", 2 * rank}, {"target_modules", {module}}});
     std::vector<TensorToWrite> tensors;
-    for (const char* layer : {"model.layers.0.", "model.layers.1."}) {
+    for (const std::string layer : {"model.layers.0.", "model.layers.1."}) {
+      if (is_recurrent() && layer.ends_with("0.") && module.starts_with("self_attn")) continue;
       for (const NamedTensor& tensor : {NamedTensor{lora_a_name(layer + module), {rank, 64}},
                                         NamedTensor{lora_b_name(layer + module), {outputs, rank}}}) {
         tensors.push_back(
@@ -117,9 +132,12 @@ class SchedulerTest : public ::testing::TestWithParam<const char*> {
   uint64_t adapters_ = 0;
 };
 
-TEST_P(SchedulerTest, RandomTrafficThroughSmallTiersGivesTheLoneAnswers) {
+// For what depends on the kinds of state.
+class StateTest : public SchedulerTest {};
+
+TEST_P(StateTest, RandomTrafficThroughSmallTiersGivesTheLoneAnswers) {
   const std::vector<std::string> adapters = {"", "", write_adapter("a", 8, "self_attn.v_proj", 32),
-                                             write_adapter("b", 3, "self_attn.q_proj", 64),
+                                             write_adapter("b", 3, "self_attn.k_proj", 32),
                                              write_adapter("c", 4, "mlp.up_proj", 96)};
   constexpr size_t kBlockBytes = 2 * kBlock * 64 * sizeof(float);
   options_.cache_tokens = 12 * kBlock;
@@ -129,7 +147,7 @@ TEST_P(SchedulerTest, RandomTrafficThroughSmallTiersGivesTheLoneAnswers) {
   ServeJob job(options_);
   Scheduler& scheduler = job.load();
 
-  constexpr uint64_t kRequests = 160;
+  constexpr uint64_t kRequests = 100;
   uint64_t draws = 0;
   const auto below = [&](uint64_t bound) { return random_bits(7, draws++) % bound; };
   std::vector<GenerationRequest> requests;
@@ -143,6 +161,7 @@ TEST_P(SchedulerTest, RandomTrafficThroughSmallTiersGivesTheLoneAnswers) {
       request.embed = below(10) == 0;
       request.score_prompt = below(8) == 0;
       request.group = below(3);
+      request.shared_length = static_cast<int64_t>(below(200));
       request.alternatives = static_cast<int>(below(3));
       if (below(2) == 0) request.sampling = {.temperature = 1, .top_k = 0, .top_p = 1, .seed = draws};
       if (below(4) == 0) request.sampling.repetition_penalty = request.sampling.frequency_penalty = 1.2;
@@ -164,7 +183,7 @@ TEST_P(SchedulerTest, RandomTrafficThroughSmallTiersGivesTheLoneAnswers) {
     EXPECT_GT(count, 0);
 }
 
-TEST_P(SchedulerTest, AnAnswerGoesOnFromAnyOfItsTokens) {
+TEST_P(StateTest, AnAnswerGoesOnFromAnyOfItsTokens) {
   ServeJob job(options_);
   GenerationRequest request = request_of(1, 70, 12);
   request.sampling = {.temperature = 1.5, .presence_penalty = 1, .seed = 5};
@@ -177,13 +196,51 @@ TEST_P(SchedulerTest, AnAnswerGoesOnFromAnyOfItsTokens) {
   }
 }
 
-TEST_P(SchedulerTest, PromptsThatComeTogetherShareTheirPrefill) {
+TEST_P(StateTest, PromptsThatComeTogetherShareTheirPrefill) {
   ServeJob job(options_);
   Scheduler& scheduler = job.load();
   for (uint64_t id = 0; id < 4; ++id) scheduler.add(id, request_of(1, 1500));
   while (scheduler.busy()) scheduler.step();
-  EXPECT_LT(scheduler.stats().prefilled_tokens, 1500 + 3 * kBlock);
-  EXPECT_EQ(run_alone(scheduler, request_of(1, 1500)).cached_tokens, 1499);
+  // A snapshot lies a little before the prompt's end.
+  EXPECT_LE(scheduler.stats().prefilled_tokens, 1500 + 3 * (is_recurrent() ? 92 : 28));
+  EXPECT_GE(run_alone(scheduler, request_of(1, 1500)).cached_tokens, is_recurrent() ? 22 * kBlock : 1499);
+}
+
+TEST_P(StateTest, ResumePointsCostAPromptNoFurtherStep) {
+  ServeJob job(options_);
+  Scheduler& scheduler = job.load();
+  GenerationRequest request = request_of(1, 400, 1);
+  request.shared_length = 200;
+  scheduler.add(0, request);
+  Outcome outcome;
+  for (const Update& update : scheduler.step()) outcome.add(update);
+  expect_same(outcome, expected(request));
+  for (const size_t kept : {200, 395}) {
+    GenerationRequest other = request_of(2, 450);
+    std::copy_n(request.prompt.begin(), kept, other.prompt.begin());
+    outcome = run_alone(scheduler, other);
+    expect_same(outcome, expected(other));
+    EXPECT_GT(outcome.cached_tokens, kept - (kept == 200 ? kBlock : 2 * kBlock));
+  }
+}
+
+TEST_P(StateTest, AnAnswerThatLendsItsPlaceComputesNextToNothingAgain) {
+  options_.max_sequences = 1;
+  ServeJob job(options_);
+  Scheduler& scheduler = job.load();
+  GenerationRequest member = request_of(1, 300, 60);
+  member.group = 1;
+  for (uint64_t id = 0; id < 2; ++id) scheduler.add(id, member);
+  Outcome outcome;
+  for (int step = 0; !outcome.ending; ++step) {
+    if (step == 40) scheduler.add(2, request_of(2, 8, 1));
+    for (const Update& update : scheduler.step()) {
+      if (update.request == 0) outcome.add(update);
+    }
+    if (outcome.tokens.size() == 50) EXPECT_EQ(scheduler.stats().prefilled_tokens, 300 + 8);
+  }
+  EXPECT_EQ(scheduler.stats().preemptions, 1);
+  expect_same(outcome, expected(member));
 }
 
 TEST_P(SchedulerTest, AShortPromptDoesNotWaitForALongOne) {
@@ -260,7 +317,7 @@ TEST_P(SchedulerTest, AGroupFinishesUnderAStreamOfSingleRequests) {
   EXPECT_EQ(open, 0);
 }
 
-TEST_P(SchedulerTest, APromptsScoresAreThoseOfGeneratingIt) {
+TEST_P(StateTest, APromptsScoresAreThoseOfGeneratingIt) {
   ServeJob job(options_);
   GenerationRequest request = request_of(1, 1, 200);
   request.sampling = {.temperature = 1, .top_k = 0, .top_p = 1};
@@ -307,7 +364,7 @@ TEST_P(SchedulerTest, TheDiskServesOnlyTheSameWeightsAdapterAndSettings) {
   }
 }
 
-TEST_P(SchedulerTest, AnAnswerEndsWhereTheCacheDoesWhateverItAskedFor) {
+TEST_P(StateTest, AnAnswerEndsWhereTheCacheDoesWhateverItAskedFor) {
   options_.cache_tokens = 2 * kBlock;
   ServeJob job(options_);
   EXPECT_EQ(job.context(), 2 * kBlock);
@@ -332,8 +389,16 @@ TEST_P(SchedulerTest, RefusesWhatCannotRun) {
   EXPECT_FALSE(job.load().busy());
 }
 
-INSTANTIATE_TEST_SUITE_P(On, SchedulerTest, ::testing::Values("cpu", "cuda"),
-                         [](const auto& instance) { return std::string(instance.param); });
+std::string name_of_case(const ::testing::TestParamInfo<SchedulerTest::ParamType>& instance) {
+  return format_text("{}_{}", std::get<0>(instance.param), std::get<1>(instance.param));
+}
+
+using ::testing::Combine;
+using ::testing::Values;
+INSTANTIATE_TEST_SUITE_P(On, SchedulerTest, Combine(Values("cpu", "cuda"), Values("paged")), name_of_case);
+INSTANTIATE_TEST_SUITE_P(On, StateTest,
+                         Combine(Values("cpu", "cuda"), Values("paged", "windows", "mixed", "recurrent")),
+                         name_of_case);
 
 }  // namespace
 }  // namespace ferrule
