@@ -282,7 +282,7 @@ def test_stand_ins_change_the_output_and_say_so(paged, tiny):
     assert rough[0] == exact[0]
     assert rough != exact
     assert (
-        "chronos" in program.refusal("infer", model=tiny("qwen3_moe"), prompt="1", approximate_experts=True)["message"]
+        "stand in" in program.refusal("infer", model=tiny("qwen3_moe"), prompt="1", approximate_experts=True)["message"]
     )
 
 

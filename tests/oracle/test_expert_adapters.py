@@ -19,7 +19,7 @@ MLPS = [f"{mlp}.{name}_proj" for mlp in ("mlp", "shared_experts") for name in ("
 EVERYTHING = {
     "r": 3,
     "target_modules": ATTENTION + MLPS,
-    "target_parameters": ["mlp.gate.weight", "experts.gate_up_proj", "experts.down_proj"],
+    "target_parameters": ["mlp.gate.weight", "router.weight", "experts.gate_up_proj", "experts.down_proj"],
 }
 pytestmark = pytest.mark.filterwarnings("error:Found missing adapter keys")
 
@@ -49,6 +49,13 @@ def test_bfloat16_gradients(tiny, dataset, tmp_path, device, name):
         ("qwen3_moe", None, "q_proj k_proj v_proj o_proj gate_proj up_proj down_proj"),
         ("glm_moe_dsa", None, "q_a_proj q_b_proj kv_a_proj_with_mqa o_proj gate_proj up_proj down_proj"),
         ("minimax_m2", "all-linear", "q_proj k_proj v_proj o_proj gate base_layer experts"),
+        ("granitemoe", "all-linear", "q_proj k_proj v_proj o_proj router base_layer experts"),
+        (
+            "qwen3_next",
+            "all-linear",
+            "q_proj k_proj v_proj o_proj in_proj_qkvz in_proj_ba out_proj gate_proj up_proj down_proj "
+            "shared_expert_gate gate base_layer experts",
+        ),
         ("minimax_m2", "gate_up_proj", "experts"),
         ("deepseek_v3", "gate,kv_b_proj,experts", "gate kv_b_proj base_layer experts"),
         ("deepseek_v3", "down_proj", "down_proj experts"),

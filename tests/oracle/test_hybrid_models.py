@@ -124,7 +124,8 @@ def test_an_adapter_of_the_multimodal_class(tiny, dataset, tmp_path):
 
     done = program.run("convert", lora=tmp_path / "theirs", output=tmp_path / "text", format="peft")
     assert "vision tower" in done.stderr
-    assert reference_loss(reference.load(folder, adapter=tmp_path / "text"), folder).expected == expected
+    through_peft = logits_of(reference.load(folder, adapter=tmp_path / "text"))
+    torch.testing.assert_close(through_peft, logits_of(model), rtol=0, atol=1e-4)
 
 
 @pytest.mark.parametrize("name", [*FAMILIES, "granitemoe"])
@@ -147,7 +148,7 @@ def test_the_published_layout(tiny, dataset, tmp_path):
     assert "model.language_model.layers.0.mlp.experts.gate_up_proj" in tensors
     folder = with_weights(source, tmp_path / "published", tensors | {"mtp.fc.weight": torch.ones(2, 2)})
     text = json.loads((folder / "config.json").read_text())["text_config"]
-    del text["layer_types"], text["tie_word_embeddings"], text["partial_rotary_factor"]
+    text = {key: value for key, value in text.items() if key not in ("layer_types", "tie_word_embeddings")}
     edit_config(folder, text_config=text | {"full_attention_interval": 2, "mtp_num_hidden_layers": 1})
     done = program.run("eval", model=folder, dataset=dataset, json=True)
     assert "does not use" not in done.stderr
@@ -167,4 +168,4 @@ def test_the_published_layout(tiny, dataset, tmp_path):
 )
 def test_settings_that_we_lack_are_refused_by_name(tiny, tmp_path, key, value):
     folder = edit_config(shutil.copytree(tiny("qwen3_5-odd"), tmp_path / "model"), **{key: value})
-    assert key in program.refusal("infer", model=folder, prompt="What")
+    assert key in program.refusal("infer", model=folder, prompt="What")["message"]
