@@ -25,7 +25,7 @@ Pools open_pools(const ModelOptions& options, int threads) {
   pools.add(open_device(options.device, threads), true);
   if (pools.device().info().uses_host_pool()) return pools;
   for (int index = 0; options.all_gpus; ++index) {
-    const std::string name = format_text("cuda:{}", index);
+    const std::string name = device_name(pools.device().info().backend(), index);
     try {
       if (name != pools.device().info().name) pools.add(open_device(name, threads), true);
     } catch (const InputError& error) {
@@ -53,7 +53,8 @@ std::vector<PlacedBlocks> describe(const Placement& placement, const std::vector
     placed.push_back({block.name, home, block.bytes});
   }
   const auto [device, memory, disk] = placement.experts().shares();
-  for (const auto& [home, bytes] : {std::pair{pools.front().name, device}, {"cpu", memory}, {"disk", disk}}) {
+  for (const auto& [home, bytes] :
+       {std::pair{pools.front().name, device}, {std::string(kHostPool), memory}, {"disk", disk}}) {
     if (bytes > 0) placed.push_back({"experts", home, bytes});
   }
   return placed;
@@ -233,7 +234,7 @@ MemoryPlan Runtime::spread(const Rehearsal& rehearse, size_t way) {
   for (const PoolPlan& pool : plan.pools) {
     if (pool.name == "disk") continue;
     if (!pool.fits()) return plan;
-    const bool allowed = options_.offload || room.empty() || pool.name != "cpu";
+    const bool allowed = options_.offload || room.empty() || pool.name != kHostPool;
     room.push_back(allowed ? pool.budget - pool.peak() : 0);
   }
   // Blocks bring scratch and graphs with them, so a pool that comes out too full gives some back.

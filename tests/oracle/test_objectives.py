@@ -21,11 +21,17 @@ RATE = 3e-3
 TRL_SETTINGS = {"use_cpu": True, "bf16": False, "gradient_checkpointing": False, "report_to": "none"}
 
 
-@pytest.fixture(params=["lora", "full"])
+@pytest.fixture(params=["lora", "full", "recurrent"])
 def start(request, tiny, tmp_path):
     """The flags that a run starts with."""
     if request.param == "full":
         return {"model": tiny("qwen2"), "fine_tune_type": "full"}
+    if request.param == "recurrent":
+        folder = tiny("qwen3_5-odd")
+        return {
+            "model": folder,
+            "lora": reference.make_adapter(folder, tmp_path / "start", target_modules="all-linear"),
+        }
     return {"model": tiny("qwen3"), "lora": reference.make_adapter(tiny("qwen3"), tmp_path / "start")}
 
 

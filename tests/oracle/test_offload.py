@@ -66,6 +66,16 @@ def test_offloaded_generation(large, device, tmp_path, flags):
     assert "--offload auto" in error["message"]
 
 
+def test_offloaded_recurrent_layers(device, tmp_path):
+    folder = make_model("qwen3_5", tmp_path / "model", torch.bfloat16, num_hidden_layers=12, **WIDE)
+    job = {"model": folder, "device": device, "prompt": "What is 12 plus 30?", "dtype": "float32"}
+    job |= {"max_tokens": 4, "temperature": 0}
+    resident = program.result("infer", **job)
+    done = program.run("infer", **job, max_memory=budget_for(["infer"], job, device), json=True)
+    assert "Offloaded to" in done.stderr
+    assert json.loads(done.stdout)["logprobs"] == pytest.approx(resident["logprobs"], abs=1e-4)
+
+
 def test_offloaded_training(large, device, tmp_path):
     dataset = write_jsonl(tmp_path / "data.jsonl", records(2))
     job = {"model": large, "device": device, "dataset": dataset, "dtype": "float32", "lora_r": 2, "logging_steps": 1}

@@ -165,7 +165,7 @@ def test_answer_shards(tiny, tmp_path):
     assert "part0.idx" in program.refusal("train", **job)["message"]
 
 
-@pytest.mark.parametrize("name", ["qwen3", "deepseek_v3"])
+@pytest.mark.parametrize("name", ["qwen3", "deepseek_v3", "qwen3_5"])
 def test_a_new_model_learns_and_opens_in_transformers(tiny, tmp_path, device, name):
     job = job_for("pretrain", tiny(name), tmp_path) | {"device": device, "max_steps": 60, "learning_rate": 5e-3}
     job |= {"set": "initializer_range=0.02", "dtype": "bfloat16", "output": tmp_path / "out"}

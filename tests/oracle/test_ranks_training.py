@@ -35,6 +35,7 @@ def assert_same_run(output, expected):
         (2, {"lora_dropout": 0.1}),
         (2, {"fine_tune_type": "full"}),
         (3, {"fine_tune_type": "full", "gradient_checkpointing": True, "model": "qwen3"}),
+        (2, {"model": "qwen3_next", "fine_tune_type": "full"}),
         (2, {"model": "glm_moe_dsa", "target_modules": "all-linear"}),
         (3, {"model": "qwen3_moe", "fine_tune_type": "full", "set": ["lambda_balance=0.1", "micro_tokens=128"]}),
     ],
