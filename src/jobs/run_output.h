@@ -28,7 +28,7 @@ struct JobInput {
   // Of a model's folder, those that make the model. Of a folder of data, all that are not hidden or within `output`.
   std::vector<std::filesystem::path> files(const std::filesystem::path& output) const;
 };
-// Those of the table's paths that exist.
+// The files and folders that the table's settings name, as far as they exist.
 std::vector<JobInput> inputs_of(const settings::Table& table);
 
 struct ResumedCheckpoint {

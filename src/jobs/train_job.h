@@ -38,7 +38,7 @@ class TrainJob {
   explicit TrainJob(TrainOptions options);
 
   const MemoryPlan& plan() const { return planned_.memory; }
-  // Not on a rank that follows.
+  // Only rank 0 writes, so only it may call this.
   DiskPlan disk_plan();
   // 0 if the clock ends the run.
   int64_t total_steps() const { return options_.settings.time_budget > 0 ? 0 : order_.total_steps(); }

@@ -32,7 +32,7 @@ Tensor zeros(Context& context, DType dtype, int64_t rows, int64_t cols) {
   return out;
 }
 
-// For a step on the way to a gradient.
+// Runs the call into a temporary, for a value that only a backward step needs.
 Tensor interim(Context& context, Map call) {
   call.out = context.temporary(DType::F32, std::max(call.a.rows, call.b.rows), std::max(call.a.cols, call.b.cols));
   context.launch(call);

@@ -48,7 +48,7 @@ bool has_grown(const Parameter::Slice& slice, const StoredRows& stored) {
   return is_table(module_of(slice.name)) && slice.size > stored.matrices().front().rows;
 }
 
-// With zeros in their place.
+// Reads zeros for the rows past the stored end.
 RowReader padded_reader(const StoredRows& stored) {
   return [&stored](int64_t first_row, const WeightMatrix& target) {
     const int64_t known = std::clamp<int64_t>(stored.matrices().front().rows - first_row, 0, target.rows());

@@ -64,7 +64,7 @@ class ModelSource {
   const StoredRows* stored_rows(const std::string& name) const;
   // Whether the config asks for a lookahead head that the checkpoint lacks, and that is then random.
   bool has_new_lookahead_head() const { return stored_.lacks_optional_parts; }
-  // It is not loaded, and not written again.
+  // A checkpoint's vision tower is neither loaded nor written again.
   bool has_vision_tower() const { return stored_.has_vision_tower; }
   // The quantized formats in use, such as "affine4"; empty if there are none.
   std::string quantization() const;

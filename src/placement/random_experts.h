@@ -16,7 +16,7 @@ class RandomExperts {
   static constexpr int64_t kRunValues = 128;
   static constexpr int64_t kRuns = 2048;
 
-  // It gives the kRuns rows of the stock.
+  // `stock` gives the kRuns rows of random values that experts are pieced together from.
   explicit RandomExperts(RowReader stock) : read_stock_(std::move(stock)) {}
 
   // Several threads may read at once.

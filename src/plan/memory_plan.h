@@ -8,7 +8,7 @@
 
 namespace ferrule {
 
-// Of host memory. Only rank 0 has it.
+// The name of the prefix cache's share of host memory in a plan. Only rank 0 has one.
 constexpr const char* kPrefixCachePart = "prefix cache";
 
 // What a job needs of one kind of memory, and what it may have.

@@ -33,7 +33,7 @@ class RunFolder {
   static constexpr const char* kReportFile = "report.html";
   static constexpr const char* kStageFile = "stage.json";  // a recipe's
 
-  // These only look.
+  // These static functions change nothing in the folder, and need no lock.
   static std::map<int64_t, std::filesystem::path> checkpoints(const std::filesystem::path& folder);
   static std::optional<std::filesystem::path> newest_checkpoint(const std::filesystem::path& folder);
   // Whether a run in the folder may write, replace or remove that place. Both must be resolved.

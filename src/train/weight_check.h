@@ -13,7 +13,7 @@ class WeightCheck {
   WeightCheck(Context& context, const Model& model, DType dtype, PassPlan plan)
       : passes_(context, model, dtype, plan, {}) {}
 
-  // Of a step whose loss was finite.
+  // Call this only for a step whose loss was finite.
   void remember(const Step& step);
   // With nothing remembered, as just after a resume, one of the steps from `cursor` on must be finite.
   bool passes(StepOrder& order, StepOrder::Cursor cursor);

@@ -2,6 +2,7 @@
 
 #include <charconv>
 
+#include "backend/open_device.h"
 #include "core/error.h"
 #include "core/quantize.h"
 
@@ -25,7 +26,7 @@ uint64_t parse_seed(const std::string& value) {
 
 void add_machine_settings(Table& table, ModelOptions& options) {
   table.group("Machine", Changes::Nothing);
-  table.text("--device", "NAME", options.device, "auto, cpu, cuda or cuda:N");
+  table.text("--device", "NAME", options.device, "auto, " + known_device_names());
   table
       .option("--max-memory", "SIZE", "Such as 8GiB, or cuda:0=20GiB,cpu=30GiB",
               [&](const std::string& text) { options.max_memory = MemoryLimits(text); })
