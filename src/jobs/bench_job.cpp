@@ -56,7 +56,7 @@ Footprint footprint(Runtime& runtime) {
   const Model& model = runtime.model();
   Footprint total;
   for (const Parameter& parameter : model.parameters()) {
-    const bool is_head = &parameter.weight == &model.head();
+    const bool is_head = model.is_head(parameter);
     const double share = share_read_for_a_token(model, parameter);
     (is_head ? total.head_weights : total.layer_weights) +=
         share * static_cast<double>(parameter.rows() * parameter.cols());

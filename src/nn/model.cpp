@@ -28,7 +28,7 @@ int64_t read_cluster_count(const Config& config, const Routing& routing) {
 }
 
 Model::Model(const Config& config, const StoredForm& stored)
-    : layer_count_(read_layer_count(config)), kept_{0, layer_count_}, has_head_(stored.has_head) {
+    : layer_count_(read_layer_count(config)), kept_{0, layer_count_} {
   const auto declare_table = [&](Role role, const char* name, Owner::Part part) {
     return &parameters_.emplace_back(Parameter{.role = role,
                                                .slices = {{name, config.size("vocab_size")}},
@@ -36,9 +36,14 @@ Model::Model(const Config& config, const StoredForm& stored)
                                                .owner = {part}});
   };
   embedding_ = declare_table(Role::Embedding, kEmbeddingName, Owner::Part::Embedding);
-  head_ = !has_head_ || config.flag("tie_word_embeddings", false)
-              ? embedding_
-              : declare_table(Role::Matrix, kHeadName, Owner::Part::Head);
+  if (!stored.has_head) return;
+  head_ = config.flag("tie_word_embeddings", false) ? embedding_
+                                                    : declare_table(Role::Matrix, kHeadName, Owner::Part::Head);
+}
+
+const Weight& Model::head() const {
+  if (head_ == nullptr) throw InputError("this model has no output head, so it only gives embeddings");
+  return head_->weight;
 }
 
 Var Model::forward(Context& context, const Batch& batch) const {

@@ -100,8 +100,10 @@ class Model {
 
   Parameters& parameters() { return parameters_; }
   const Parameters& parameters() const { return parameters_; }
-  bool has_head() const { return has_head_; }
-  const Weight& head() const { return head_->weight; }
+  // A bare decoder has none, and head() then throws.
+  bool has_head() const { return head_ != nullptr; }
+  const Weight& head() const;
+  bool is_head(const Parameter& parameter) const { return &parameter == head_; }
   bool head_is_tied() const { return head_ == embedding_; }
   int64_t vocab_size() const { return embedding_->rows(); }
   int64_t hidden_size() const { return embedding_->cols(); }
@@ -155,8 +157,7 @@ class Model {
   Parameters parameters_;
   std::deque<Linear> linears_;
   std::deque<Experts> experts_;
-  const Parameter* head_;
-  bool has_head_;
+  const Parameter* head_ = nullptr;
   TableAdapters table_adapters_;
   std::vector<MixerState> states_;
   std::vector<std::string> set_aside_;

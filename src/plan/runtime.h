@@ -75,8 +75,6 @@ class Runtime {
   int threads() const { return threads_; }
   int64_t max_context() { return options_.max_context > 0 ? options_.max_context : model().max_context(); }
 
-  // Whether the checkpoint is a bare decoder, which may_lack_head let in.
-  bool lacks_head() const { return !source_.model().has_head(); }
   // Adds the matrices of options().lora, if there is one. Its quantization, and any weights that it replaces, are the
   // model's from the start.
   void open_adapter();

@@ -74,7 +74,7 @@ double measure_bandwidth(Device& device, DType dtype, size_t bytes) {
 double share_read_for_a_token(const Model& model, const Parameter& parameter) {
   if (parameter.role == Parameter::Role::Experts)
     return static_cast<double>(model.routing().rule.chosen) / static_cast<double>(parameter.experts);
-  return parameter.role == Parameter::Role::Matrix || &parameter.weight == &model.head() ? 1 : 0;
+  return parameter.role == Parameter::Role::Matrix || model.is_head(parameter) ? 1 : 0;
 }
 
 }  // namespace ferrule

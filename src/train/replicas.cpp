@@ -10,7 +10,7 @@ namespace {
 
 // A block has one layer or more, so this many cover the parameter's. Vectors are too small to go by themselves.
 size_t blocks_until_whole(const Model& model, const Parameter& parameter) {
-  if (&parameter.weight == &model.head() && !model.head_is_tied()) return 0;
+  if (model.is_head(parameter) && !model.head_is_tied()) return 0;
   const auto layer = parameter.owner.layer_index();
   return model.layer_count() - (layer && !parameter.is_vector() ? *layer : 0);
 }
