@@ -12,6 +12,7 @@ from test_hybrid_models import FAMILIES, loss_of
 from test_mlx import assert_mlx_agrees, mlx_lm, mlx_logits, mlx_utils, mx, quantized_by_mlx, tuner
 from test_models import generate
 from test_training import train
+from transformers import AutoModelForImageTextToText
 
 JOB = {"prompt": "What is 12 plus 30 plus 7? " * 2, "max_tokens": 6}
 
@@ -20,6 +21,8 @@ JOB = {"prompt": "What is 12 plus 30 plus 7? " * 2, "max_tokens": 6}
 def published(tiny, tmp_path, name):
     """The checkpoint of transformers, with the keys that published configs have and mlx-lm needs."""
     folder = shutil.copytree(tiny(name), tmp_path / "published")
+    if name == "qwen3_5_moe":  # transformers saves a tensor for each expert, but the makers publish them fused
+        AutoModelForImageTextToText.from_pretrained(folder).save_pretrained(folder, save_original_format=False)
     program.result("convert", model=folder, output=tmp_path / "converted", format="mlx")
     config, spelled = (json.loads((own / "config.json").read_text()) for own in (folder, tmp_path / "converted"))
     (folder / "config.json").write_text(json.dumps(config | spelled))
