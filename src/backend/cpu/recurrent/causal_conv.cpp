@@ -63,14 +63,15 @@ void load_weights(const kernel::CausalConv& call, Range channels, const Taps& we
 }
 
 // Hardware prefetchers do not follow short pieces of rows that lie far apart.
+HWY_INLINE void prefetch_range(const void* first, const void* end) {
+  for (const auto* line = static_cast<const std::byte*>(first); line < end; line += Carver::kCacheLineBytes)
+    prefetch(line);
+}
+
 HWY_INLINE Row strip_row(const Tensor& tensor, int64_t row, Range channels) {
   constexpr int64_t kRowsAhead = 6;
   if (row + kRowsAhead < tensor.rows) {
-    const std::byte* end = tensor.address(row + kRowsAhead, channels.end);
-    for (const std::byte* line = tensor.address(row + kRowsAhead, channels.first); line < end;
-         line += Carver::kCacheLineBytes) {
-      prefetch(line);
-    }
+    prefetch_range(tensor.address(row + kRowsAhead, channels.first), tensor.address(row + kRowsAhead, channels.end));
   }
   return {tensor, row, channels.first, channels.size()};
 }
@@ -150,19 +151,42 @@ void convolve_strip_backward(const kernel::CausalConvBackward& call, Range chann
   }
 }
 
+// Calls work(a strip, the strip that the same thread takes next, perhaps empty).
 template <class Work>
-void for_each_strip(int64_t channels, const Team& team, const Work& work) {
-  const int64_t width = std::min(kStripChannels, round_up<int64_t>(ceil_div<int64_t>(channels, team.threads), 64));
-  team.for_each(ceil_div(channels, width),
-                [&](int64_t strip, int) { work(Range{strip * width, std::min(channels, (strip + 1) * width)}); });
+void for_each_strip(const Tensor& x, const Team& team, const Work& work) {
+  constexpr int64_t kLongTaskElements = 32768;
+  constexpr int64_t kChannelStep = 64;
+  const int64_t tasks =
+      std::min(ceil_div(x.cols, kChannelStep), balanced_tasks(x.count(), kLongTaskElements, team.threads, 4));
+  team.for_each(tasks, [&](int64_t task, int) {
+    const Range own = share(x.cols, tasks, task, kChannelStep);
+    const auto strip_at = [&](int64_t first) { return Range{first, std::min(own.end, first + kStripChannels)}; };
+    for (Range strip = strip_at(own.first); strip.size() > 0; strip = strip_at(strip.end))
+      work(strip, strip_at(strip.end));
+  });
+}
+
+// When decoding, waiting for weights and states to come from memory is most of the work.
+void prefetch_strip(const kernel::CausalConv& call, Range channels) {
+  const int64_t taps = call.taps();
+  prefetch_range(call.weight.address(0, channels.first * taps), call.weight.address(0, channels.end * taps));
+  for_each_sequence(call.sequences, [&](const Sequence& sequence) HWY_ATTR {
+    for (int64_t tap = 0; sequence.source != nullptr && tap < taps - 1; ++tap) {
+      const float* row = sequence.source + tap * call.x.cols;
+      prefetch_range(row + channels.first, row + channels.end);
+    }
+  });
 }
 
 void convolve_all(const kernel::CausalConv& call, const Team& team) {
-  for_each_strip(call.x.cols, team, [&](Range channels) { convolve_strip(call, channels); });
+  for_each_strip(call.x, team, [&](Range channels, Range next) {
+    prefetch_strip(call, next);
+    convolve_strip(call, channels);
+  });
 }
 
 void convolve_all_backward(const kernel::CausalConvBackward& call, const Team& team) {
-  for_each_strip(call.dx.cols, team, [&](Range channels) { convolve_strip_backward(call, channels); });
+  for_each_strip(call.dx, team, [&](Range channels, Range) { convolve_strip_backward(call, channels); });
 }
 
 }  // namespace

@@ -31,6 +31,7 @@ struct Step {
   const float* source;
   int64_t source_step;
   float* target;
+  int64_t next_head;  // from the source to the state that this thread reads next, or 0
 };
 
 // Takes some columns of the state through the step. Only a single vector may reach past their end.
@@ -59,6 +60,11 @@ HWY_INLINE void step_columns(const Step step, int64_t col) {
     const Floats k = splat(step.k[row]);
     const Floats q = splat(step.q[row]);
     float* target = step.target + row * width + col;
+    // This pass finds the state in the cache, so the next one can come from memory meanwhile.
+    const auto* next_head =
+        reinterpret_cast<const std::byte*>(step.source + step.next_head + row * step.source_step + col);
+    HWY_UNROLL(8)
+    for (size_t byte = 0; byte < kVectors * sizeof(Floats); byte += Carver::kCacheLineBytes) prefetch(next_head + byte);
     HWY_UNROLL(8)
     for (int i = 0; i < kVectors; ++i) {
       const Floats next = hn::MulAdd(k, writes[i], hn::Mul(load(row, i), decay));
@@ -74,7 +80,7 @@ HWY_INLINE void step_columns(const Step step, int64_t col) {
   for (int i = 0; i < kVectors; ++i) step.out.store(col + i * kLanes, outs[i]);
 }
 
-void step_head(const kernel::GatedDelta& call, const Sequence& sequence, int64_t head) {
+void step_head(const kernel::GatedDelta& call, const Sequence& sequence, int64_t head, bool is_last) {
   static constexpr Head kZeros{};
   const int64_t row = sequence.rows.first;
   const int64_t width = call.value_dim();
@@ -95,7 +101,8 @@ void step_head(const kernel::GatedDelta& call, const Sequence& sequence, int64_t
                      call.key_dim,
                      fresh ? kZeros.data() : sequence.source + offset,
                      fresh ? 0 : width,
-                     sequence.target + offset};
+                     sequence.target + offset,
+                     fresh || is_last ? 0 : call.key_dim * width};
   constexpr int kWidest = kHas32Registers ? 8 : 4;
   int64_t col = 0;
   for (; col + kWidest * kLanes <= width; col += kWidest * kLanes) step_columns<kWidest>(step, col);
@@ -171,16 +178,27 @@ void run(const kernel::GatedDelta& call, const Team& team) {
   auto sequences = team.buffers<SequenceList>(0, call.sequences);
   sequences.fill(call.sequences);
   const Team workers = team.after(bytes_of<SequenceList>(call.sequences));
+  const auto for_each_part = [&](int64_t parts, bool steps, const auto& work) {
+    workers.for_each(sequences.size() * parts, [&](int64_t task, int thread) {
+      const Sequence& sequence = sequences[task / parts];
+      if (steps != (sequence.rows.size() == 1 && sequence.target != nullptr)) return;
+      work(sequence, share(call.value_heads(), parts, task % parts), thread);
+    });
+  };
+  if (call.sequences.states) {
+    for_each_part(std::min<int64_t>(team.threads, call.value_heads()), true,
+                  [&](const Sequence& sequence, Range heads, int) {
+                    for (int64_t head = heads.first; head < heads.end; ++head) {
+                      HWY_DYNAMIC_DISPATCH(step_head)(call, sequence, head, head + 1 == heads.end);
+                    }
+                  });
+    if (sequences.size() == call.q.rows) return;
+  }
   // The value heads of a key head share some work, so they go together unless threads would be idle.
-  const int64_t parts = call.key_heads() >= 2 * team.threads ? call.key_heads() : call.value_heads();
-  workers.for_each(sequences.size() * parts, [&](int64_t task, int thread) {
-    const Sequence& sequence = sequences[task / parts];
-    const Range heads = share(call.value_heads(), parts, task % parts);
-    if (sequence.rows.size() > 1 || sequence.target == nullptr) {
-      return run_chunks(call, sequence, heads, workers.buffers<ForwardBuffers>(thread, call));
-    }
-    for (int64_t head = heads.first; head < heads.end; ++head) HWY_DYNAMIC_DISPATCH(step_head)(call, sequence, head);
-  });
+  for_each_part(call.key_heads() >= 2 * team.threads ? call.key_heads() : call.value_heads(), false,
+                [&](const Sequence& sequence, Range heads, int thread) {
+                  run_chunks(call, sequence, heads, workers.buffers<ForwardBuffers>(thread, call));
+                });
 }
 
 }  // namespace ferrule::cpu
