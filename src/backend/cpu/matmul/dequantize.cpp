@@ -109,7 +109,7 @@ HWY_NOINLINE void decode_tile(const WeightMatrix matrix, int64_t first_col, cons
         const int64_t group = (col >> group_shift) - first_group;
         std::array<std::byte, kRun> last_codes{};
         std::array<std::byte, kRun * size_of(kType)> last_values{};
-        std::memcpy(last_codes.data(), codes, std::min(kRun, codes_end - codes));
+        std::memcpy(last_codes.data(), codes, std::min<int64_t>(kRun, codes_end - codes));
         decode_run(last_codes.data(), group_scales[group], group_biases[group], last_values.data());
         std::memcpy(out, last_values.data(), std::min(kRun, end_col - col) * size_of(kType));
       }

@@ -17,7 +17,7 @@ HWY_BEFORE_NAMESPACE();
 namespace ferrule::cpu::HWY_NAMESPACE {
 namespace {
 
-// A tile's integer and float sums should both stay in registers.
+// A tile's integer sums of a run and its float sums of a group should both stay in registers.
 constexpr int kStripRows = kHas32Registers ? 6 : 4;
 constexpr int kPanelVectors = 2;
 constexpr int64_t kPanelCols = kPanelVectors * kLanes;
@@ -34,6 +34,9 @@ void round_strips(const Tensor& a, Range rows, const WeightFormat& format, const
                   bool for_amx) {
   const int64_t strip = for_amx ? amx::kStripRows : kStripRows;
   for (int64_t first = rows.first; first < rows.end; first += strip) {
+    // Other cores read these lines last. Filling them whole takes them over far faster than scattered stores do.
+    for (const Tensor& target : {values, groups})
+      std::memset(target.address(first), 0, target.row_range(first, strip).bytes());
     for (int64_t row = 0; row < strip; ++row) {
       round_row(a, std::min(first + row, a.rows - 1), format,
                 {.pieces = values.address(first) + row * (for_amx ? kRunCols : kPieceBytes),
@@ -149,12 +152,14 @@ template <Codes kCodes, int kRows>
 HWY_NOINLINE void multiply_tile(const IntegerTile& whole, Lookahead& ahead) {
   IntegerTile tile = whole;
   using Math = Arithmetic<kCodes>;
-  Registers<Floats, kRows> sums;
-  for_each_register<kRows>([&](int row, int i) HWY_ATTR {
-    sums[row][i] = tile.resume ? hn::Load(kFloats, tile.sums + row * kPanelCols + i * kLanes) : zeros();
-  });
+  const auto sum_at = [&](int row, int i) { return tile.sums + row * kPanelCols + i * kLanes; };
+  if (!tile.resume)
+    for_each_register<kRows>([&](int row, int i) HWY_ATTR { hn::Store(zeros(), kFloats, sum_at(row, i)); });
   for (int64_t group = 0; group < tile.groups; ++group) {
     ahead.fetch();
+    // b's scale is applied once to the sum of a group's runs, which saves a multiplication for each.
+    Registers<Floats, kRows> of_group;
+    for_each_register<kRows>([&](int row, int i) HWY_ATTR { of_group[row][i] = zeros(); });
     int64_t runs = tile.group_runs;
     do {
       Registers<Ints, kRows> dots;
@@ -162,24 +167,28 @@ HWY_NOINLINE void multiply_tile(const IntegerTile& whole, Lookahead& ahead) {
       for_each_register<kRows>([&](int row, int i) HWY_ATTR {
         Floats dot = hn::ConvertTo(kFloats, dots[row][i]);
         if constexpr (Math::kHasExcess) dot = hn::Sub(dot, splat(tile.a_sums[row]));  // its groups are single runs
-        sums[row][i] = hn::MulAdd(hn::Mul(dot, splat(tile.a_scales[row])),
-                                  hn::Load(kFloats, tile.b_groups + i * kLanes), sums[row][i]);
+        of_group[row][i] = hn::MulAdd(dot, splat(tile.a_scales[row]), of_group[row][i]);
       });
       tile.values += 2 * kPieceStep;
       tile.factors += kRunWords * kWordStep;
       tile.a_scales += kStripRows;
     } while (--runs != 0);
-    if constexpr (Math::kHasBiases) {
-      for_each_register<kRows>([&](int row, int i) HWY_ATTR {
-        sums[row][i] = hn::MulAdd(hn::Load(kFloats, tile.b_groups + kPanelCols + i * kLanes), splat(tile.a_sums[row]),
-                                  sums[row][i]);
-      });
+    Floats scales[kPanelVectors];
+    Floats biases[kPanelVectors];
+    HWY_UNROLL(2)
+    for (int i = 0; i < kPanelVectors; ++i) {
+      scales[i] = hn::Load(kFloats, tile.b_groups + i * kLanes);
+      biases[i] = Math::kHasBiases ? hn::Load(kFloats, tile.b_groups + kPanelCols + i * kLanes) : zeros();
     }
+    for_each_register<kRows>([&](int row, int i) HWY_ATTR {
+      of_group[row][i] = hn::MulAdd(of_group[row][i], scales[i], hn::Load(kFloats, sum_at(row, i)));
+      if constexpr (Math::kHasBiases)
+        of_group[row][i] = hn::MulAdd(biases[i], splat(tile.a_sums[row]), of_group[row][i]);
+    });
+    for_each_register<kRows>([&](int row, int i) HWY_ATTR { hn::Store(of_group[row][i], kFloats, sum_at(row, i)); });
     tile.a_sums += kStripRows;
     tile.b_groups += 2 * kPanelCols;
   }
-  for_each_register<kRows>(
-      [&](int row, int i) HWY_ATTR { hn::Store(sums[row][i], kFloats, tile.sums + row * kPanelCols + i * kLanes); });
 }
 
 template <Codes kCodes>

@@ -6,6 +6,8 @@
 #define FERRULE_CPU_INTEGERS_INL_H
 #endif
 
+#include <numeric>
+
 #include "backend/cpu/matmul/integer_products.h"
 #include "backend/cpu/matmul/scales-inl.h"
 #include "backend/cpu/matmul/words-inl.h"
@@ -110,52 +112,85 @@ struct RoundedRow {
   int64_t float_step;
 };
 
-inline HWY_NOINLINE void round_row(const Tensor a, int64_t row, const WeightFormat format, const RoundedRow target) {
+constexpr int64_t kRunVectors = kRunCols / kLanes;
+
+// The largest magnitude of each of up to a vector of runs.
+HWY_INLINE Floats peaks_of(const std::byte* source, DType dtype, int64_t runs) {
   // Keeps the inverse finite.
   constexpr float kLeastPeak = 0x1p-100F;
-  constexpr int64_t kRunVectors = kRunCols / kLanes;
+  // As an integer NaN is the largest of all, so it reaches the scale.
+  const auto larger = [](Floats a, Floats b) HWY_ATTR {
+    return hn::BitCast(kFloats, hn::Max(hn::BitCast(kInts, a), hn::BitCast(kInts, b)));
+  };
+  const size_t vector_bytes = kLanes * size_of(dtype);
+  Square peaks;
+  for (int64_t run = 0; run < kLanes; ++run) {
+    Floats peak = splat(kLeastPeak);
+    HWY_UNROLL(8)
+    for (int64_t i = 0; i < kRunVectors; ++i) {
+      if (run < runs) peak = larger(peak, hn::Abs(load_vector(source + (run * kRunVectors + i) * vector_bytes, dtype)));
+    }
+    peaks[run] = peak;
+  }
+  return reduce_each(peaks, larger);
+}
+
+// Rounds one run into its pieces. The lanes of the result add up to the sum of its rounded values.
+HWY_INLINE Floats round_run(const std::byte* source, DType dtype, float inverse_scale, int64_t run,
+                            const RoundedRow& target) {
   const hn::Rebind<int8_t, IntTag> narrow;
   const hn::Full128<int8_t> piece;
+  HWY_ALIGN std::array<int8_t, kRunCols> rounded;
+  Ints sum = hn::Zero(kInts);
+  HWY_UNROLL(8)
+  for (int64_t i = 0; i < kRunVectors; ++i) {
+    const Ints whole =
+        hn::NearestInt(hn::Mul(load_vector(source + i * kLanes * size_of(dtype), dtype), splat(inverse_scale)));
+    hn::StoreU(hn::DemoteTo(narrow, whole), narrow, rounded.data() + i * kLanes);
+    sum = hn::Add(sum, whole);
+  }
   const auto piece_at = [&](int64_t index) {
     return reinterpret_cast<int8_t*>(target.pieces + (index >> 1) * target.pair_step + (index & 1) * target.piece_step);
   };
-  for (int64_t group = 0, run = 0; run * kRunCols < a.cols; ++group) {
-    float group_sum = 0;
-    for (; run * kRunCols < (group + 1) * format.group; ++run) {
-      Floats values[kRunVectors];
-      // As an integer NaN is the largest of all, so it reaches the scale.
-      Ints peak_bits = hn::BitCast(kInts, splat(kLeastPeak));
-      HWY_UNROLL(8)
-      for (int64_t i = 0; i < kRunVectors; ++i) {
-        values[i] = load_vector(a.address(row, run * kRunCols + i * kLanes), a.dtype);
-        peak_bits = hn::Max(peak_bits, hn::BitCast(kInts, hn::Abs(values[i])));
-      }
-      const auto peak = std::bit_cast<float>(hn::ReduceMax(kInts, peak_bits));
-      HWY_ALIGN std::array<int8_t, kRunCols> rounded;
-      Ints sum = hn::Zero(kInts);
-      HWY_UNROLL(8)
-      for (int64_t i = 0; i < kRunVectors; ++i) {
-        const auto bytes = hn::DemoteTo(narrow, hn::NearestInt(hn::Mul(values[i], splat(127 / peak))));
-        hn::StoreU(bytes, narrow, rounded.data() + i * kLanes);
-        sum = hn::Add(sum, hn::PromoteTo(kInts, bytes));
-      }
-      const float scale = peak * (1.0F / 127);
-      target.scales[run * target.float_step] = scale;
-      const float weight = format.has_biases() ? scale : Arithmetic<Codes::E2m1>::kOffset;
-      group_sum += weight * static_cast<float>(hn::ReduceSum(kInts, sum));
+  const auto lower = hn::Load(piece, rounded.data());
+  const auto upper = hn::Load(piece, rounded.data() + kPieceBytes);
+  if (target.even_pieces == 0) {
+    hn::Store(lower, piece, piece_at(2 * run));
+    hn::Store(upper, piece, piece_at(2 * run + 1));
+  } else {
+    const int64_t even = 2 * run - (run & (target.even_pieces - 1));
+    hn::Store(hn::ConcatEven(piece, upper, lower), piece, piece_at(even));
+    hn::Store(hn::ConcatOdd(piece, upper, lower), piece, piece_at(even + target.even_pieces));
+  }
+  return hn::ConvertTo(kFloats, sum);
+}
 
-      const auto lower = hn::Load(piece, rounded.data());
-      const auto upper = hn::Load(piece, rounded.data() + kPieceBytes);
-      if (target.even_pieces == 0) {
-        hn::Store(lower, piece, piece_at(2 * run));
-        hn::Store(upper, piece, piece_at(2 * run + 1));
-      } else {
-        const int64_t even = 2 * run - (run & (target.even_pieces - 1));
-        hn::Store(hn::ConcatEven(piece, upper, lower), piece, piece_at(even));
-        hn::Store(hn::ConcatOdd(piece, upper, lower), piece, piece_at(even + target.even_pieces));
-      }
+// A vector of runs goes together, so that they share the reductions and the division.
+inline HWY_NOINLINE void round_row(const Tensor a, int64_t row, const WeightFormat format, const RoundedRow target) {
+  const int64_t run_bytes = kRunCols * static_cast<int64_t>(size_of(a.dtype));
+  const int64_t group_runs = format.group / kRunCols;
+  static_assert(kLanes >= 4, "a group has up to four runs, which must lie in one vector");
+  float* group_sum = target.sums;
+  for (int64_t first = 0; first < a.cols / kRunCols; first += kLanes) {
+    const int64_t runs = std::min(kLanes, a.cols / kRunCols - first);
+    const std::byte* source = a.address(row, first * kRunCols);
+    HWY_ALIGN std::array<float, kLanes> inverses;
+    HWY_ALIGN std::array<float, kLanes> scales;
+    HWY_ALIGN std::array<float, kLanes> run_sums;
+    const Floats peaks = peaks_of(source, a.dtype, runs);
+    const Floats scale = hn::Mul(peaks, splat(1.0F / 127));
+    hn::Store(hn::Div(splat(127), peaks), kFloats, inverses.data());
+    hn::Store(scale, kFloats, scales.data());
+    Square sums;
+    for (int64_t i = 0; i < kLanes; ++i) {
+      sums[i] = i < runs ? round_run(source + i * run_bytes, a.dtype, inverses[i], first + i, target) : zeros();
     }
-    target.sums[group * target.float_step] = group_sum;
+    const Floats weights = format.has_biases() ? scale : splat(Arithmetic<Codes::E2m1>::kOffset);
+    hn::Store(hn::Mul(weights, sums_of(sums)), kFloats, run_sums.data());
+    for (int64_t i = 0; i < runs; ++i) target.scales[(first + i) * target.float_step] = scales[i];
+    for (int64_t i = 0; i < runs; i += group_runs, group_sum += target.float_step) {
+      *group_sum = std::accumulate(&run_sums[i], &run_sums[i] + group_runs, 0.0F);
+    }
   }
 }
 

@@ -44,17 +44,22 @@ HWY_INLINE void transpose(Square& square) {
   }
 }
 
-// Lane i gets the sum of vector i's lanes, in far fewer steps than summing each by itself.
-HWY_INLINE Floats sums_of(Square& square) {
+// Lane i gets vector i's lanes combined, in far fewer steps than reducing each vector by itself.
+template <class Combine>
+HWY_INLINE Floats reduce_each(Square& square, const Combine& combine) {
   HWY_UNROLL(4)
   for (size_t round = 1; round <= hwy::CeilLog2(kLanes); ++round) {
     HWY_UNROLL(8)
     for (int64_t i = 0; i < kLanes >> round; ++i) {
-      square[i] = hn::Add(hn::ConcatEven(kFloats, square[2 * i + 1], square[2 * i]),
+      square[i] = combine(hn::ConcatEven(kFloats, square[2 * i + 1], square[2 * i]),
                           hn::ConcatOdd(kFloats, square[2 * i + 1], square[2 * i]));
     }
   }
   return square[0];
+}
+
+HWY_INLINE Floats sums_of(Square& square) {
+  return reduce_each(square, [](Floats a, Floats b) HWY_ATTR { return hn::Add(a, b); });
 }
 
 }  // namespace ferrule::cpu::HWY_NAMESPACE
