@@ -87,7 +87,7 @@ class LatentTest : public KernelTest {
       std::vector<int32_t> seen(static_cast<size_t>(positions[0][token]) + 1);
       std::iota(seen.begin(), seen.end(), 0);
       std::ranges::sort(seen, {}, [&](int32_t position) { return random_bits(token, position); });
-      seen.resize(std::min(std::ssize(seen), chosen.cols));
+      seen.resize(std::min<int64_t>(std::ssize(seen), chosen.cols));
       std::ranges::sort(seen);
       seen.resize(chosen.cols, -1);
       write(chosen.row_range(token, 1), [&](int64_t, int64_t col) { return seen[col]; });

@@ -121,7 +121,7 @@ Outcomes twin(const kernel::ChooseKeys& call, const Reader& read) {
     Indices best(scores.size());
     std::iota(best.begin(), best.end(), 0);
     std::ranges::stable_sort(best, std::greater(), [&](int64_t position) { return scores[position]; });
-    best.resize(std::min(std::ssize(best), call.chosen.cols));
+    best.resize(std::min<int64_t>(std::ssize(best), call.chosen.cols));
     std::ranges::sort(best);
     best.resize(call.chosen.cols, -1);
     std::ranges::copy(best, chosen.value[token]);
