@@ -1,12 +1,13 @@
 // DeepSeek-V3, with latent attention and experts. V3.2 and GLM-5 add an indexer that picks the keys to attend to.
 
+#include "models/deepseek.h"
+
 #include <algorithm>
 #include <array>
 #include <nlohmann/json.hpp>
 
 #include "core/error.h"
 #include "core/log.h"
-#include "models/family.h"
 #include "nn/indexer.h"
 #include "nn/latent_attention.h"
 #include "nn/mixture.h"
@@ -14,15 +15,6 @@
 
 namespace ferrule {
 namespace {
-
-std::vector<bool> read_sparse_layers(const Config& config) {
-  if (config.has("mlp_layer_types"))
-    return layers_of_type(config, "mlp_layer_types", config.texts("mlp_layer_types"), "sparse", "dense");
-  const size_t layers = read_layer_count(config);
-  std::vector<bool> sparse(std::min(layers, static_cast<size_t>(config.count("first_k_dense_replace"))), false);
-  sparse.resize(layers, true);
-  return sparse;
-}
 
 // The layers that have an indexer of their own.
 std::vector<bool> read_indexed_layers(const Config& config) {
@@ -45,26 +37,10 @@ std::vector<bool> read_indexed_layers(const Config& config) {
   return indexed;
 }
 
-MixtureSettings read_experts(const Config& config) {
-  config.require("scoring_func", R"("sigmoid")");
-  config.require("topk_method", R"("noaux_tc")");
-  config.require("moe_layer_freq", "1");
-  config.require("mlp_bias", "false");
-  MixtureSettings experts = read_mixture(config, "n_routed_experts", "moe_intermediate_size");
-  read_expert_groups(config, experts);
-  experts.rule.sigmoid = true;
-  experts.rule.normalize = config.flag("norm_topk_prob", false);
-  experts.rule.scale = static_cast<float>(config.number("routed_scaling_factor"));
-  experts.shared_inner = config.count("n_shared_experts", 0) * experts.inner;
-  if (experts.shared_inner > int64_t{1} << 30) config.refuse("n_shared_experts", "which makes the shared MLP too wide");
-  experts.names.choice_bias = "gate.e_score_correction_bias";
-  return experts;
-}
-
 std::unique_ptr<Model> make_latent(const Config& config, const StoredForm& stored, const LatentSettings& attention,
                                    const std::function<Sparsity(size_t)>& sparsity) {
   const NormSettings norm = read_norm(config);
-  const MixtureSettings experts = read_experts(config);
+  const MixtureSettings experts = read_deepseek_experts(config);
   const std::vector<bool> sparse = read_sparse_layers(config);
   const auto layer = [&](size_t index) {
     return pre_norm_layer(norm, latent_attention(attention, sparsity(index), stored),
@@ -85,10 +61,6 @@ std::unique_ptr<Model> make_indexed(const Config& config, const StoredForm& stor
   });
 }
 
-std::unique_ptr<Model> make_v3(const Config& config, const StoredForm& stored) {
-  return make_latent(config, stored, read_latent_settings(config), [](size_t) { return Sparsity{}; });
-}
-
 std::unique_ptr<Model> make_v32(const Config& config, const StoredForm& stored) {
   return make_indexed(config, stored, std::vector<bool>(read_layer_count(config), true), false);
 }
@@ -97,7 +69,70 @@ std::unique_ptr<Model> make_glm(const Config& config, const StoredForm& stored) 
   return make_indexed(config, stored, read_indexed_layers(config), true);
 }
 
-void spell_out(const Config& config, Json& written) {
+void spell_out_glm(const Config& config, Json& written) {
+  spell_out_deepseek(config, written);
+  written["rope_parameters"] = written.value("rope_scaling", Json{{"rope_type", "default"}});
+  written["rope_parameters"]["rope_theta"] = read_latent_settings(config).rope.theta;
+  std::vector<bool> indexed = read_indexed_layers(config);
+  indexed.resize(read_layer_count(config));
+  if (std::ranges::count(indexed, false) > 0)
+    notice("Some layers share an indexer, which Ferrule reads but mlx-lm 0.32 does not");
+}
+
+constexpr std::array kFamilies = {
+    Family{.model_type = "deepseek_v3",
+           .make = make_deepseek_v3,
+           .defaults = R"({"max_position_embeddings": 4096, "q_lora_rank": 1536, "n_group": 8, "topk_group": 4,
+               "n_shared_experts": 1, "first_k_dense_replace": 3, "num_experts_per_tok": 8, "norm_topk_prob": true,
+               "routed_scaling_factor": 2.5})",
+           .published_class = "modeling_deepseek.DeepseekV3ForCausalLM",
+           .spell_out_for_mlx = spell_out_deepseek},
+    Family{.model_type = "deepseek_v32",
+           .make = make_v32,
+           .defaults = R"({"max_position_embeddings": 163840, "q_lora_rank": 1536, "n_group": 8, "topk_group": 4,
+               "n_shared_experts": 1, "first_k_dense_replace": 3, "num_experts_per_tok": 8, "norm_topk_prob": true,
+               "routed_scaling_factor": 2.5, "index_topk": 2048})",
+           .spell_out_for_mlx = spell_out_deepseek},
+    Family{.model_type = "glm_moe_dsa",
+           .make = make_glm,
+           .defaults = R"({"max_position_embeddings": 202752, "q_lora_rank": 2048, "n_group": 1, "topk_group": 1,
+               "n_shared_experts": 1, "first_k_dense_replace": 3, "num_experts_per_tok": 8, "norm_topk_prob": true,
+               "routed_scaling_factor": 2.5, "index_topk": 2048, "rms_norm_eps": 1e-5, "attention_bias": false,
+               "topk_method": "noaux_tc", "scoring_func": "sigmoid", "moe_layer_freq": 1})",
+           .spell_out_for_mlx = spell_out_glm}};
+
+}  // namespace
+
+std::vector<bool> read_sparse_layers(const Config& config) {
+  if (config.has("mlp_layer_types"))
+    return layers_of_type(config, "mlp_layer_types", config.texts("mlp_layer_types"), "sparse", "dense");
+  const size_t layers = read_layer_count(config);
+  std::vector<bool> sparse(std::min(layers, static_cast<size_t>(config.count("first_k_dense_replace"))), false);
+  sparse.resize(layers, true);
+  return sparse;
+}
+
+MixtureSettings read_deepseek_experts(const Config& config) {
+  config.require("scoring_func", R"("sigmoid")");
+  config.require("topk_method", R"("noaux_tc")");
+  config.require("moe_layer_freq", "1");
+  config.require("mlp_bias", "false");
+  MixtureSettings experts = read_mixture(config, "n_routed_experts", "moe_intermediate_size");
+  read_expert_groups(config, experts);
+  experts.rule.sigmoid = true;
+  experts.rule.normalize = config.flag("norm_topk_prob", false);
+  experts.rule.scale = static_cast<float>(config.number("routed_scaling_factor"));
+  experts.shared_inner = config.count("n_shared_experts", 0) * experts.inner;
+  if (experts.shared_inner > int64_t{1} << 30) config.refuse("n_shared_experts", "which makes the shared MLP too wide");
+  experts.names.choice_bias = "gate.e_score_correction_bias";
+  return experts;
+}
+
+std::unique_ptr<Model> make_deepseek_v3(const Config& config, const StoredForm& stored) {
+  return make_latent(config, stored, read_latent_settings(config), [](size_t) { return Sparsity{}; });
+}
+
+void spell_out_deepseek(const Config& config, Json& written) {
   constexpr std::string_view kMlxLacksIt = "which mlx-lm would ignore; use --format hf";
   spell_out_rope_for_mlx(config, read_latent_settings(config).rope, written);
   if (!config.flag("rope_interleave", true)) config.refuse("rope_interleave", kMlxLacksIt);
@@ -109,40 +144,6 @@ void spell_out(const Config& config, Json& written) {
   if (config.count("n_shared_experts", 0) == 0) written["n_shared_experts"] = nullptr;
   written["num_key_value_heads"] = config.size("num_attention_heads");
 }
-
-void spell_out_glm(const Config& config, Json& written) {
-  spell_out(config, written);
-  written["rope_parameters"] = written.value("rope_scaling", Json{{"rope_type", "default"}});
-  written["rope_parameters"]["rope_theta"] = read_latent_settings(config).rope.theta;
-  std::vector<bool> indexed = read_indexed_layers(config);
-  indexed.resize(read_layer_count(config));
-  if (std::ranges::count(indexed, false) > 0)
-    notice("Some layers share an indexer, which Ferrule reads but mlx-lm 0.32 does not");
-}
-
-constexpr std::array kFamilies = {
-    Family{.model_type = "deepseek_v3",
-           .make = make_v3,
-           .defaults = R"({"max_position_embeddings": 4096, "q_lora_rank": 1536, "n_group": 8, "topk_group": 4,
-               "n_shared_experts": 1, "first_k_dense_replace": 3, "num_experts_per_tok": 8, "norm_topk_prob": true,
-               "routed_scaling_factor": 2.5})",
-           .published_class = "modeling_deepseek.DeepseekV3ForCausalLM",
-           .spell_out_for_mlx = spell_out},
-    Family{.model_type = "deepseek_v32",
-           .make = make_v32,
-           .defaults = R"({"max_position_embeddings": 163840, "q_lora_rank": 1536, "n_group": 8, "topk_group": 4,
-               "n_shared_experts": 1, "first_k_dense_replace": 3, "num_experts_per_tok": 8, "norm_topk_prob": true,
-               "routed_scaling_factor": 2.5, "index_topk": 2048})",
-           .spell_out_for_mlx = spell_out},
-    Family{.model_type = "glm_moe_dsa",
-           .make = make_glm,
-           .defaults = R"({"max_position_embeddings": 202752, "q_lora_rank": 2048, "n_group": 1, "topk_group": 1,
-               "n_shared_experts": 1, "first_k_dense_replace": 3, "num_experts_per_tok": 8, "norm_topk_prob": true,
-               "routed_scaling_factor": 2.5, "index_topk": 2048, "rms_norm_eps": 1e-5, "attention_bias": false,
-               "topk_method": "noaux_tc", "scoring_func": "sigmoid", "moe_layer_freq": 1})",
-           .spell_out_for_mlx = spell_out_glm}};
-
-}  // namespace
 
 std::span<const Family> deepseek_families() { return kFamilies; }
 

@@ -43,6 +43,13 @@ std::vector<bool> layers_of_type(const Config& config, const char* key, const st
   return layers;
 }
 
+void complete_rotated_share(const Config& config, double usual, Json& completed) {
+  constexpr const char* kKey = "partial_rotary_factor";
+  if (!config.has(kKey))
+    completed[kKey] =
+        config.section("rope_scaling").number(kKey, config.section("rope_parameters").number(kKey, usual));
+}
+
 // For most families mlx-lm passes over rope_parameters without a word, and it ties the head by default.
 void spell_out_rope_for_mlx(const Config& config, const Rope& rope, Json& written) {
   refuse_what_mlx_ignores(rope);

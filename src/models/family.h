@@ -44,6 +44,9 @@ struct Family {
 std::vector<bool> layers_of_type(const Config& config, const char* key, const std::vector<std::string>& types,
                                  std::string_view wanted, std::string_view other);
 
+// Sets partial_rotary_factor at the top level: to its value in the RoPE settings, or else to the family's.
+void complete_rotated_share(const Config& config, double usual, Json& completed);
+
 // The settings that nearly every family must spell out for mlx-lm.
 void spell_out_rope_for_mlx(const Config& config, const Rope& rope, Json& written);
 void spell_out_attention_for_mlx(const Config& config, const GroupedSettings& attention, Json& written);

@@ -68,12 +68,7 @@ std::unique_ptr<Model> make(const Config& config, const StoredForm& stored) {
   return make_decoder(config, stored, {.layer = layer, .head = {norm}});
 }
 
-// A share in rope_parameters counts before this default.
-void complete(const Config& config, Json& completed) {
-  constexpr const char* kKey = "partial_rotary_factor";
-  if (!config.has(kKey))
-    completed[kKey] = config.section("rope_scaling").number(kKey, config.section("rope_parameters").number(kKey, 0.25));
-}
+void complete(const Config& config, Json& completed) { complete_rotated_share(config, 0.25, completed); }
 
 // mlx-lm ignores layer_types, and reads Qwen3.5's RoPE from rope_parameters alone.
 void spell_out(const Config& config, Json& written) {

@@ -22,6 +22,8 @@ SIZES = {
     "minimax_m2": {"intermediate_size": 128},
     "deepseek_v3": LATENT,
     "deepseek_v32": LATENT,
+    "glm4_moe": {"moe_intermediate_size": 64},
+    "glm4_moe_lite": LATENT | {"rms_norm_eps": 1e-6},  # mlx-lm uses it for the low-rank norms too
     "glm_moe_dsa": LATENT | {"num_hidden_layers": 2, "indexer_types": None},  # mlx-lm lacks shared indexers
 }
 JOB = {"prompt": "What is 12 plus 30 plus 7? " * 2, "max_tokens": 6}

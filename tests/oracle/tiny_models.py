@@ -123,6 +123,18 @@ EXPERT_SHAPES = {
         },
     ),
     "deepseek_v32": ("deepseek_v32", {**INDEXED, "num_hidden_layers": 2, "rope_parameters": DEEPSEEK_YARN}),
+    "glm4_moe": (
+        "glm4_moe",
+        {
+            "head_dim": 32,
+            "attention_bias": True,
+            "use_qk_norm": True,
+            "moe_intermediate_size": 32,
+            "n_routed_experts": 6,
+            "num_experts_per_tok": 2,
+        },
+    ),
+    "glm4_moe_lite": ("glm4_moe_lite", {**LATENT, "num_hidden_layers": 2, "n_group": 1, "topk_group": 1}),
     "glm_moe_dsa": (
         "glm_moe_dsa",
         {
