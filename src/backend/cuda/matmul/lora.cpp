@@ -21,8 +21,9 @@ constexpr int kUsefulIdle = 12;
 constexpr int64_t kUsefulTerms = 2048;
 // The gradients of fewer would not fill the GPU.
 constexpr int64_t kUsefulFeatures = 8192;
-// A weight with no more rows than this, such as that of DeltaNet's gates, is as thin as an adapter.
-constexpr int64_t kThinOutputs = 96;
+// A weight with no more rows than this, such as that of DeltaNet's gates, has too few tiles for the fused kernels to
+// fill the GPU. cuBLASLt splits its sums instead.
+constexpr int64_t kNarrowOutputs = 96;
 
 // The product of each slice, on `wide` and `thin`, which hold all slices.
 std::vector<ThinProduct> of_slices(const kernel::LoraWeights& weights, const Tensor& wide, const Tensor& thin,
@@ -108,26 +109,10 @@ Tensor scaled_low(Context& context, const kernel::Lora& call) {
   return scaled;
 }
 
-// A GEMM would give such a weight too few tiles to fill the GPU. So it is multiplied like the adapter's a, and with it.
-bool enqueue_thin_forward(Context& context, const kernel::Matmul& first, const kernel::Lora& second) {
-  constexpr int64_t kFewestTokens = 128;
-  const std::array products = {
-      to_low_of(second)[0],
-      ThinProduct{.wide = first.a, .thin = first.c, .matrix = first.b, .rank_major = true, .scale = first.alpha}};
-  if (!context.gpu.hopper || first.c.dtype != DType::BF16 || !first.b || first.bias || first.accumulate ||
-      first.c.cols > kThinOutputs || first.c.rows < kFewestTokens || !have_kernels(products) || !has_kernels(second) ||
-      overlap(second.low, first.b)) {
-    return false;
-  }
-  make_thin_in_clusters(context, products);
-  add_to_wide(context, to_y_of(second));
-  return true;
-}
-
 bool enqueue_forward(Context& context, const kernel::Matmul& first, const kernel::Lora& second, const Tensor& gated) {
   AdaptedProduct product{with_plain_weight(context, first), second.weights, second.low};
   if (!first.transpose_b || first.a != second.x || first.c != second.y) return false;
-  if (!gated && enqueue_thin_forward(context, first, second)) return true;
+  if (first.c.cols <= kNarrowOutputs) return false;
   if (extends_quicker(context.gpu, product) && second.low.bytes() <= kSlots * kSlotBytes) {
     make_thin_in_clusters(context, to_low_of(second));
     product.thin = scaled_low(context, second);
