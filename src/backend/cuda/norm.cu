@@ -14,7 +14,10 @@ Grid row_grid(const Tensor& shape, int width) {
 
 template <class T, int N>
 __global__ void __launch_bounds__(kMaxThreads, 3) add_rms_norm_kernel(kernel::AddRmsNorm call) {
-  begin_kernel();
+  release_successor();
+  // When decoding, the weight would come from memory behind the next product's loads.
+  if (gridDim.x == 1 && threadIdx.x * N < call.weight.cols) prefetch(at<T>(call.weight, 0, threadIdx.x * N));
+  wait_for_predecessor();
   add_rms_norm<T, N>(call, blockIdx.x, [&](int64_t col, const Floats<N>& sum, const Floats<N>& y) {
     if (call.sum.data != nullptr) store<T>(call.sum, blockIdx.x, col, sum);
     store<T>(call.y, blockIdx.x, col, y);

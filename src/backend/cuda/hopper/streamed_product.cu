@@ -3,7 +3,7 @@
 #include "backend/cuda/hopper/tensor_map.h"
 
 // With a small batch a product takes as long as reading the weights, so the aim is that memory never rests. A block
-// fills its ring with weights while earlier kernels still run, and lets the next ones start as its last loads leave.
+// fills its ring with weights while earlier kernels still run, and lets the next ones start well before its last loads.
 //
 // The weights are the left factor, so that the instruction's width can follow the number of tokens. The blocks of a
 // cluster share one tile's terms, and add up their sums through each other's shared memory.
@@ -18,7 +18,7 @@ constexpr int kWorkerWarps = kOutputs / kFragment;
 constexpr int kThreads = (kWorkerWarps + 2) * kWarp;
 constexpr int kRingBytes = 110 * 1024;  // two blocks share a multiprocessor
 constexpr int kMaxSplits = 8;
-constexpr int kLateSteps = 8;  // that a block has yet to fetch when it releases the next kernel
+constexpr int kLateSteps = 32;  // that a block has yet to fetch when it releases the next kernel
 constexpr size_t kLargeBytes = size_t{24} << 20;
 constexpr int64_t kLongRow = 2048;  // from this length on, large weights gain even for one token
 constexpr int kAlignment = 1024;
