@@ -34,6 +34,14 @@ set(CMAKE_CUDA_HOST_COMPILER ${host})
 set(CMAKE_CUDA_COMPILER_LAUNCHER ${CMAKE_CXX_COMPILER_LAUNCHER})
 set(CMAKE_CUDA_ARCHITECTURES ${FERRULE_CUDA_ARCHITECTURES})
 enable_language(CUDA)
+# The C++ compiler links the module, and must not see the system libraries of another host compiler.
+set(CMAKE_CUDA_IMPLICIT_LINK_DIRECTORIES ${CMAKE_CUDA_HOST_IMPLICIT_LINK_DIRECTORIES})
+# Left to itself, CMake may take these from another toolkit that LIBRARY_PATH names.
+set(own_folders ${CMAKE_CUDA_HOST_IMPLICIT_LINK_DIRECTORIES})
+list(FILTER own_folders EXCLUDE REGEX "/stubs$")
+foreach(name cudart cudart_static cublasLt)
+  find_library(CUDA_${name}_LIBRARY ${name} PATHS ${own_folders} NO_DEFAULT_PATH)
+endforeach()
 find_package(CUDAToolkit 12.8 REQUIRED)
 set(CMAKE_CUDA_FLAGS_RELEASE "-O2 -DNDEBUG")
 
