@@ -11,6 +11,10 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers;-ffp-contract=off>")
+if(APPLE)
+  # With modules, the math.h of macOS 26 includes a part of float.h, and libc++ 22's include guard then hides the rest.
+  add_compile_options(-fno-cxx-modules)
+endif()
 
 option(FERRULE_TESTS "Build the tests" ON)
 include(cmake/layers.cmake)

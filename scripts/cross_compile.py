@@ -55,6 +55,7 @@ class CrossCompiler:
             *["--no-default-config", "--driver-mode=g++", "--target=arm64-apple-macos14", "-std=c++20", "-nostdlibinc"],
             *[f"-isystem{headers}/c++/v1", f"-isystem{headers}", f"-isystem{cache}/env/include"],
             f"-idirafter{cache}/macos/darwin",
+            "-fno-cxx-modules",  # as in CMakeLists.txt
             "-Werror=unguarded-availability",
         ]
         packages = [*(cache / "env/conda-meta").glob("*.json"), *(cache / "macos/conda-meta").glob("*.json")]

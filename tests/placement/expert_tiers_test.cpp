@@ -121,7 +121,7 @@ TEST_P(ExpertTiers, GiveTheResidentOutput) {
       SCOPED_TRACE(format_text("{} in {} and {}", precision.quantize, rooms.device, rooms.memory.value_or(-1)));
       Job job(*device_, *host_, precision, rooms);
       uint64_t key = 0;
-      for (const int64_t tokens : {kMostTokens, 1L, 1L, 7L, 1L, 170L, 171L, 2L, 1L})
+      for (const int64_t tokens : std::vector<int64_t>{kMostTokens, 1, 1, 7, 1, 170, 171, 2, 1})
         expect_same(job, resident, key++, tokens);
       const ExpertCounts counts = job.placement.experts().counts().value();
       EXPECT_EQ(counts.device_hits > 0, rooms.device > 0);
