@@ -6,8 +6,9 @@
 #include "cli/console.h"
 #include "cli/rank_launch.h"
 #include "core/log.h"
+#include "core/log_relay.h"
 #include "core/process.h"
-#include "core/rank_process.h"
+#include "core/process_limits.h"
 #include "ranks/member.h"
 #include "server/http/http_server.h"
 #include "workers/serve_plan.h"
@@ -36,10 +37,17 @@ void add_http_settings(settings::Table& table, server::HttpOptions& http) {
 
 void run_server(const pool::PoolOptions& pool, const server::HttpOptions& options, bool json) {
   // Each request that is held has a socket, and so have the connections that are idle or being refused.
-  os::allow_open_files(static_cast<size_t>(pool.max_requests) + 1024);
+  os::allow_open_files(2 * static_cast<size_t>(pool.max_requests) + 1024);
+  os::fit_heap_to_limits();
+  clear_progress();
+  os::start_log_relay();
   const auto models = pool::LocalPool::open(pool);
   server::HttpServer http(options, *models);
   http.start();
+  if (const ServeOptions& serve = pool.serve; !serve.disk_cache.empty()) {
+    notice("Prompts and answers are cached on disk in {}, up to {}; --paged-ssd-cache-max-size 0 turns that off",
+           std::filesystem::absolute(serve.disk_cache).string(), format_bytes(serve.disk_cache_bytes));
+  }
   models->load_pinned();
   print(json ? json_text({{"url", http.url()}}) + '\n'
              : format_text("Serving on {0}; the web page is at {0}/admin\n", http.url()));

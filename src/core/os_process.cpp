@@ -25,6 +25,7 @@
 #include <vector>
 
 #include "core/error.h"
+#include "core/log_relay.h"
 #include "core/os.h"
 #include "core/process.h"
 #include "core/stopwatch.h"
@@ -38,7 +39,7 @@ namespace {
 
 // `descriptors` maps the child's to ours.
 int spawn(const char* file, std::vector<std::string> arguments, const std::map<int, int>& descriptors,
-          const std::map<std::string, std::string>& defaults = {}) {
+          const std::map<std::string, std::string>& defaults = {}, std::span<const std::string_view> secrets = {}) {
 #ifdef __APPLE__
   char** variables = *_NSGetEnviron();
 #else
@@ -53,7 +54,10 @@ int spawn(const char* file, std::vector<std::string> arguments, const std::map<i
   }
   std::vector<char*> settings;
   for (std::string& setting : added) settings.push_back(setting.data());
-  for (; *variables != nullptr; ++variables) settings.push_back(*variables);
+  for (; *variables != nullptr; ++variables) {
+    const std::string_view name(*variables, std::strcspn(*variables, "="));
+    if (std::ranges::count(secrets, name) == 0) settings.push_back(*variables);
+  }
   settings.push_back(nullptr);
 
   posix_spawn_file_actions_t actions;
@@ -187,7 +191,9 @@ Child::Child(std::span<const std::string> arguments) {
   // Still this very program after an upgrade has replaced its file.
   const char* file = "/proc/self/exe";
 #endif
-  pid_ = spawn(file, words, {{STDIN_FILENO, theirs.descriptor()}, {STDOUT_FILENO, STDERR_FILENO}});
+  pid_ = spawn(
+      file, words,
+      {{STDIN_FILENO, theirs.descriptor()}, {STDOUT_FILENO, log_descriptor()}, {STDERR_FILENO, log_descriptor()}});
   socket_ = std::move(ours);
 }
 
@@ -205,7 +211,7 @@ std::string Child::wait() {
 }
 
 Program::Program(std::span<const std::string> command, const std::map<std::string, std::string>& defaults,
-                 std::span<const int> passed) {
+                 std::span<const int> passed, std::span<const std::string_view> secrets) {
   auto [ours, theirs] = open_pipe();
   const Socket nothing(open("/dev/null", O_RDONLY | O_CLOEXEC));
   std::map<int, int> descriptors = {
@@ -215,7 +221,7 @@ Program::Program(std::span<const std::string> command, const std::map<std::strin
   std::vector<Socket> copies;
   for (auto& [target, source] : descriptors)
     source = copies.emplace_back(fcntl(source, F_DUPFD_CLOEXEC, kFirstPassed + std::ssize(passed))).descriptor();
-  pid_ = spawn(command.front().c_str(), {command.begin(), command.end()}, descriptors, defaults);
+  pid_ = spawn(command.front().c_str(), {command.begin(), command.end()}, descriptors, defaults, secrets);
   output_ = std::move(ours);
 }
 
@@ -298,6 +304,8 @@ Socket join_parent() {
 }
 
 void set_environment(const char* name, const std::string& value) { setenv(name, value.c_str(), 1); }
+
+void unset_environment(const char* name) { unsetenv(name); }
 
 void allow_open_files(size_t count) {
   rlimit limit{};

@@ -1,5 +1,8 @@
+#include <arpa/inet.h>
 #include <fcntl.h>
+#include <ifaddrs.h>
 #include <netdb.h>
+#include <netinet/in.h>
 #include <sys/socket.h>
 #include <sys/utsname.h>
 #include <sys/wait.h>
@@ -8,10 +11,12 @@
 #include <sys/prctl.h>
 #endif
 
+#include <array>
 #include <atomic>
 #include <cerrno>
 #include <csignal>
 #include <cstdlib>
+#include <filesystem>
 #include <fstream>
 #include <system_error>
 
@@ -27,6 +32,12 @@ utsname system_names() {
   utsname names{};
   uname(&names);
   return names;
+}
+
+std::string text_of(const sockaddr* ipv4) {
+  std::array<char, INET_ADDRSTRLEN> text{};
+  inet_ntop(AF_INET, &reinterpret_cast<const sockaddr_in*>(ipv4)->sin_addr, text.data(), text.size());
+  return text.data();
 }
 
 }  // namespace
@@ -53,7 +64,49 @@ bool is_this_machine(const std::string& host) {
   return own;
 }
 
-void unset_environment(const char* name) { unsetenv(name); }
+std::optional<std::string> ipv4_address_of(const std::string& host) {
+  const addrinfo wanted{.ai_family = AF_INET, .ai_socktype = SOCK_DGRAM};
+  addrinfo* addresses = nullptr;
+  if (getaddrinfo(host.c_str(), nullptr, &wanted, &addresses) != 0) return std::nullopt;
+  std::string address = text_of(addresses->ai_addr);
+  freeaddrinfo(addresses);
+  return address;
+}
+
+// To connect a datagram socket only looks up the route.
+std::optional<Route> route_to(const std::string& address) {
+  sockaddr_in end{};
+  end.sin_family = AF_INET;
+  end.sin_port = htons(1);
+  auto* const plain = reinterpret_cast<sockaddr*>(&end);
+  socklen_t size = sizeof(end);
+  const Socket trial(socket(AF_INET, SOCK_DGRAM, 0));
+  ifaddrs* interfaces = nullptr;
+  if (inet_pton(AF_INET, address.c_str(), &end.sin_addr) != 1 || connect(trial.descriptor(), plain, size) != 0 ||
+      getsockname(trial.descriptor(), plain, &size) != 0 || getifaddrs(&interfaces) != 0) {
+    return std::nullopt;
+  }
+  std::optional<Route> route;
+  for (const ifaddrs* own = interfaces; own != nullptr && !route; own = own->ifa_next) {
+    if (own->ifa_addr == nullptr || own->ifa_addr->sa_family != AF_INET || text_of(own->ifa_addr) != text_of(plain))
+      continue;
+    const std::string label = own->ifa_name;  // "eth0:1" is a further address of eth0
+    route = {text_of(plain), label.substr(0, label.find(':'))};
+  }
+  freeifaddrs(interfaces);
+  return route;
+}
+
+std::set<std::string> rdma_ports() {
+  namespace fs = std::filesystem;
+  std::set<std::string> ports;
+  std::error_code absent;
+  for (const fs::path& device : fs::directory_iterator("/sys/class/infiniband", absent)) {
+    for (const fs::path& port : fs::directory_iterator(device / "ports", absent))
+      ports.insert(device.filename().string() + ':' + port.filename().string());
+  }
+  return ports;
+}
 
 std::optional<Exit> go_on_as_child() {
   kept_child = fork();

@@ -45,7 +45,7 @@ struct Exit {
   bool crashed() const;
 };
 
-// The child is in a session of its own, out of reach of the terminal's signals, and its stdout is stderr.
+// The child is in a session of its own, out of reach of the terminal's signals, and prints to log_descriptor().
 // The thread that starts it must live until wait() has returned.
 class Child {
  public:
@@ -76,9 +76,10 @@ class Program {
  public:
   static constexpr int kFirstPassed = 100;
 
-  // It gets the `passed` descriptors from kFirstPassed on, and those `defaults` that the environment lacks.
+  // It gets the `passed` descriptors from kFirstPassed on, and those `defaults` that the environment lacks. The
+  // `secrets` are variables that it does not get.
   Program(std::span<const std::string> command, const std::map<std::string, std::string>& defaults,
-          std::span<const int> passed = {});
+          std::span<const int> passed = {}, std::span<const std::string_view> secrets = {});
   Program(const Program&) = delete;
   Program& operator=(const Program&) = delete;
   ~Program();
@@ -100,8 +101,9 @@ struct Conversation {
 // started, once it ends, takes too long or prints too much, and on a stop signal, which throws Interrupted.
 Conversation converse(std::span<const std::string> command, std::string_view input, double seconds, size_t most_bytes);
 
-// Only while the process has a single thread.
+// Both only while the process has a single thread.
 void set_environment(const char* name, const std::string& value);
+void unset_environment(const char* name);
 // As far as the system lets this process.
 void allow_open_files(size_t count);
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <optional>
+#include <set>
 #include <string>
 #include <string_view>
 
@@ -14,8 +15,16 @@ std::string host_name();
 std::string platform_name();
 bool is_this_machine(const std::string& host);
 
-// Keeps a secret from the programs that this one starts. Only while the process has a single thread.
-void unset_environment(const char* name);
+// Empty if the name has none.
+std::optional<std::string> ipv4_address_of(const std::string& host);
+struct Route {
+  std::string source;  // this machine's address
+  std::string interface;
+};
+// The one that a connection to that IPv4 address would take. Nothing is sent.
+std::optional<Route> route_to(const std::string& address);
+// Such as "mlx5_0:1".
+std::set<std::string> rdma_ports();
 
 // Only while the process has a single thread. It goes on as a child, which gets nothing and dies with the parent.
 // The parent passes SIGINT, SIGTERM and SIGHUP on, and gets the child's Exit.

@@ -4,6 +4,7 @@
 #include <tuple>
 
 #include "core/log.h"
+#include "core/log_relay.h"
 #include "ranks/host_check.h"
 #include "workers/worker_job.h"
 
@@ -62,7 +63,7 @@ class Ranks final : public WorkerChild {
         launcher_ = std::make_unique<Launcher>(std::move(assignment));
         if (killed_) launcher_->kill();
       }
-      end = launcher_->run({theirs_.descriptor(), 2, 2}, [] { return false; });
+      end = launcher_->run({theirs_.descriptor(), os::log_descriptor(), os::log_descriptor()}, [] { return false; });
     } catch (const std::exception& error) {
       end.failure = JobFailure::of(error);
     }

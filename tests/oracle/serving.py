@@ -4,6 +4,7 @@ import contextlib
 import http.client
 import json
 import os
+import resource
 import select
 import signal
 import subprocess
@@ -65,7 +66,7 @@ class Stream:
 class Server:
     """Another one on the same folder has the same settings and cache."""
 
-    def __init__(self, folder, *flags, env=None):
+    def __init__(self, folder, *flags, env=None, stderr=None, limits=None):
         self.folder = Path(folder)
         self.folder.mkdir(parents=True, exist_ok=True)
         flags = [str(flag) for flag in flags]
@@ -74,11 +75,22 @@ class Server:
         self.line = program.command("serve", *own, *flags)
         self.env = os.environ | {name: str(value) for name, value in (env or {}).items()}
         self.api_key = None
+        self.stderr, self.limits = stderr, limits or {}
+
+    def set_limits(self):
+        for kind, most in self.limits.items():
+            resource.setrlimit(kind, (most, most))
 
     def __enter__(self):
         with (self.folder / "server.log").open("w") as log:
             self.process = subprocess.Popen(
-                self.line, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=log, env=self.env, text=True
+                self.line,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=self.stderr or log,
+                env=self.env,
+                text=True,
+                preexec_fn=self.set_limits if self.limits else None,
             )
         self.pid = self.process.pid
         try:

@@ -9,6 +9,7 @@
 #include "cli/commands.h"
 #include "cli/console.h"
 #include "core/log.h"
+#include "core/log_relay.h"
 #include "core/os.h"
 #include "core/os_files.h"
 #include "ranks/host_check.h"
@@ -159,7 +160,9 @@ int run_program(std::span<const std::string> arguments) {
 
 int main(int count, char** values) {
   try {
-    return ferrule::cli::run_program(std::vector<std::string>(values + 1, values + count));
+    const int status = ferrule::cli::run_program(std::vector<std::string>(values + 1, values + count));
+    ferrule::os::flush_log_relay();
+    return status;
   } catch (...) {
     // Even reporting a failure can fail, for lack of memory.
     std::fputs("ferrule: failed, and could not say why\n", stderr);

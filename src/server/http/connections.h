@@ -1,9 +1,9 @@
 #pragma once
 
 #include <atomic>
+#include <chrono>
 #include <condition_variable>
 #include <cstddef>
-#include <cstdint>
 #include <functional>
 #include <list>
 #include <mutex>
@@ -21,7 +21,7 @@ class Connections {
 
     std::function<void()> interrupt_;
     std::thread thread_;
-    uint64_t waiting_since_ = 0;
+    std::chrono::steady_clock::time_point waiting_since_;
     bool working_ = false;
     bool evicted_ = false;
   };
@@ -32,6 +32,7 @@ class Connections {
     std::function<void()> close;      // called once, after any interrupt
   };
 
+  // There are fewer places if the limits of the process do not allow these, which is logged.
   Connections(size_t max_working, size_t max_waiting);
   ~Connections();
 
@@ -46,18 +47,19 @@ class Connections {
   bool stopping() const { return stopping_; }
 
  private:
-  void make_room();
+  // Waits until fewer than that many are open, and has closed as many as that takes.
+  void make_room(size_t places);
+  void start(const Client& client);
   void run(std::list<Place>::iterator place, const Client& client);
   void join_finished();
 
-  const size_t max_working_;
   const size_t max_open_;
+  const size_t max_working_;
   std::mutex mutex_;
   std::condition_variable closed_;
   std::list<Place> open_;
   std::list<Place> finished_;
   size_t working_ = 0;
-  uint64_t clock_ = 0;
   std::atomic<bool> stopping_ = false;
 };
 
