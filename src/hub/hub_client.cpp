@@ -14,6 +14,7 @@
 #include "core/files.h"
 #include "core/json.h"
 #include "core/log.h"
+#include "hub/hub_token.h"
 
 namespace ferrule {
 namespace {
@@ -125,7 +126,16 @@ std::string next_page(const std::string& links) {
   return start == std::string::npos ? "" : links.substr(start + 1, links.find('>', start) - start - 1);
 }
 
+std::string handed_token;
+
 }  // namespace
+
+std::string hub_token_in_environment() {
+  if (is_true(os::environment("HF_HUB_DISABLE_IMPLICIT_TOKEN"))) return "";
+  return first_set({"HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"}).value_or("");
+}
+
+void use_hub_token(std::string token) { handed_token = std::move(token); }
 
 HubSettings HubSettings::from_environment() {
   HubSettings settings;
@@ -141,8 +151,8 @@ HubSettings HubSettings::from_environment() {
 
   if (is_true(os::environment("HF_HUB_DISABLE_IMPLICIT_TOKEN"))) return settings;
   const std::string token_file = os::environment("HF_TOKEN_PATH").value_or(home + "/token");
-  if (const auto token = first_set({"HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"})) {
-    settings.token = *token;
+  if (std::string token = handed_token.empty() ? hub_token_in_environment() : handed_token; !token.empty()) {
+    settings.token = std::move(token);
   } else if (!token_file.starts_with("~/") || os::environment("HOME")) {
     if (size_or_zero(expand_home(token_file)) > 0) settings.token = read_file(expand_home(token_file));
   }

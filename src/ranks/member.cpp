@@ -8,6 +8,7 @@
 #include "core/os.h"
 #include "core/progress.h"
 #include "ranks/host_check.h"
+#include "ranks/network.h"
 
 namespace ferrule {
 namespace {
@@ -46,6 +47,7 @@ Member::Member(LaunchedAs launched, bool supervised, Endings endings)
     os::adopt_passed_streams();
     orders_ = os::Socket(kOrdersDescriptor);
   }
+  if (supervised_) choose_interfaces();
   if (launched_.rank > 0) set_log_sink([](const std::string&) {});
   std::thread(&Member::pulse, this).detach();
 }
@@ -75,6 +77,7 @@ void Member::keep(os::Exit exit) const {
 
 void Member::join() {
   if (supervised_ && launched_.rank == 0) assignment_ = std::get<Assignment>(read_order(orders_).value());
+  hub_token_ = std::exchange(assignment_.hub_token, {});
   std::unique_ptr<Comm> comm = open_comm();
   if (comm->size() != launched_.size) {
     throw InputError(

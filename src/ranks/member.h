@@ -38,7 +38,8 @@ class Member {
   void join();
   Group& group() { return *group_; }
   bool supervised() const { return supervised_; }
-  // Both are empty unless it is supervised.
+  // These are empty unless it is supervised, and the token is only in rank 0.
+  const std::string& hub_token() const { return hub_token_; }
   const std::vector<std::string>& arguments() const { return assignment_.arguments; }
   RankSpec spec() const { return supervised_ ? assignment_.ranks.at(launched_.rank) : RankSpec{}; }
 
@@ -60,6 +61,7 @@ class Member {
   const os::ErrorStream reports_;
   os::Socket orders_;
   Assignment assignment_;
+  std::string hub_token_;
   std::optional<Group> group_;
   std::atomic<bool> joined_ = false;
   std::mutex mutex_;

@@ -1,6 +1,6 @@
 #include "ranks/mpiexec.h"
 
-#include <algorithm>
+#include <array>
 
 #include "core/error.h"
 #include "core/os.h"
@@ -8,13 +8,10 @@
 namespace ferrule {
 namespace {
 
-constexpr const char* kListenAddress = "FERRULE_LISTEN_ADDRESS";  // see backend/mpi/listen_address.cpp
+// The launcher gives its environment to every host, unencrypted.
+constexpr std::array<std::string_view, 3> kSecrets = {"FERRULE_API_KEY", "HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"};
 
-bool is_loopback(std::string_view host) { return host == "localhost" || host.starts_with("127."); }
-
-bool all_loopback(std::span<const RankSpec> ranks) { return std::ranges::all_of(ranks, is_loopback, &RankSpec::host); }
-
-std::vector<std::string> command_for(const std::string& own_host, std::span<const RankSpec> ranks,
+std::vector<std::string> command_for(const RankNetwork& network, std::span<const RankSpec> ranks,
                                      const std::string& flag) {
   const auto launcher = os::program_path().parent_path() / "mpiexec.hydra";
   if (!std::filesystem::exists(launcher)) {
@@ -22,11 +19,8 @@ std::vector<std::string> command_for(const std::string& own_host, std::span<cons
                      launcher.string());
   }
   std::vector<std::string> words = {launcher.string()};
-  if (all_loopback(ranks)) {
-    words.insert(words.end(), {"-launcher", "fork", "-localhost", "127.0.0.1"});
-  } else if (!is_loopback(own_host)) {
-    words.insert(words.end(), {"-localhost", own_host.substr(own_host.find('@') + 1)});
-  }
+  if (network.is_local) words.insert(words.end(), {"-launcher", "fork"});
+  if (!network.own_name.empty()) words.insert(words.end(), {"-localhost", network.own_name});
   std::string hosts;
   for (const RankSpec& rank : ranks) hosts += (hosts.empty() ? "" : ",") + rank.host;
   words.insert(words.end(), {"-hosts", hosts});
@@ -38,16 +32,11 @@ std::vector<std::string> command_for(const std::string& own_host, std::span<cons
   return words;
 }
 
-std::map<std::string, std::string> settings_for(const std::string& own_host, std::span<const RankSpec> ranks) {
+std::map<std::string, std::string> settings_for(const RankNetwork& network) {
+  std::map<std::string, std::string> settings = network.variables;
   // The keeper of a rank says how it ended, and only host memory is sent.
-  std::map<std::string, std::string> settings = {{"UCX_HANDLE_ERRORS", "none"}, {"UCX_MEMTYPE_CACHE", "n"}};
-  if (all_loopback(ranks)) {
-    settings.insert({{"UCX_TLS", "tcp,self"}, {"UCX_NET_DEVICES", "lo"}, {kListenAddress, "127.0.0.1"}});
-    return settings;
-  }
-  // Only an address counts. A name may stand for another one here than on the hosts that connect to it.
-  if (!is_loopback(own_host)) settings[kListenAddress] = own_host.substr(own_host.find('@') + 1);
-  if (!os::environment("SLURM_JOB_ID"))
+  settings.insert({{"UCX_HANDLE_ERRORS", "none"}, {"UCX_MEMTYPE_CACHE", "n"}});
+  if (!network.is_local && !os::environment("SLURM_JOB_ID"))
     settings["HYDRA_LAUNCHER_EXTRA_ARGS"] = "-o BatchMode=yes -o ServerAliveInterval=5";
   return settings;
 }
@@ -56,7 +45,11 @@ std::map<std::string, std::string> settings_for(const std::string& own_host, std
 
 Mpiexec::Mpiexec(const std::string& own_host, std::span<const RankSpec> ranks, const std::string& flag,
                  std::span<const int> passed)
-    : program_(command_for(own_host, ranks, flag), settings_for(own_host, ranks), passed) {}
+    : Mpiexec(RankNetwork(own_host, ranks), ranks, flag, passed) {}
+
+Mpiexec::Mpiexec(const RankNetwork& network, std::span<const RankSpec> ranks, const std::string& flag,
+                 std::span<const int> passed)
+    : program_(command_for(network, ranks, flag), settings_for(network), passed, kSecrets) {}
 
 std::optional<std::string> Mpiexec::next_line(double seconds) {
   if (!ended_ && unread_.find('\n') == std::string::npos) {

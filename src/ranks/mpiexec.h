@@ -5,7 +5,7 @@
 #include <string>
 
 #include "core/process.h"
-#include "ranks/hosts.h"
+#include "ranks/network.h"
 
 namespace ferrule {
 
@@ -25,6 +25,9 @@ class Mpiexec {
   bool ended() const { return ended_; }
 
  private:
+  Mpiexec(const RankNetwork& network, std::span<const RankSpec> ranks, const std::string& flag,
+          std::span<const int> passed);
+
   os::Program program_;
   std::string unread_;
   bool ended_ = false;

@@ -40,8 +40,9 @@ std::optional<RankReport> report_in(std::string_view line);
 struct Assignment {
   std::vector<RankSpec> ranks;
   std::vector<std::string> arguments;  // the command that all of them run
+  std::string hub_token;               // which rank 0 keeps back
 
-  void fields(auto& io) { io(ranks, arguments); }
+  void fields(auto& io) { io(ranks, arguments, hub_token); }
 };
 struct StopOrder {};
 using RankOrder = std::variant<Assignment, StopOrder, Fault>;
