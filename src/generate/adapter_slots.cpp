@@ -56,7 +56,8 @@ AdapterSlots::Handle AdapterSlots::open(const std::string& folder) {
         folder);
   }
   stored.check_fits(projections_of(model_));
-  if (on_open) on_open(stored);
+  if (on_open && !accepted_.contains(identity)) on_open(stored);
+  accepted_.insert(identity);
   for (const StoredAdapter::Module& module : stored.modules()) {
     if (module.experts == 0) continue;
     throw InputError(
@@ -69,7 +70,8 @@ AdapterSlots::Handle AdapterSlots::open(const std::string& folder) {
     throw InputError("the adapter in {} has rank {}, but the model was loaded with room for rank {}; load it again",
                      folder, rank, slots_.empty() ? 0 : rank_);
   }
-  Handle adapter = std::make_shared<const Adapter>(std::move(stored), std::move(identity));
+  auto weights = std::make_unique<const os::WatchedFile>(stored.files().tensors().front().file->path());
+  Handle adapter = std::make_shared<const Adapter>(std::move(stored), std::move(identity), std::move(weights));
   opened_.push_back(adapter);
   return adapter;
 }
@@ -95,6 +97,8 @@ void AdapterSlots::fill_from(int64_t slot, const Handle& adapter) {
     std::vector<float> values(
         static_cast<size_t>(module.rank * (factor == Factor::A ? module.inputs : module.outputs)));
     factor == Factor::A ? stored.read_a(module, values.data()) : stored.read_b(module, values.data());
+    if (adapter->weights->was_written())
+      throw InputError("{} has changed under this request; send it again", adapter->weights->path().string());
     require_finite(values, name);
     return values;
   };

@@ -5,11 +5,13 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <set>
 #include <span>
 #include <string>
 #include <vector>
 
 #include "checkpoint/adapter/stored_adapter.h"
+#include "core/file_changes.h"
 #include "nn/model.h"
 
 namespace ferrule {
@@ -22,6 +24,7 @@ class AdapterSlots {
   struct Adapter {
     StoredAdapter stored;
     std::string identity;
+    std::unique_ptr<const os::WatchedFile> weights;  // which can still be overwritten in place
   };
   using Handle = std::shared_ptr<const Adapter>;
   using Shapes = std::map<std::string, LoraShape>;  // by module
@@ -34,7 +37,8 @@ class AdapterSlots {
   // Throws InputError unless the folder holds an adapter that fits the model and a slot.
   Handle open(const std::string& folder);
 
-  // The slot that now holds the adapter, until release(); none if all are held. Throws InputError for bad values.
+  // The slot that now holds the adapter, until release(); none if all are held. Throws InputError for bad values, and
+  // if its file has been overwritten.
   std::optional<int64_t> hold(const Handle& adapter);
   void release(int64_t slot) { --slots_[slot].holders; }
   // For each Linear. A slot that was never filled has the largest adapter that fits, for planning.
@@ -65,6 +69,7 @@ class AdapterSlots {
   int64_t rank_;
   std::vector<Slot> slots_;
   std::vector<std::weak_ptr<const Adapter>> opened_;
+  std::set<std::string> accepted_;  // the identities that on_open has passed
   uint64_t uses_ = 0;
 };
 

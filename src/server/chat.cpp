@@ -14,16 +14,6 @@
 namespace ferrule::server {
 namespace {
 
-// What any template shows whole. To look at it first spares a huge chat all the copies that rendering makes.
-std::vector<std::string_view> shown_texts(const Chat& chat) {
-  std::vector<std::string_view> texts;
-  for (const ChatMessage& message : chat.messages) {
-    const bool may_be_cut = message.role == "assistant" || (message.role == "tool" && chat.max_tool_result_tokens);
-    if (!may_be_cut) texts.push_back(message.content);
-  }
-  return texts;
-}
-
 GrammarSource chat_grammar(const Chat& chat, const Json& tools, const Constraint& constraint, const ReplyShape& shape) {
   if (chat.tools.empty()) return grammar_of(constraint, shape);
   CallChoice choice{.name = chat.required_tool, .required = chat.call_required, .parallel = chat.parallel_calls};
@@ -117,6 +107,15 @@ void set_effort(Chat& chat, const std::string& effort) {
     chat.thinking_by_default = true;
     chat.effort = effort;
   }
+}
+
+std::vector<std::string_view> shown_texts(const Chat& chat) {
+  std::vector<std::string_view> texts;
+  for (const ChatMessage& message : chat.messages) {
+    const bool may_be_cut = message.role == "assistant" || (message.role == "tool" && chat.max_tool_result_tokens);
+    if (!may_be_cut) texts.push_back(message.content);
+  }
+  return texts;
 }
 
 Job make_chat_job(const ModelPool& pool, std::shared_ptr<const ServedModel> model, Chat chat, AnswerOptions options) {

@@ -62,6 +62,9 @@ void set_tool_mode(Chat& chat, std::string_view mode);
 void require_tool(Chat& chat, const std::string& name);
 void set_effort(Chat& chat, const std::string& effort);
 
+// What any template shows whole. To look at it first spares a huge chat all the copies that rendering makes.
+std::vector<std::string_view> shown_texts(const Chat& chat);
+
 Job make_chat_job(const ModelPool& pool, std::shared_ptr<const ServedModel> model, Chat chat, AnswerOptions options);
 
 }  // namespace ferrule::server

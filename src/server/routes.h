@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <string>
 
 #include "server/chat.h"
@@ -12,6 +13,8 @@ struct Query {
   Service& service;
   const Fields& body;
   const std::string& id;  // from the path
+  // Waits for its acceptance, and meanwhile lets other large bodies be parsed.
+  std::function<void(Ticket& ticket)> await;
 
   // The one that the body's `model` names.
   std::shared_ptr<const ServedModel> model() const { return service.pool.find(body.text_or("model")); }

@@ -1,16 +1,16 @@
 #include "workers/catalog.h"
 
 #include <algorithm>
+#include <chrono>
 #include <nlohmann/json.hpp>
 #include <thread>
 #include <utility>
 
+#include "checkpoint/output_files.h"
 #include "checkpoint/shards.h"
-#include "convert/text_files.h"
 #include "core/os.h"
 #include "core/stopwatch.h"
 #include "hub/hub.h"
-#include "jobs/model_defaults.h"
 #include "placement/base_check.h"
 
 namespace ferrule::pool {
@@ -18,11 +18,6 @@ namespace {
 
 namespace fs = std::filesystem;
 using Kind = ServeError::Kind;
-
-// oMLX's, for a model whose folder does not say.
-const Sampling kFallbackSampling = {.temperature = 1, .top_k = 0, .top_p = 0.95};
-// A tokenizer takes tens of megabytes, so one that is unused for this long makes way for the next.
-constexpr auto kDescriptionLife = std::chrono::minutes(2);
 
 // Servers on one base path take turns to change its settings.
 os::File lock_settings(const fs::path& file) {
@@ -71,7 +66,11 @@ ServeError unknown_model(const Listing& listing, const std::string& name) {
 
 }  // namespace
 
-Catalog::Catalog(CatalogOptions options, ModelOptions flags) : options_(std::move(options)), flags_(std::move(flags)) {
+Catalog::Catalog(CatalogOptions options, ModelOptions flags)
+    : options_(std::move(options)),
+      flags_(std::move(flags)),
+      versions_({.chat_template = flags_.chat_template, .allow_special_tokens = flags_.allow_special_tokens},
+                options_.copies_folder) {
   Listing first{.settings = read_settings(options_.settings_file),
                 .default_adapter = options_.default_adapter,
                 .max_context = options_.max_context,
@@ -95,6 +94,15 @@ Catalog::Catalog(CatalogOptions options, ModelOptions flags) : options_(std::mov
   }
 }
 
+void Catalog::follow_loads(std::function<std::vector<std::shared_ptr<Version>>()> loaded) {
+  const std::scoped_lock lock(changing_);
+  loaded_ = std::move(loaded);
+}
+
+bool Catalog::is_loaded(const std::string& id) const {
+  return std::ranges::any_of(loaded_(), [&](const auto& version) { return version->found.id == id; });
+}
+
 std::shared_ptr<const Listing> Catalog::listing() const {
   const std::scoped_lock lock(mutex_);
   return listing_;
@@ -109,6 +117,30 @@ void Catalog::publish(Listing listing) {
 void Catalog::rescan() {
   const std::scoped_lock lock(changing_);
   with_serve_errors([&] { scan(); });
+}
+
+void Catalog::refresh_adapters() {
+  for (const std::shared_ptr<Version>& adapter : versions_.adapters()) versions_.of_adapter(adapter->found);
+}
+
+void Catalog::list_versions_in_use(Listing& listing) {
+  const auto list = [&](Found found) {
+    found.only_in_memory = true;
+    const auto place = std::ranges::find(listing.models, found.id, &Found::id);
+    if (place == listing.models.end()) return listing.models.push_back(std::move(found));
+    if (place->fault) *place = std::move(found);
+  };
+  for (const std::shared_ptr<Version>& model : loaded_()) list(model->found);
+  for (const std::shared_ptr<Version>& adapter : versions_.adapters()) {
+    const Found& last = adapter->found;
+    const Found* now = listing.by_id(last.id);
+    const bool is_replaced = now != nullptr && (now->folder != last.folder || (!now->fault && !now->is_adapter));
+    if (is_replaced || (!is_folder(last.folder) && !is_loaded(last.base))) {
+      versions_.forget_adapter(last.id);
+    } else {
+      list(last);
+    }
+  }
 }
 
 void Catalog::scan() {
@@ -136,6 +168,7 @@ void Catalog::scan() {
     }
   }
   if (options_.hub_cache) std::ranges::for_each(scan_hub_cache(), add);
+  list_versions_in_use(next);
 
   unserved_.clear();
   for (Found& found : next.models) {
@@ -150,15 +183,17 @@ void Catalog::scan() {
   publish(std::move(next));
 }
 
+bool Catalog::may_have_changed(const Found& model) const {
+  if (!model.is_adapter) return model.fault || (model.only_in_memory && !is_loaded(model.id));
+  const Found now = examine(model.id, model.folder, true);
+  if (!model.only_in_memory) return now.fault || now.identity != model.identity;
+  return !now.fault || (!is_folder(model.folder) && !is_loaded(model.base));
+}
+
 std::pair<std::shared_ptr<const Listing>, Listing::Match> Catalog::resolve(const std::string& name) {
   std::shared_ptr<const Listing> known = listing();
   Listing::Match match = known->look_up(name);
-  const auto changed = [](const Found& model) {
-    if (!model.is_adapter) return model.fault.has_value();
-    const Found now = examine(model.id, model.folder, true);
-    return now.fault || now.identity != model.identity;
-  };
-  if (match.model != nullptr && !changed(*match.model)) return {known, match};
+  if (match.model != nullptr && !may_have_changed(*match.model)) return {known, match};
 
   const std::scoped_lock lock(changing_);
   with_serve_errors([&] { scan(); });
@@ -171,69 +206,40 @@ std::pair<std::shared_ptr<const Listing>, Listing::Match> Catalog::resolve(const
   throw unknown_model(*known, name);
 }
 
-std::shared_ptr<Catalog::Description> Catalog::description_of(const std::string& id) {
-  const std::scoped_lock lock(mutex_);
-  const auto now = Clock::now();
-  if (!descriptions_.contains(id)) {
-    std::erase_if(descriptions_, [&](const auto& entry) { return now - entry.second.second > kDescriptionLife; });
-    descriptions_[id].first = std::make_shared<Description>();
-  }
-  descriptions_[id].second = now;
-  return descriptions_[id].first;
-}
-
-Catalog::Text Catalog::text_of(const Found& base) {
-  const std::shared_ptr<Description> description = description_of(base.id);
-  const std::scoped_lock lock(description->reading);
-  std::error_code gone;  // a worker that is loaded needs no files
-  const std::string stamp = std::to_string(
-      static_cast<int64_t>(fs::last_write_time(base.folder / "config.json", gone).time_since_epoch().count()));
-  if (description->folder == base.folder && (gone || description->stamp == stamp)) return description->text;
-
-  const TextOptions options{base.folder, {}, flags_.chat_template, flags_.allow_special_tokens};
-  description->text = {ModelText::load(options), default_sampling(read_generation_config(options), kFallbackSampling)};
-  description->folder = base.folder;
-  description->stamp = stamp;
-  return description->text;
-}
-
-Catalog::Text Catalog::text_of(const Found& base, const Found& adapter) {
-  Text of_base = text_of(base);
-  if (text_stamp(adapter.folder).empty()) return of_base;
-  const std::shared_ptr<Description> description = description_of(adapter.id);
-  const std::scoped_lock lock(description->reading);
-  const std::string stamp = text_stamp(adapter.folder) + text_stamp(base.folder);
-  if (description->stamp == stamp) return description->text;
-
-  TextOptions options{base.folder, adapter.folder, flags_.chat_template, flags_.allow_special_tokens};
-  if (uses_models_tokenizer(options)) options.tokenizer = of_base.tokenizer;
-  description->text = {ModelText::load(options), default_sampling(read_generation_config(options), kFallbackSampling)};
-  description->folder = adapter.folder;
-  description->stamp = stamp;
-  return description->text;
-}
-
-std::shared_ptr<const ServedModel> Catalog::find(const std::string& name) {
+std::shared_ptr<ServedModel> Catalog::find(const std::string& name, const ChooseBase& choose_base) {
   const auto [known, match] = resolve(name);
   const Found& found = *match.model;
-  const Found& base = found.is_adapter ? *known->by_id(found.base) : found;
+  const Found& listed_base = known->base_of(found);
   try {
-    if (base.fault) throw InputError("{}", *base.fault);
-    const Text text = found.is_adapter ? text_of(base, found) : text_of(base);
+    const std::shared_ptr<Version> adapter = found.is_adapter ? versions_.of_adapter(found) : nullptr;
+    std::shared_ptr<Version> base = choose_base ? choose_base(*known, found, adapter) : nullptr;
+    if (!base && listed_base.fault) throw InputError("{}", *listed_base.fault);
+    if (!base) base = versions_.of_model(listed_base);
+    if (known->has_adapters(listed_base)) versions_.expect_adapters(*base);
+    const ServedText text = adapter ? versions_.text_of(*base, *adapter) : base->text;
     if (text.has_template()) text.require_chat();
-    auto model = std::make_shared<ServedModel>(ServedModel{
-        .tokenizer = text.tokenizer, .chat = text.chat, .stop_ids = text.stop_ids, .sampling = text.sampling});
+
+    auto model = std::make_shared<ServedModel>(ServedModel{.tokenizer = text.tokenizer,
+                                                           .chat = text.chat,
+                                                           .stop_ids = text.stop_ids,
+                                                           .sampling = text.sampling,
+                                                           .base = base,
+                                                           .adapter = adapter});
     model->id = match.profile.empty() ? found.id : found.id + ':' + match.profile;
-    model->vocab_size = found.vocabulary.size_on(base.vocab_size);
-    model->context = known->spec_of(base).context;
-    apply_settings(known->settings_of(base.id), *model);
+    model->vocab_size = (adapter ? adapter : base)->found.vocabulary.size_on(base->found.vocab_size);
+    model->context = known->spec_of(base->found).context;
+    apply_settings(known->settings_of(listed_base.id), *model);
     const Config& settings = known->settings_of(found.id);
     if (found.is_adapter) apply_settings(settings, *model);
     if (!match.profile.empty()) apply_settings(settings.section("profiles").section(match.profile), *model);
     return model;
-  } catch (const std::runtime_error& error) {
+  } catch (const FilesChanged& error) {
     throw ServeError(Kind::Failed,
-                     format_text("{} cannot be loaded: {}", base.fault ? base.id : found.id, error.what()));
+                     format_text("{} cannot be loaded, since {}. Once all files are in place, unload {} and try again",
+                                 found.id, error.what(), listed_base.id));
+  } catch (const std::runtime_error& error) {
+    throw ServeError(Kind::Failed, format_text("{} cannot be loaded: {}", listed_base.fault ? listed_base.id : found.id,
+                                               error.what()));
   }
 }
 
@@ -285,13 +291,12 @@ void Catalog::add_adapter(const std::string& name, const std::string& folder, co
 
 // The worker checks too. This tells whoever names an adapter at once, if all of the base's weights are on this machine.
 void Catalog::check_base(const Found& base, const Found& adapter) const {
-  if (flags_.allow_other_base || flags_.random_weights || base.fault) return;
+  if (flags_.allow_other_base || flags_.random_weights || base.fault || base.only_in_memory) return;
   const auto is_here = [&](const std::string& name) { return fs::exists(base.folder / name); };
   if (!std::ranges::all_of(weight_files(base.folder), is_here)) return;
-  TensorFiles weights = TensorFiles::open_model(base.folder);
-  if (weights.find(Model::kEmbeddingName) == nullptr) return;  // a bare decoder, which only the worker opens
-  ferrule::check_base(ModelSource(Config::read(base.folder / "config.json"), std::move(weights), {}, 0),
-                      StoredAdapter::open(adapter.folder));
+  const ModelSource source(Config::read(base.folder / "config.json"), TensorFiles::open_model(base.folder), {}, 0,
+                           nullptr, /*may_lack_head=*/true);
+  ferrule::check_base(source, StoredAdapter::open(adapter.folder));
 }
 
 void Catalog::give_adapter(const std::string& name, const fs::path& folder, const std::string& base) {
@@ -313,6 +318,9 @@ void Catalog::give_adapter(const std::string& name, const fs::path& folder, cons
   std::erase_if(given_, [&](const Given& given) { return given.id == name; });
   given_.push_back({.id = name, .folder = adapter.folder, .base = model->id});
   scan();
+  // From now on it is served, also while it is trained again.
+  const std::shared_ptr<const Listing> after = listing();
+  if (const Found* listed = after->by_id(name); listed != nullptr && listed->is_adapter) versions_.of_adapter(*listed);
 }
 
 void Catalog::add_download(const std::string& id, const fs::path& folder) {

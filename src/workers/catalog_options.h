@@ -17,6 +17,7 @@ struct CatalogOptions {
   std::vector<std::pair<std::string, std::filesystem::path>> adapters;  // names and folders
   std::string default_adapter;  // a lone --lora without a name, which answers requests that name no model
   std::filesystem::path settings_file;
+  std::filesystem::path copies_folder;  // for PrivateCopies
   int64_t max_context = 0;
 };
 

@@ -68,7 +68,7 @@ Found examine(std::string id, const fs::path& folder, bool as_adapter) {
       if (const auto& record = adapter.record())
         found.record = {{.quantized = record->base.quantized}, record->quantize, record->layers_only};
     } else {
-      const Config config = Config::read(folder / "config.json");
+      const Config config = decoder_config(Config::read(folder / "config.json"));
       const std::unique_ptr<Model> model = make_model(config);
       found.quantized = is_quantized_checkpoint(config.json());
       found.context = model->max_context();
@@ -79,19 +79,6 @@ Found examine(std::string id, const fs::path& folder, bool as_adapter) {
     found.fault = error.what();
   }
   return found;
-}
-
-std::string text_stamp(const fs::path& folder) {
-  std::string stamp;
-  for (const char* name : {"tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja",
-                           "additional_chat_templates/tool_use.jinja", "generation_config.json"}) {
-    std::error_code absent;
-    const uintmax_t size = fs::file_size(folder / name, absent);
-    if (absent) continue;
-    stamp += format_text("{} {} {}\n", (folder / name).string(), size,
-                         static_cast<int64_t>(fs::last_write_time(folder / name, absent).time_since_epoch().count()));
-  }
-  return stamp;
 }
 
 std::vector<Found> scan_folder(const fs::path& root) {

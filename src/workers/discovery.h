@@ -24,6 +24,7 @@ struct Found {
   int64_t created = 0;               // in seconds since 1970
   std::optional<std::string> fault;  // why it cannot be served
   bool quantized = false;            // of a model: its checkpoint is
+  bool only_in_memory = false;       // it is listed as it was loaded, since its folder has no usable version
   // The rest is of an adapter.
   StoredAdapter::Vocabulary vocabulary;
   bool changes_base = false;
@@ -34,8 +35,6 @@ struct Found {
 // Reads only the config of a model, and the headers of an adapter. A folder that holds both is a model, unless
 // `as_adapter` is set.
 Found examine(std::string id, const std::filesystem::path& folder, bool as_adapter = false);
-// Differs whenever the folder's tokenizer, template or generation settings may. Empty if it has none of them.
-std::string text_stamp(const std::filesystem::path& folder);
 // The folder itself, or else what is in it and in its sub-folders. Each is named as its own folder is, and also by its
 // path from the root.
 std::vector<Found> scan_folder(const std::filesystem::path& root);

@@ -6,9 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "generate/request.h"
-#include "text/grammar.h"
-#include "text/model_text.h"
+#include "workers/model_pool.h"
 
 namespace ferrule::pool {
 
@@ -20,23 +18,23 @@ class GrammarCompilers {
   GrammarCompilers(TextOptions options, int64_t vocab_size);
 
   // Valid until the next call.
-  GrammarCompiler& compiler_for(const GenerationRequest& request);
+  GrammarCompiler& compiler_for(const Order& order);
 
  private:
   struct Entry {
-    std::string tokenizer;  // the text_stamp() of the adapter that has it; empty for the model's
+    FolderVersion tokenizer;  // the text files of the adapter that has it; empty for the model's
     std::vector<int32_t> stop_ids;
     std::unique_ptr<GrammarCompiler> compiler;
   };
 
-  // Which tokenizer the adapter in that folder uses, as Entry names it.
-  std::string tokenizer_of(const std::string& adapter);
+  // Which tokenizer the order's adapter uses, as Entry names it.
+  FolderVersion tokenizer_of(const Order& order);
 
   TextOptions options_;  // with the model's tokenizer
   int64_t vocab_size_;
   std::list<Entry> entries_;  // most recently used first
-  std::map<std::string, std::pair<std::string, bool>>
-      adapters_;  // by folder: its stamp, and if it has the model's tokenizer
+  // By folder: its text files, and whether they hold the model's tokenizer.
+  std::map<std::string, std::pair<FolderVersion, bool>> adapters_;
 };
 
 }  // namespace ferrule::pool

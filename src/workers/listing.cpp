@@ -48,44 +48,50 @@ const Config& Listing::settings_of(const std::string& id) const {
   return known == settings.end() ? kNone : known->second;
 }
 
-Variant Listing::variant_for(const Found& model) const {
+Variant Listing::variant_for(const Found& model, const Found& base) const {
   if (!model.is_adapter) return {};
   Variant variant;
-  if (model.changes_base) variant = {.adapter = model.folder.string(), .identity = model.identity};
-  if (!names_quantization && model.record && model.record->applies_quantization(by_id(model.base)->quantized)) {
+  if (model.changes_base) variant.adapter.folder = model.folder.string();
+  if (!names_quantization && model.record && model.record->applies_quantization(base.quantized)) {
     variant.quantize = model.record->quantize;
     variant.layers_only = model.record->layers_only;
   }
   return variant;
 }
 
-bool Listing::has_variants(const std::string& base) const {
+bool Listing::has_variants(const Found& base) const {
   return std::ranges::any_of(models, [&](const Found& model) {
-    return model.is_adapter && model.base == base && variant_for(model) != Variant();
+    return model.is_adapter && model.base == base.id && variant_for(model, base) != Variant();
   });
 }
 
-ModelSpec Listing::spec_of(const Found& model) const {
-  const Found& base = model.is_adapter ? *by_id(model.base) : model;
+bool Listing::has_adapters(const Found& base) const {
+  return std::ranges::any_of(models, [&](const Found& model) { return model.is_adapter && model.base == base.id; });
+}
+
+ModelSpec Listing::spec_of(const Found& model) const { return spec_of(model, base_of(model)); }
+
+ModelSpec Listing::spec_of(const Found& model, const Found& base) const {
   const Config& own = settings_of(base.id);
   const int64_t most = max_context > 0 ? max_context : base.context;
   ModelSpec spec{.id = base.id,
                  .folder = base.folder.string(),
                  .context = std::min(most, own.count("max_context_window", most)),
-                 .variant = variant_for(model)};
+                 .variant = variant_for(model, base)};
   const Variant& variant = spec.variant;
-  if (!variant.adapter.empty()) {
+  if (!variant.adapter.folder.empty()) {
     spec.id += " with " + model.id;
   } else if (!variant.quantize.empty()) {
     spec.id += format_text(" {}as {}", variant.layers_only ? "with layers " : "", variant.quantize);
   } else {
     // --model makes way for the other workers of its adapters, where memory does not hold them all.
-    spec.pinned = own.flag("is_pinned", base.id == given && !has_variants(base.id));
+    spec.pinned = own.flag("is_pinned", base.id == given && !has_variants(base));
   }
   if (own.has("ttl_seconds")) spec.ttl_seconds = own.number("ttl_seconds");
-  if (!variant.adapter.empty()) return spec;
+  if (!variant.adapter.folder.empty()) return spec;
+  spec.adapter_rank = model.rank;
   for (const Found& other : models) {
-    if (other.is_adapter && other.base == base.id && variant_for(other) == variant)
+    if (other.is_adapter && other.base == base.id && variant_for(other, base) == variant)
       spec.adapter_rank = std::max(spec.adapter_rank, other.rank);
   }
   return spec;

@@ -34,9 +34,13 @@ struct Listing {
   // Of the worker that serves it. Adapters share their base's, unless they change its weights or were trained on
   // another quantization of it.
   ModelSpec spec_of(const Found& model) const;
-  Variant variant_for(const Found& model) const;
+  // The same for versions that may differ from the listed ones. Both are the base for a model without an adapter.
+  ModelSpec spec_of(const Found& model, const Found& base) const;
+  const Found& base_of(const Found& model) const { return model.is_adapter ? *by_id(model.base) : model; }
+  Variant variant_for(const Found& model, const Found& base) const;
   // Whether any adapter of this model needs a further worker.
-  bool has_variants(const std::string& base) const;
+  bool has_variants(const Found& base) const;
+  bool has_adapters(const Found& base) const;
 };
 
 }  // namespace ferrule::pool

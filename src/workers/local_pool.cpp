@@ -15,10 +15,12 @@ namespace ferrule::pool {
 namespace {
 
 using Kind = ServeError::Kind;
+using Reload = Supervisor::Reload;
 using std::chrono::milliseconds;
 
 constexpr milliseconds kTickPeriod(50);
-constexpr milliseconds kScanPeriod(5000);
+constexpr milliseconds kRefreshPeriod(1000);
+constexpr double kScanSeconds = 5;
 // An unload returns after this long at the latest, and goes on by itself.
 constexpr milliseconds kUnloadPatience(3000);
 
@@ -75,6 +77,29 @@ class PoolTicket final : public Ticket {
   bool held_ = false;
 };
 
+bool given_has_variants(const Listing& listing) {
+  const Found* given = listing.by_id(listing.given);
+  return given != nullptr && listing.has_variants(*given);
+}
+
+// Of the worker for that model's versions.
+ModelSpec spec_for(const Listing& listing, const ServedModel& model) {
+  ModelSpec spec = listing.spec_of((model.adapter ? model.adapter : model.base)->found, model.base->found);
+  spec.files = model.base->files();
+  spec.base = model.base;
+  spec.can_be_reloaded = model.can_be_reloaded;
+  if (!spec.variant.adapter.folder.empty()) {
+    spec.variant.adapter = model.adapter->files().only(FolderVersion::Part::Worker);
+    spec.adapter = model.adapter;
+  }
+  return spec;
+}
+
+// The rank of an adapter that shares its worker with others, or else 0.
+int64_t slot_rank(const std::shared_ptr<Version>& adapter) {
+  return adapter && !adapter->found.changes_base ? adapter->found.rank : 0;
+}
+
 class ProcessPool final : public LocalPool {
  public:
   explicit ProcessPool(const PoolOptions& options)
@@ -86,13 +111,17 @@ class ProcessPool final : public LocalPool {
         ranks_(options.ranks),
         catalog_(options.catalog, options.serve.model),
         shared_({.stall_seconds = options.stall_seconds,
-                 .single_model =
-                     options.catalog.model_dirs.empty() && !catalog_.listing()->has_variants(catalog_.listing()->given),
+                 .single_model = options.catalog.model_dirs.empty() && !given_has_variants(*catalog_.listing()),
                  .launch = [this](const std::string& model) { return launch(model); },
                  .server_bytes = os::resident_memory}),
         downloads_([this](const auto& id, const auto& folder) { catalog_.add_download(id, folder); }),
         ticker_([this] { repeat(kTickPeriod, &ProcessPool::tick); }),
-        scanner_([this] { repeat(kScanPeriod, &ProcessPool::scan_if_watched); }) {}
+        scanner_([this] { repeat(kRefreshPeriod, &ProcessPool::look_at_folders); }) {
+    catalog_.follow_loads([this] {
+      const std::scoped_lock lock(shared_.mutex);
+      return shared_.supervisor.versions_in_use();
+    });
+  }
 
   ~ProcessPool() override {
     close();
@@ -105,34 +134,47 @@ class ProcessPool final : public LocalPool {
     scanner_.join();
   }
 
-  std::shared_ptr<const ServedModel> find(const std::string& name) override { return catalog_.find(name); }
+  std::shared_ptr<const ServedModel> find(const std::string& name) override {
+    bool can_be_reloaded = true;
+    const auto choose_base = [&](const Listing& listing, const Found& listed,
+                                 const std::shared_ptr<Version>& adapter) -> std::shared_ptr<Version> {
+      const std::string id = listing.spec_of(adapter ? adapter->found : listed).id;
+      std::unique_lock lock(shared_.mutex);
+      std::shared_ptr<Version> loaded = shared_.supervisor.version_of(id);
+      if (!loaded) return nullptr;
+      const ModelSpec spec = spec_for(listing, {.base = loaded, .adapter = adapter});
+      const Reload reload = shared_.supervisor.reload_for(spec, slot_rank(adapter));
+      lock.unlock();
+      // A new worker can only load the weights that the folder has now.
+      if (reload == Reload::None || !spec.files.only(FolderVersion::Part::Worker).changed_file()) return loaded;
+      can_be_reloaded = reload == Reload::Needed;
+      return can_be_reloaded ? nullptr : loaded;
+    };
+    const std::shared_ptr<ServedModel> model = catalog_.find(name, choose_base);
+    model->can_be_reloaded = can_be_reloaded;
+    return model;
+  }
 
   std::unique_ptr<Ticket> submit(const ServedModel& model, std::vector<Order> orders) override {
     if (orders.empty()) throw ServeError(Kind::BadRequest, "there is nothing to compute");
-    const std::shared_ptr<const Listing> listing = catalog_.listing();
-    const Found* found = listing->look_up(model.id).model;
-    if (found == nullptr) throw ServeError(Kind::UnknownModel, format_text("the model {} is gone", model.id));
-    const bool takes_slot = found->is_adapter && !found->changes_base;
-    for (Order& order : orders) order.request.adapter = takes_slot ? found->folder.string() : "";
-    const ModelSpec spec = listing->spec_of(*found);
+    const ModelSpec spec = spec_for(*catalog_.listing(), model);
+    const int64_t rank = slot_rank(model.adapter);
+    if (rank > 0) {
+      const FolderVersion adapter = model.adapter->files();
+      for (Order& order : orders) {
+        order.adapter = adapter;
+        if (!order.grammar.empty()) order.base_text = spec.files.only(FolderVersion::Part::Text);
+      }
+    }
     auto ticket = std::make_unique<PoolTicket>(shared_, spec.id, orders.size());
     const std::scoped_lock lock(shared_.mutex);
     require_room();
-    ticket->hold(shared_.supervisor.submit(spec, takes_slot ? found->rank : 0, ticket->mailbox(), std::move(orders)));
+    ticket->hold(shared_.supervisor.submit(spec, rank, ticket->mailbox(), std::move(orders)));
     return ticket;
   }
 
-  std::unique_ptr<Ticket> load(const std::string& name) override {
-    // The tokenizer is read first, so that the worker's plan allows for its memory.
-    const auto [listing, match] = catalog_.resolve(catalog_.find(name)->id);
-    const ModelSpec spec = listing->spec_of(*match.model);
-    auto ticket = std::make_unique<PoolTicket>(shared_, spec.id, 0);
-    const std::scoped_lock lock(shared_.mutex);
-    require_room();
-    shared_.supervisor.load(spec, ticket->mailbox());
-    ticket->hold(0);
-    return ticket;
-  }
+  std::unique_ptr<Ticket> load(const std::string& name) override { return await(name, ModelSlot::Phase::Loaded); }
+  std::unique_ptr<Ticket> plan(const std::string& name) override { return await(name, ModelSlot::Phase::Loading); }
 
   bool unload(const std::string& name) override {
     std::unique_lock lock(shared_.mutex);
@@ -156,7 +198,10 @@ class ProcessPool final : public LocalPool {
     Json settings = catalog_.change_settings(id, changes);
     const std::scoped_lock lock(shared_.mutex);
     const std::shared_ptr<const Listing> listing = catalog_.listing();
-    if (const Found* model = listing->by_id(id)) shared_.supervisor.configure(listing->spec_of(*model));
+    if (const Found* model = listing->by_id(id)) {
+      const std::shared_ptr<Version> base = shared_.supervisor.version_of(listing->spec_of(*model).id);
+      if (base) shared_.supervisor.configure(listing->spec_of(model->is_adapter ? *model : base->found, base->found));
+    }
     return settings;
   }
 
@@ -207,6 +252,18 @@ class ProcessPool final : public LocalPool {
   }
 
  private:
+  std::unique_ptr<Ticket> await(const std::string& name, ModelSlot::Phase phase) {
+    // The tokenizer is read first, so that the worker's plan allows for its memory.
+    const std::shared_ptr<const ServedModel> model = find(name);
+    const ModelSpec spec = spec_for(*catalog_.listing(), *model);
+    auto ticket = std::make_unique<PoolTicket>(shared_, spec.id, 0);
+    const std::scoped_lock lock(shared_.mutex);
+    require_room();
+    shared_.supervisor.load(spec, ticket->mailbox(), phase);
+    ticket->hold(0);
+    return ticket;
+  }
+
   void require_room() {
     if (shared_.tickets < max_tickets_) return;
     ++rejected_;
@@ -252,8 +309,11 @@ class ProcessPool final : public LocalPool {
     if (std::erase_if(processes_, [](const auto& process) { return process->done(); }) > 0) changed_.notify_all();
   }
 
-  // So that new folders show in the lists of models, while a server that nobody asks leaves the disk alone.
-  void scan_if_watched() {
+  void look_at_folders() {
+    catalog_.refresh_adapters();
+    // So that new folders show in the lists of models, while a server that nobody asks scans none.
+    if (since_scan_.seconds() < kScanSeconds) return;
+    since_scan_.lap();
     if (watched_.exchange(false)) catalog_.rescan();
   }
 
@@ -265,6 +325,7 @@ class ProcessPool final : public LocalPool {
   Catalog catalog_;
   std::atomic<bool> ready_ = false;
   mutable std::atomic<bool> watched_ = false;
+  Stopwatch since_scan_;
 
   mutable Shared shared_;  // its lock also guards what follows
   std::vector<std::shared_ptr<WorkerProcess>> processes_;

@@ -19,8 +19,7 @@ using PoolBytes = std::map<std::string, size_t>;  // by "cpu" or "cuda:N"
 struct Variant {
   std::string quantize;  // as in Precision; empty for what the flags say
   bool layers_only = false;
-  std::string adapter;   // the folder of one that changes the base, and so has the worker to itself
-  std::string identity;  // of that adapter's weights
+  FolderVersion adapter;  // one that changes the base, and so has the worker to itself
 
   bool operator==(const Variant&) const = default;
 };
@@ -34,6 +33,7 @@ struct Setup {
   bool alone = false;  // no other model is expected to want the device
   PoolBytes taken;     // by the server and its other workers
   Variant variant;
+  FolderVersion files;  // the worker loads no other version of the model
 };
 struct Load {};
 struct Add {
@@ -53,6 +53,7 @@ struct Failure {
   bool lacks_memory = false;
   size_t needed_bytes = 0;
   size_t available_bytes = 0;
+  bool files_changed = false;  // so that no worker can go on with this version
 };
 struct Planned {
   std::string device;

@@ -13,8 +13,12 @@
 #include "text/grammar.h"
 #include "text/model_text.h"
 #include "text/reply_parser.h"
+#include "workers/folder_version.h"
 
 namespace ferrule {
+namespace pool {
+class Version;
+}
 
 // A failure that a client is told about. Each API has its own shape for it.
 class ServeError : public Error {
@@ -45,12 +49,20 @@ struct ServedModel {
   std::string template_arguments = "{}";  // a JSON object, with enable_thinking if that is set
   std::optional<int64_t> thinking_budget_tokens;
   std::optional<int64_t> max_tool_result_tokens;
+
+  // The pool's own: the versions that all of the above is from, and that its requests must run on.
+  std::shared_ptr<pool::Version> base;
+  std::shared_ptr<pool::Version> adapter;
+  bool can_be_reloaded = true;  // false once the folder is known to hold other weights
 };
 
 // One answer or embedding to make.
 struct Order {
-  GenerationRequest request;  // its adapter and grammar are the pool's to set
+  GenerationRequest request;  // its adapter, grammar and group are the pool's to set
   GrammarSource grammar;
+  // The pool sets these too. A grammar may need the base's files beside the adapter's tokenizer.
+  pool::FolderVersion adapter;
+  pool::FolderVersion base_text;
 };
 
 // The orders of one HTTP request, on their way through the pool. One thread uses it. Destroying it cancels them.
@@ -84,6 +96,8 @@ class ModelPool {
 
   // The model is loaded when the ticket is accepted.
   virtual std::unique_ptr<Ticket> load(const std::string& name) = 0;
+  // Starts to load it too, but the ticket is accepted as soon as status() has the context that fits.
+  virtual std::unique_ptr<Ticket> plan(const std::string& name) = 0;
   // Its requests are finished first, and it returns false if that takes long.
   virtual bool unload(const std::string& name) = 0;
   // Merges `changes` into the model's settings, where null removes one, stores them, and returns them all.

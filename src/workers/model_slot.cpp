@@ -23,10 +23,24 @@ void add_counts(SchedulerStats& sum, const SchedulerStats& part) {
   sum.disk_hits += part.disk_hits;
 }
 
-void ModelSlot::configure(ModelSpec spec) {
-  // An answer must not go on with the weights of a newer snapshot.
-  if (worker_ || busy()) spec.folder = spec_.folder;
-  spec_ = std::move(spec);
+void ModelSlot::expect(ModelSpec spec, uint64_t first) {
+  spec_.pinned = spec.pinned;
+  spec_.ttl_seconds = spec.ttl_seconds;
+  if (vacant()) later_.clear();
+  ModelSpec& newest = later_.empty() ? spec_ : later_.rbegin()->second;
+  (vacant() || newest.is_same_version(spec) ? newest : later_[first]) = std::move(spec);
+}
+
+void ModelSlot::configure(const ModelSpec& spec) {
+  ModelSpec& newest = later_.empty() ? spec_ : later_.rbegin()->second;
+  spec_.pinned = newest.pinned = spec.pinned;
+  spec_.ttl_seconds = newest.ttl_seconds = spec.ttl_seconds;
+  newest.context = spec.context;
+}
+
+std::shared_ptr<Version> ModelSlot::version() const {
+  if (!later_.empty()) return later_.rbegin()->second.base;
+  return draining() || (vacant() && !restarting_) ? nullptr : spec_.base;
 }
 
 bool ModelSlot::expired() const {
@@ -84,8 +98,8 @@ void ModelSlot::restart() {
 
 void ModelSlot::give_up(const ServeError& error) {
   dismiss();
-  requests_.fail_all(error);
-  for (const auto& mailbox : std::exchange(awaiting_load_, {})) mailbox->fail(error);
+  requests_.fail_before(RequestBook::kAll, error);
+  for (const auto& [phase, mailbox] : std::exchange(awaiting_load_, {})) mailbox->fail(error);
   last_error_ = error.what();
   restarting_ = false;
   shortage.reset();
@@ -93,16 +107,30 @@ void ModelSlot::give_up(const ServeError& error) {
   recent_deaths_ = load_deaths_ = 0;
 }
 
+void ModelSlot::lose_version(const std::string& reason) {
+  const ServeError error(ServeError::Kind::Failed,
+                         format_text("the version of {} that was loaded cannot go on, since {}. The next request loads "
+                                     "what its folder has now",
+                                     spec_.id, reason));
+  notice("Unloading {}, since {}", spec_.id, reason);
+  if (later_.empty()) return give_up(error);
+  dismiss();
+  requests_.fail_before(next_version(), error);
+}
+
 void ModelSlot::advance() {
-  if (in(Phase::Loading) || in(Phase::Loaded)) requests_.dispatch(context(), drain_before_);
-  if (draining() && !requests_.any_before(drain_before_)) {
+  if (in(Phase::Loading) || in(Phase::Loaded)) requests_.dispatch(context(), limit());
+  while (draining() && !requests_.any_before(limit())) {
     dismiss();
-    drain_before_ = RequestBook::kAll;
     restarting_ = false;
+    const uint64_t reached = limit();
+    if (drain_before_ == reached) drain_before_ = RequestBook::kAll;
+    if (auto next = later_.extract(reached)) spec_ = std::move(next.mapped());
   }
-  if (in(Phase::Loaded) && !draining()) {
-    for (const auto& mailbox : std::exchange(awaiting_load_, {})) mailbox->accept_one();
-  }
+  if (vacant() && !restarting_) spec_.base = spec_.adapter = nullptr;
+  if (!worker_ || in(Phase::Leaving) || draining()) return;
+  while (!awaiting_load_.empty() && awaiting_load_.begin()->first <= worker_->phase)
+    awaiting_load_.extract(awaiting_load_.begin()).mapped()->accept_one();
 }
 
 bool ModelSlot::take(Report report) {

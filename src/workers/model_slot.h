@@ -1,10 +1,11 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
-#include <vector>
 
 #include "workers/request_book.h"
 
@@ -19,9 +20,18 @@ struct ModelSpec {
   bool pinned = false;
   std::optional<double> ttl_seconds;
   Variant variant;
+
+  FolderVersion files;
+  bool can_be_reloaded = true;  // as far as is known, the folder still holds them
+  // What the server has read of them, which lives as long as a worker or a request needs it.
+  std::shared_ptr<Version> base;
+  std::shared_ptr<Version> adapter;  // the variant's
+
+  bool is_same_version(const ModelSpec& other) const { return files == other.files && variant == other.variant; }
 };
 
-// One model, its requests, and the life of its workers, of which it has one at a time.
+// One model, its requests, and the life of its workers, of which it has one at a time. A request only ever runs on the
+// version that it was made for.
 class ModelSlot {
  public:
   static constexpr double kLeaveSeconds = 10;
@@ -47,8 +57,14 @@ class ModelSlot {
 
   ModelSlot(ModelSpec spec, Totals& totals) : spec_(std::move(spec)), totals_(totals), requests_(totals) {}
 
+  // That of the oldest requests.
   const ModelSpec& spec() const { return spec_; }
-  void configure(ModelSpec spec);
+  // For the requests from that id on. If it is another version, they wait until the earlier ones have ended.
+  void expect(ModelSpec spec, uint64_t first);
+  // Takes only its settings.
+  void configure(const ModelSpec& spec);
+  // The one that a new request should be made for. Null if the model is not loaded, or has been told to unload.
+  std::shared_ptr<Version> version() const;
   RequestBook& requests() { return requests_; }
   const RequestBook& requests() const { return requests_; }
   const std::optional<Worker>& worker() const { return worker_; }
@@ -59,7 +75,7 @@ class ModelSlot {
   bool in_line() const { return needs_worker() && pause_seconds_ <= kFirstPauseSeconds; }
   bool pausing() const { return pause_seconds_ > 0; }
   bool restarting() const { return restarting_; }
-  bool draining() const { return drain_before_ != RequestBook::kAll; }
+  bool draining() const { return limit() != RequestBook::kAll; }
   // Killed long ago, and still there.
   bool stuck() const { return in(Phase::Leaving) && worker_->phase_seconds > 2 * kLeaveSeconds; }
   bool expired() const;
@@ -68,7 +84,7 @@ class ModelSlot {
   const std::optional<std::string>& last_error() const { return last_error_; }
   const char* state() const;
 
-  void await_load(std::shared_ptr<Mailbox> mailbox) { awaiting_load_.push_back(std::move(mailbox)); }
+  void await_load(std::shared_ptr<Mailbox> mailbox, Phase phase) { awaiting_load_.emplace(phase, std::move(mailbox)); }
   void start(std::shared_ptr<WorkerLink> link, Setup setup);
   void load(Planned plan, bool squeezed);
   // The worker ends once the requests before that id have. Later ones wait for the next worker.
@@ -78,6 +94,8 @@ class ModelSlot {
   void restart();
   // All that wait for the model get the error, and nothing is tried again until it is asked for again.
   void give_up(const ServeError& error);
+  // The worker cannot have the files of its version, so the requests for that fail.
+  void lose_version(const std::string& reason);
   // Does what the last event has made possible.
   void advance();
 
@@ -93,13 +111,18 @@ class ModelSlot {
   std::optional<ServeError> shortage;  // it waits for others to leave
 
  private:
+  // The first request that waits for the next version, or for the next worker.
+  uint64_t next_version() const { return later_.empty() ? RequestBook::kAll : later_.begin()->first; }
+  uint64_t limit() const { return std::min(drain_before_, next_version()); }
+  bool vacant() const { return (!worker_ || in(Phase::Leaving)) && !busy(); }
   void enter(Phase phase);
   void worker_died(const std::string& how);
 
   ModelSpec spec_;
+  std::map<uint64_t, ModelSpec> later_;  // versions, by their first request
   Totals& totals_;
   RequestBook requests_;
-  std::vector<std::shared_ptr<Mailbox>> awaiting_load_;
+  std::multimap<Phase, std::shared_ptr<Mailbox>> awaiting_load_;
   std::optional<Worker> worker_;
   uint64_t drain_before_ = RequestBook::kAll;
   bool restarting_ = false;

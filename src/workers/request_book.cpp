@@ -1,7 +1,7 @@
 #include "workers/request_book.h"
 
 #include <algorithm>
-#include <set>
+#include <deque>
 #include <utility>
 
 namespace ferrule::pool {
@@ -35,8 +35,8 @@ void RequestBook::cancel(uint64_t id) {
   remove(place);
 }
 
-void RequestBook::fail_all(const ServeError& error) {
-  while (!entries_.empty()) fail(entries_.begin(), error);
+void RequestBook::fail_before(uint64_t id, const ServeError& error) {
+  while (any_before(id)) fail(entries_.begin(), error);
 }
 
 void RequestBook::dispatch(int64_t context, uint64_t before) {
@@ -107,7 +107,8 @@ bool RequestBook::take(Stepped step) {
       continue;
     }
     if (update.token) entry.order.request.generated.push_back(update.token->id);
-    if (entry.suspect() && !entry.trial_seconds) entry.trial_seconds = 0;
+    entry.order.request.scored += std::ssize(update.prompt_scores);
+    if (update.token && entry.suspect() && !entry.trial_seconds) entry.trial_seconds = 0;
     update.request = entry.index;
     entry.mailbox->post(std::move(update));
   }
@@ -138,16 +139,42 @@ void RequestBook::tick(double seconds) {
   if (std::ranges::any_of(entries_, [](const auto& item) { return item.second.suspect(); })) withdraw(entry);
 }
 
-void RequestBook::blame(const std::string& how, int64_t places) {
+// Those that were last reported as running, and those that the step after may have taken in. The scheduler gives free
+// places to the groups that have the fewest, and takes places for them from groups that have more.
+std::set<uint64_t> RequestBook::perhaps_running(size_t places) const {
+  struct Group {
+    size_t running = 0;
+    std::deque<uint64_t> waiting;
+  };
+  const std::set<uint64_t> reported(running_.begin(), running_.end());
   std::set<uint64_t> present;
-  if (places > 0) {
-    for (const uint64_t sent_as : running_) {
-      if (sent_.contains(sent_as)) present.insert(sent_as);
+  std::map<uint64_t, Group> groups;
+  for (const auto& [sent_as, id] : sent_) {
+    Group& group = groups[entries_.at(id).order.request.group];
+    if (!reported.contains(sent_as)) {
+      group.waiting.push_back(sent_as);
+    } else {
+      ++group.running;
+      present.insert(sent_as);
     }
-    // The last step may have taken in the oldest of the others.
-    const size_t most = std::max(static_cast<size_t>(places), present.size() + 1);
-    for (auto sent = sent_.begin(); sent != sent_.end() && present.size() < most; ++sent) present.insert(sent->first);
   }
+  for (size_t free = places - std::min(places - 1, present.size());;) {
+    Group* poorest = nullptr;
+    Group* richest = nullptr;
+    for (auto& [first, group] : groups) {
+      if (!group.waiting.empty() && (poorest == nullptr || group.running < poorest->running)) poorest = &group;
+      if (richest == nullptr || group.running > richest->running) richest = &group;
+    }
+    if (poorest == nullptr || (free == 0 && richest->running <= poorest->running + 1)) return present;
+    --(free > 0 ? free : richest->running);
+    ++poorest->running;
+    present.insert(poorest->waiting.front());
+    poorest->waiting.pop_front();
+  }
+}
+
+void RequestBook::blame(const std::string& how, int64_t places) {
+  std::set<uint64_t> present = places > 0 ? perhaps_running(static_cast<size_t>(places)) : std::set<uint64_t>();
   if (sent_.contains(compiling_)) present.insert(compiling_);
 
   for (const uint64_t sent_as : present) {

@@ -4,6 +4,7 @@
 #include <limits>
 #include <map>
 #include <memory>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -37,7 +38,7 @@ class RequestBook {
   // Ids rise. `index` is the order's place in its ticket.
   void add(uint64_t id, std::shared_ptr<Mailbox> mailbox, size_t index, Order order);
   void cancel(uint64_t id);
-  void fail_all(const ServeError& error);
+  void fail_before(uint64_t id, const ServeError& error);
   size_t size() const { return entries_.size(); }
   bool any_before(uint64_t id) const { return !entries_.empty() && entries_.begin()->first < id; }
   bool any_sent() const { return !sent_.empty(); }
@@ -79,6 +80,7 @@ class RequestBook {
   using Place = std::map<uint64_t, Entry>::iterator;
 
   Place find_sent(uint64_t sent_as);
+  std::set<uint64_t> perhaps_running(size_t places) const;
   void accept(Entry& entry);
   void check(Place place, int64_t context);
   void send(Place place);

@@ -13,7 +13,7 @@ ServePlan plan_serving(const PoolOptions& options) {
     Catalog catalog(options.catalog, options.serve.model);
     const std::shared_ptr<const Listing> listing = catalog.listing();
     const ModelSpec spec = listing->spec_of(*listing->by_id(catalog.find(listing->given)->id));
-    setup.alone = setup.alone && !listing->has_variants(listing->given);
+    setup.alone = setup.alone && !listing->has_variants(*listing->by_id(listing->given));
     setup.context = spec.context;
     setup.adapter_rank = spec.adapter_rank;
     setup.taken["cpu"] = os::resident_memory() + Supervisor::kServerSlack;

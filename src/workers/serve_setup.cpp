@@ -135,6 +135,7 @@ void ServeSetup::settle_sources() {
   catalog.model = model.model;
   catalog.max_context = model.max_context;
   catalog.settings_file = base_path_ / "model_settings.json";
+  if (!model.plan_only) catalog.copies_folder = base_path_ / ".in-use";
   if (!model.model.empty()) {
     const bool weights = !model.plan_only && !model.random_weights && !model.is_split() && !has_ranks;
     catalog.model_folder =

@@ -18,31 +18,55 @@ size_t bytes_in(const PoolBytes& bytes, const std::string& pool) {
   return known == bytes.end() ? 0 : known->second;
 }
 
+bool outgrows(const ModelSlot::Worker& worker, const ModelSpec& model, int64_t adapter_rank) {
+  return adapter_rank > worker.setup.adapter_rank || model.context > worker.setup.context;
+}
+
 }  // namespace
 
 ModelSlot& Supervisor::slot_for(const ModelSpec& model) {
   if (closed_) throw closing_error();
   ModelSlot& slot = slots_.try_emplace(model.id, model, totals_).first->second;
-  slot.configure(model);
+  slot.expect(model, next_id_);
   slot.last_use = ++events_;
   return slot;
+}
+
+Supervisor::Reload Supervisor::reload_for(const ModelSpec& model, int64_t adapter_rank) {
+  const auto known = slots_.find(model.id);
+  if (known == slots_.end()) return Reload::Needed;
+  const ModelSlot& slot = known->second;
+  if (!slot.in(Phase::Loaded) || slot.draining() || !model.is_same_version(slot.spec())) return Reload::Needed;
+  if (outgrows(*slot.worker(), model, adapter_rank)) return Reload::Needed;
+  return may_spread_out(slot) ? Reload::Wanted : Reload::None;
+}
+
+bool Supervisor::may_spread_out(const ModelSlot& slot) {
+  return slot.worker()->squeezed && !slot.busy() && std::ranges::none_of(evictable(slot), &ModelSlot::busy);
+}
+
+std::shared_ptr<Version> Supervisor::version_of(const std::string& model) const {
+  const auto slot = slots_.find(model);
+  return slot == slots_.end() ? nullptr : slot->second.version();
+}
+
+std::vector<std::shared_ptr<Version>> Supervisor::versions_in_use() const {
+  std::vector<std::shared_ptr<Version>> versions;
+  for (const auto& [id, slot] : slots_) {
+    if (slot.spec().base) versions.push_back(slot.spec().base);
+  }
+  return versions;
 }
 
 uint64_t Supervisor::submit(const ModelSpec& model, int64_t adapter_rank, const std::shared_ptr<Mailbox>& mailbox,
                             std::vector<Order> orders) {
   ModelSlot& slot = slot_for(model);
   if (const auto& worker = slot.worker(); worker && !slot.draining() && !slot.in(Phase::Leaving)) {
-    const bool outgrown = adapter_rank > worker->setup.adapter_rank || model.context > worker->setup.context;
-    const bool may_spread_out =
-        worker->squeezed && !slot.busy() && std::ranges::none_of(evictable(slot), &ModelSlot::busy);
-    if (model.variant != worker->setup.variant) {
-      slot.drain(next_id_);  // answers that have begun end with the adapter's old weights
-    } else if (outgrown || may_spread_out) {
-      slot.restart();
-    }
+    if (outgrows(*worker, model, adapter_rank) || (model.can_be_reloaded && may_spread_out(slot))) slot.restart();
   }
   const uint64_t first = next_id_;
   for (size_t index = 0; index < orders.size(); ++index) {
+    orders[index].request.group = first;
     slot.requests().add(next_id_++, mailbox, index, std::move(orders[index]));
   }
   advance();
@@ -56,8 +80,8 @@ void Supervisor::cancel(const std::string& model, uint64_t first, size_t count) 
   if (requests.size() < before) advance();
 }
 
-void Supervisor::load(const ModelSpec& model, std::shared_ptr<Mailbox> mailbox) {
-  slot_for(model).await_load(std::move(mailbox));
+void Supervisor::load(const ModelSpec& model, std::shared_ptr<Mailbox> mailbox, Phase phase) {
+  slot_for(model).await_load(std::move(mailbox), phase);
   advance();
 }
 
@@ -80,6 +104,8 @@ void Supervisor::receive(const std::string& model, Report report) {
   const auto* failure = std::get_if<Failure>(&report);
   if (auto* plan = std::get_if<Planned>(&report)) {
     if (slot.in(Phase::Planning)) consider(slot, std::move(*plan));
+  } else if (failure != nullptr && failure->files_changed && !slot.in(Phase::Leaving)) {
+    slot.lose_version(failure->message);
   } else if (failure != nullptr && (slot.in(Phase::Planning) || slot.in(Phase::Loading))) {
     cannot_load(slot, *failure, failure->lacks_memory);
   } else if (!slot.take(std::move(report))) {
@@ -148,7 +174,8 @@ void Supervisor::start_worker(ModelSlot& slot) {
               .adapter_rank = model.adapter_rank,
               .alone = options_.single_model,
               .taken = planned_bytes(),
-              .variant = model.variant};
+              .variant = model.variant,
+              .files = model.files.only(FolderVersion::Part::Worker)};
   setup.taken["cpu"] += slot.server_bytes;
   try {
     slot.start(options_.launch(model.id), std::move(setup));

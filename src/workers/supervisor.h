@@ -31,11 +31,19 @@ class Supervisor {
 
   explicit Supervisor(SupervisorOptions options) : options_(std::move(options)) {}
 
+  // Whether a request would take a new worker, or only be a good moment for one.
+  enum class Reload : uint8_t { None, Wanted, Needed };
+  Reload reload_for(const ModelSpec& model, int64_t adapter_rank);
+  // See ModelSlot::version().
+  std::shared_ptr<Version> version_of(const std::string& model) const;
+  std::vector<std::shared_ptr<Version>> versions_in_use() const;
+
   // Returns the id of the first order; the others' follow. `adapter_rank` is that of the adapter they name.
   uint64_t submit(const ModelSpec& model, int64_t adapter_rank, const std::shared_ptr<Mailbox>& mailbox,
                   std::vector<Order> orders);
   void cancel(const std::string& model, uint64_t first, size_t count);
-  void load(const ModelSpec& model, std::shared_ptr<Mailbox> mailbox);
+  // The mailbox is accepted once a worker has come to that phase.
+  void load(const ModelSpec& model, std::shared_ptr<Mailbox> mailbox, ModelSlot::Phase phase);
   void unload(const std::string& model);
   void configure(const ModelSpec& model);
   // Fails every request, now and later, and dismisses every worker.
@@ -54,6 +62,8 @@ class Supervisor {
 
  private:
   ModelSlot& slot_for(const ModelSpec& model);
+  // It has less than it asked for, and the neighbour that was in its way is idle now.
+  bool may_spread_out(const ModelSlot& slot);
   void advance();
   ModelSlot* next_in_line();
   void start_worker(ModelSlot& slot);

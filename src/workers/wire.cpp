@@ -22,10 +22,10 @@ void fields(auto& io, Sampling& v) {
 }
 void fields(auto& io, GenerationRequest& v) {
   io(v.prompt, v.sampling, v.max_tokens, v.stop_ids, v.stop_on_repetition, v.generated, v.alternatives, v.adapter,
-     v.embed);
+     v.embed, v.group, v.score_prompt, v.scored, v.shared_length);
 }
 void fields(auto& io, Update& v) {
-  io(v.request, v.token, v.alternatives, v.cached_tokens, v.ending, v.error, v.embedding);
+  io(v.request, v.token, v.alternatives, v.cached_tokens, v.ending, v.error, v.embedding, v.prompt_scores);
 }
 
 }  // namespace ferrule
@@ -34,10 +34,12 @@ namespace ferrule::pool {
 
 using wire::Length;
 
-void fields(auto& io, Variant& v) { io(v.quantize, v.layers_only, v.adapter, v.identity); }
-void fields(auto& io, Setup& v) { io(v.model, v.device, v.context, v.adapter_rank, v.alone, v.taken, v.variant); }
-void fields(auto& io, Add& v) { io(v.id, v.order.request, v.order.grammar); }
-void fields(auto& io, Failure& v) { io(v.message, v.lacks_memory, v.needed_bytes, v.available_bytes); }
+void fields(auto& io, Variant& v) { io(v.quantize, v.layers_only, v.adapter); }
+void fields(auto& io, Setup& v) {
+  io(v.model, v.device, v.context, v.adapter_rank, v.alone, v.taken, v.variant, v.files);
+}
+void fields(auto& io, Add& v) { io(v.id, v.order.request, v.order.grammar, v.order.adapter, v.order.base_text); }
+void fields(auto& io, Failure& v) { io(v.message, v.lacks_memory, v.needed_bytes, v.available_bytes, v.files_changed); }
 void fields(auto& io, Planned& v) {
   io(v.device, v.peaks, v.budgets, v.context, v.cache_tokens, v.max_sequences, v.cramped, v.misfit, v.ranks);
 }

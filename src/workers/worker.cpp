@@ -21,6 +21,10 @@ constexpr auto kPulsePeriod = std::chrono::milliseconds(200);
 // Planning, and a GPU's driver and libraries as they start, show no progress. Each may take two minutes.
 constexpr int kQuietLoadPulses = 600;
 
+std::string adapter_error(const FilesChanged& error) {
+  return format_text("the adapter cannot be loaded, since {}; unload the model, and try again", error.what());
+}
+
 class Worker {
  public:
   Worker(const os::Socket& server, std::function<void(int)> end_process, std::optional<FirstRank> rank)
@@ -42,6 +46,9 @@ class Worker {
       end_process_(130);
     } catch (const RankLost&) {
       end_process_(1);  // the launcher tells the server
+    } catch (const FilesChanged& error) {
+      report(Failure{.message = error.what(), .files_changed = true});
+      end_process_(1);
     } catch (const std::exception& error) {
       report(describe_failure(JobFailure::of(error)));
       end_process_(1);
@@ -92,6 +99,8 @@ class Worker {
     for (int quiet = 0;;) {
       std::this_thread::sleep_for(kPulsePeriod);
       if (os::stop_requested()) post(Finish{});
+      // So that an idle worker has left before the next request comes.
+      if (loaded_) job_->check_offloaded_weights();
       const uint64_t before = std::exchange(seen, progress_count());
       quiet = seen != before || idle_ ? 0 : std::min(quiet + 1, kQuietLoadPulses);
       if (quiet == 0 || (!loaded_ && quiet < kQuietLoadPulses)) report(Pulse{});
@@ -99,31 +108,40 @@ class Worker {
   }
 
   void compile_grammars() {
+    // The choices of one request share a grammar, so that a later request waits for one compilation at most.
+    Order last;
     for (;;) {
       std::unique_lock lock(mutex_);
       grammars_changed_.wait(lock, [&] { return !uncompiled_.empty(); });
       const uint64_t id = uncompiled_.begin()->first;
       const Order& order = uncompiled_.begin()->second;
-      const GrammarSource source = order.grammar;
-      const GenerationRequest asked{.stop_ids = order.request.stop_ids, .adapter = order.request.adapter};
+      if (order.request.group != last.request.group || order.grammar != last.grammar) {
+        last = {{.stop_ids = order.request.stop_ids, .group = order.request.group},
+                order.grammar,
+                order.adapter,
+                order.base_text};
+      }
       lock.unlock();
 
       report(Compiling{id});
       Compiled outcome{.id = id};
-      std::shared_ptr<const Grammar> grammar;
       try {
-        grammar = job_->compilers().compiler_for(asked).compile(source);
+        if (!last.request.grammar) last.request.grammar = job_->compilers().compiler_for(last).compile(last.grammar);
       } catch (const InputError& error) {
         outcome.error = error.what();
+      } catch (const FilesChanged& error) {
+        outcome.error = adapter_error(error);
       }
       report(outcome);
 
       lock.lock();
       auto entry = uncompiled_.extract(id);
-      if (entry.empty() || outcome.error) continue;
-      entry.mapped().request.grammar = std::move(grammar);
-      inbox_.emplace_back(Add{id, std::move(entry.mapped())});
-      inbox_changed_.notify_one();
+      if (!entry.empty() && !outcome.error) {
+        entry.mapped().request.grammar = last.request.grammar;
+        inbox_.emplace_back(Add{id, std::move(entry.mapped())});
+        inbox_changed_.notify_one();
+      }
+      if (uncompiled_.empty()) last = {};
     }
   }
 
@@ -139,7 +157,7 @@ class Worker {
     std::deque<Command> commands = collect(true);
     if (!std::holds_alternative<Load>(commands.front())) return;
     in_background(&Worker::compile_grammars);
-    Scheduler& scheduler = job_->job().load();
+    Scheduler& scheduler = job_->load();
     report(Stepped{.stats = scheduler.stats()});
     if (rank_) rank_->model.pipeline->set_stall_seconds(rank_->stall_seconds);
     loaded_ = true;
@@ -150,15 +168,29 @@ class Worker {
     }
   }
 
+  // No token leaves the worker that may come from two versions of the weights.
+  std::vector<Update> checked_step(Scheduler& scheduler) {
+    try {
+      std::vector<Update> updates = scheduler.step();
+      job_->check_offloaded_weights();
+      return updates;
+    } catch (const InputError&) {
+      job_->check_offloaded_weights();  // a file that is being written is cut short
+      throw;
+    }
+  }
+
   void step(Scheduler& scheduler, std::deque<Command> commands) {
     Stepped stepped;
     for (Command& command : commands) {
       if (auto* add = std::get_if<Add>(&command); add != nullptr && !finishing_) {
         try {
-          scheduler.add(add->id, std::move(add->order.request));
+          job_->add(add->id, std::move(add->order));
           open_.insert(add->id);
         } catch (const InputError& error) {
           stepped.updates.push_back({.request = add->id, .ending = Ending::Refused, .error = error.what()});
+        } catch (const FilesChanged& error) {
+          stepped.updates.push_back({.request = add->id, .ending = Ending::Failed, .error = adapter_error(error)});
         }
       } else if (const auto* cancel = std::get_if<Cancel>(&command)) {
         scheduler.cancel(cancel->id);
@@ -169,7 +201,7 @@ class Worker {
       }
     }
     if (scheduler.busy()) {
-      for (Update& update : scheduler.step()) {
+      for (Update& update : checked_step(scheduler)) {
         if (update.ending) open_.erase(update.request);
         stepped.updates.push_back(std::move(update));
       }

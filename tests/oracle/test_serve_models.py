@@ -171,3 +171,30 @@ def test_a_download_is_served_and_then_found_in_the_cache(tiny, models):
         hub.close()
     with serve(models, "--hf-cache", env=env) as server:
         assert ask(server, REPO).status == 200
+
+
+def test_truncation_goes_by_the_context_that_memory_holds_and_by_what_is_shown(models):
+    def prompt_tokens(items, **fields):
+        reply = server.post("/v1/responses", {"model": "a", "input": items, "max_output_tokens": 1} | fields)
+        assert reply.status == 200, reply.body
+        return reply.json["usage"]["input_tokens"]
+
+    turns = [{"role": ("user", "assistant")[i % 2], "content": "7" * size} for i, size in enumerate([150, 150, 20])]
+    call = {"type": "function_call", "call_id": "1", "name": "read", "arguments": "{}"}
+    result = {"type": "function_call_output", "call_id": "1", "output": "7 " * 200_000}
+    with serve(models, "--kv-cache-tokens", 256) as server:
+        assert loaded(server) == set()
+        assert prompt_tokens(turns, truncation="auto") == prompt_tokens(turns[1:])
+        history = [turns[2], call, result, turns[2]]
+        assert change(server, "a", max_tool_result_tokens=4).status == 200
+        assert prompt_tokens(history, truncation="auto") == prompt_tokens(history)
+
+
+def test_a_multimodal_checkpoint_is_listed_and_checked_by_its_decoder(tiny, dataset, tmp_path):
+    model = tiny("qwen3_5", max_position_embeddings=777)
+    with Server(tmp_path, "--model-dir", model) as server:
+        assert [entry["context_length"] for entry in server.get("/v1/models").json["data"]] == [777]
+    other = tiny("qwen3_5", initializer_range=0.5)
+    program.result("train", model=other, dataset=dataset, output=tmp_path / "tuned", max_steps=1, device="cpu")
+    error = program.refusal("serve", model=model, lora=tmp_path / "tuned", port=0, base_path=tmp_path)
+    assert "another base" in error["message"]

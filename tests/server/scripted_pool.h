@@ -41,6 +41,7 @@ class ScriptedPool final : public ModelPool {
   std::shared_ptr<const ServedModel> find(const std::string& name) override;
   std::unique_ptr<Ticket> submit(const ServedModel& served, std::vector<Order> orders) override;
   std::unique_ptr<Ticket> load(const std::string& name) override;
+  std::unique_ptr<Ticket> plan(const std::string& name) override { return load(name); }
   bool unload(const std::string& name) override { return find(name) != nullptr; }
   Json change_settings(const std::string& name, const Json& changes) override;
   void add_adapter(const std::string&, const std::string&, const std::string& base) override { find(base); }

@@ -96,6 +96,7 @@ class ScriptedWorkers {
     return ids;
   }
 
+  std::map<std::string, std::string> files_on_disk;
   size_t budget = 13 * kGiB;
   std::function<bool(ScriptedWorker&)> on_load = [](ScriptedWorker&) { return true; };
   std::vector<std::shared_ptr<ScriptedWorker>> workers;
@@ -125,7 +126,8 @@ class ScriptedWorkers {
   void obey(ScriptedWorker& worker, const Command& command) {
     if (const auto* setup = std::get_if<pool::Setup>(&command)) {
       setups.push_back(*setup);
-      supervisor.receive(worker.model, plan(*setup));
+      const Failure changed{.message = "the weights have changed", .files_changed = true};
+      supervisor.receive(worker.model, setup->files.stamps == files_on_disk ? Report(plan(*setup)) : Report(changed));
     } else if (std::holds_alternative<Load>(command)) {
       worker.loaded = on_load(worker);
       if (worker.loaded) supervisor.receive(worker.model, Loaded{});
@@ -145,8 +147,13 @@ class ScriptedWorkers {
 
   void generate(ScriptedWorker& worker) {
     Stepped stepped;
-    for (auto& [id, request] : worker.requests) {
+    // The first request of each group, then the second, and so on.
+    std::map<uint64_t, int> taken;
+    std::multimap<int, uint64_t> line;
+    for (const auto& [id, request] : worker.requests) line.emplace(taken[request.group]++, id);
+    for (const auto& [turn, id] : line) {
       if (stepped.updates.size() == kPlaces) break;
+      GenerationRequest& request = worker.requests.at(id);
       if (request.prompt.front() == kPoison) return worker.kill();
       const auto place = static_cast<int32_t>(request.prompt.size() + request.generated.size());
       request.generated.push_back(place);

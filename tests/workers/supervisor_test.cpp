@@ -71,6 +71,48 @@ TEST_F(Supervision, OnlyTheRequestThatKillsTheWorkerAloneFails) {
   EXPECT_EQ(supervisor.totals().worker_restarts, 3);
 }
 
+TEST_F(Supervision, ARequestThatPassesAnothersBulkIsBlamedForItsDeaths) {
+  const auto bulk = std::make_shared<Mailbox>(100);
+  supervisor.submit(a, 0, bulk, std::vector(100, Order{{.prompt = {0}, .max_tokens = 20}}));
+  run(0.5);
+  Client poison = ask(a, 20, {kPoison});
+  run(80);
+  EXPECT_THAT(poison.look().error.value().what(), HasSubstr("died 3 times"));
+  EXPECT_EQ(std::tuple(supervisor.totals().worker_restarts, supervisor.totals().finished), std::tuple(3, 100));
+}
+
+TEST_F(Supervision, ARequestRunsOnItsOwnVersionOrFailsByName) {
+  const auto new_version = [&](const char* stamp) {
+    ModelSpec spec = a;
+    spec.files.stamps = files_on_disk = {{"model.safetensors", stamp}};
+    return spec;
+  };
+  Client first = ask(new_version("1"), 20);
+  run(1);
+  Client second = ask(new_version("2"), 50);
+  run(3);
+  expect_whole_answer(first, 20);
+  Client third = ask(new_version("3"), 5);
+  workers[0]->kill();
+  run(3);
+  EXPECT_THAT(second.look().error.value().what(), HasSubstr("the weights have changed"));
+  EXPECT_FALSE(second.tokens.empty());
+  expect_whole_answer(third, 5);
+  EXPECT_EQ(setups.back().files.stamps, files_on_disk);
+}
+
+TEST_F(Supervision, ThePlanIsKnownBeforeTheWeightsAreLoaded) {
+  on_load = [](ScriptedWorker&) { return false; };
+  Client planned;
+  Client whole;
+  supervisor.load(a, whole.mailbox, ModelSlot::Phase::Loaded);
+  supervisor.load(a, planned.mailbox, ModelSlot::Phase::Loading);
+  EXPECT_FALSE(planned.look().accepted);
+  run(1);
+  EXPECT_TRUE(planned.look().accepted);
+  EXPECT_FALSE(whole.look().accepted);
+}
+
 TEST_F(Supervision, LongAnswersAreClearedAfterAShortTrial) {
   std::vector<Client> suspects = {ask(a, 190), ask(a, 190)};
   for (int death = 0; death < 2; ++death) {

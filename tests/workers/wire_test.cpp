@@ -5,6 +5,7 @@
 
 #include <bit>
 
+#include "core/wire.h"
 #include "jobs/serve_job.h"
 #include "support/expect_error.h"
 
@@ -26,13 +27,17 @@ Add any_add() {
                           any<double>(), any<double>(),   any<double>(),
                           any<double>(), any<uint64_t>(), any<std::vector<std::pair<int32_t, float>>>()};
   using Ids = std::vector<int32_t>;
-  const GenerationRequest request{any<Ids>(), sampling,   any<int64_t>(),     any<Ids>(), any<bool>(),
-                                  any<Ids>(), any<int>(), any<std::string>(), any<bool>()};
-  return {any<uint64_t>(), {request, any<std::string>()}};
+  const GenerationRequest request{any<Ids>(),      sampling,    any<int64_t>(),     any<Ids>(),    any<bool>(),
+                                  any<Ids>(),      any<int>(),  any<std::string>(), any<bool>(),   nullptr,
+                                  any<uint64_t>(), any<bool>(), any<int64_t>(),     any<int64_t>()};
+  const FolderVersion adapter{any<std::string>(), any<std::map<std::string, std::string>>(), any<std::string>()};
+  return {any<uint64_t>(), {request, any<std::string>(), adapter, {.folder = any<std::string>()}}};
 }
 
 Stepped any_step() {
-  Stepped step{.running = any<std::vector<uint64_t>>(), .stats = {.waiting = any<int64_t>(), .disk_hits = 7}};
+  Stepped step{.running = any<std::vector<uint64_t>>()};
+  step.stats.waiting = any<int64_t>();
+  step.stats.disk_hits = 7;
   for (int count = *rc::gen::inRange(0, 5); count > 0; --count) {
     Update& update = step.updates.emplace_back(any<uint64_t>());
     if (any<bool>()) update.token = {any<int32_t>(), any<float>()};
@@ -41,25 +46,27 @@ Stepped any_step() {
     update.cached_tokens = any<int64_t>();
     update.error = any<std::string>();
     update.embedding = any<std::vector<float>>();
+    update.prompt_scores.assign(*rc::gen::inRange<size_t>(0, 3), {{any<int32_t>(), any<float>()}, update.alternatives});
   }
   return step;
 }
 
 auto tied(const Add& add) {
-  const auto& [prompt, sampling, max_tokens, stop_ids, on_repetition, generated, alternatives, adapter, embed,
-               grammar] = add.order.request;
+  const auto& [prompt, sampling, max_tokens, stop_ids, on_repetition, generated, alternatives, adapter, embed, grammar,
+               group, score_prompt, scored, shared_length] = add.order.request;
   // A new field fails to compile here, as a reminder that it must travel too.
   const auto& [temperature, top_k, top_p, min_p, repetition, frequency, presence, seed, bias] = sampling;
   return std::tie(add.id, add.order.grammar, prompt, max_tokens, stop_ids, on_repetition, generated, alternatives,
-                  adapter, embed, temperature, top_k, top_p, min_p, repetition, frequency, presence, seed, bias);
+                  adapter, embed, group, score_prompt, scored, shared_length, add.order.adapter, add.order.adapter.copy,
+                  add.order.base_text, temperature, top_k, top_p, min_p, repetition, frequency, presence, seed, bias);
 }
 
 auto tied(const Update& update) {
-  const auto& [request, token, alternatives, cached_tokens, ending, error, embedding] = update;
+  const auto& [request, token, alternatives, cached_tokens, ending, error, embedding, prompt_scores] = update;
   std::vector<uint64_t> scored;
   for (const ScoredToken& other : alternatives) scored.push_back(std::bit_cast<uint64_t>(other));
   const auto chosen = token ? std::optional(std::bit_cast<uint64_t>(*token)) : std::nullopt;
-  return std::tuple(request, chosen, scored, cached_tokens, ending, error, embedding);
+  return std::tuple(request, chosen, scored, cached_tokens, ending, error, embedding, wire::pack(prompt_scores));
 }
 
 TEST(Wire, RequestsAndStepsArriveAsTheyWereSent) {

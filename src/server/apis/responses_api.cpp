@@ -246,7 +246,7 @@ Step responses(const Query& query) {
   if (input.turn) writer->keep_in(query.service.responses, *std::move(input.turn));
   try {
     if (body.one_of("truncation", {"disabled", "auto"}) == "auto")
-      truncate_to_fit(query.service.pool, *model, input.chat, options.max_tokens);
+      truncate_to_fit(query, *model, input.chat, options.max_tokens);
     Job job = make_chat_job(query.service.pool, model, std::move(input.chat), std::move(options));
     return answer(query.service, std::move(job), writer, query.streams());
   } catch (const ApiError& error) {

@@ -11,10 +11,8 @@ namespace ferrule::server {
 namespace {
 
 bool fits(const ModelPool& pool, const ServedModel& model, Chat chat, int64_t most_tokens) {
-  std::vector<std::string_view> texts;
-  for (const ChatMessage& message : chat.messages) texts.emplace_back(message.content);
   try {
-    refuse_if_plainly_too_long(pool, model, texts);
+    refuse_if_plainly_too_long(pool, model, shown_texts(chat));
   } catch (const ApiError&) {
     return false;
   }
@@ -23,7 +21,7 @@ bool fits(const ModelPool& pool, const ServedModel& model, Chat chat, int64_t mo
 
 }  // namespace
 
-void truncate_to_fit(const ModelPool& pool, const ServedModel& model, Chat& chat, int64_t max_tokens) {
+void truncate_to_fit(const Query& query, const ServedModel& model, Chat& chat, int64_t max_tokens) {
   std::vector<int64_t> starts;  // of turns
   for (int64_t index = 0; index < std::ssize(chat.messages); ++index) {
     const std::string& role = chat.messages[index].role;
@@ -35,6 +33,9 @@ void truncate_to_fit(const ModelPool& pool, const ServedModel& model, Chat& chat
     shorter.messages.erase(shorter.messages.begin() + starts.front(), shorter.messages.begin() + start);
     return shorter;
   };
+  ModelPool& pool = query.service.pool;
+  // Memory may hold a shorter context than the config allows, which only the plan of a worker tells.
+  query.await(*pool.plan(model.id));
   const int64_t context = context_of(pool, model);
   const int64_t most_tokens = context - std::min(max_tokens, context / 4);
   const auto too_long = [&](int64_t start) { return !fits(pool, model, from(start), most_tokens); };

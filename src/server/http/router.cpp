@@ -130,12 +130,20 @@ Step Router::prepare(const Match& match, Request& request) {
   std::string body = match.method == "GET" ? "" : request.read_body();
   const auto release = [](std::counting_semaphore<>* turns) { turns->release(); };
   std::unique_ptr<std::counting_semaphore<>, decltype(release)> turn;
-  if (body.size() > service_.options.limits.small_body_bytes) {
+  const auto take_turn = [&, is_large = body.size() > service_.options.limits.small_body_bytes] {
+    if (!is_large) return;
     while (!large_bodies_.try_acquire_for(kPatience)) request.check_wanted();
     turn.reset(&large_bodies_);
-  }
+  };
+  const auto await = [&](Ticket& ticket) {
+    if (ticket.await_acceptance({})) return;
+    turn.reset();
+    while (!ticket.await_acceptance(kPatience)) request.check_wanted();
+    take_turn();
+  };
+  take_turn();
   const Json json = parse_body(std::exchange(body, {}));
-  return match.route->prepare({service_, Fields(json), match.id});
+  return match.route->prepare({service_, Fields(json), match.id, await});
 }
 
 }  // namespace ferrule::server
