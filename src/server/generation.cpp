@@ -1,6 +1,7 @@
 #include "server/generation.h"
 
 #include <algorithm>
+#include <iterator>
 #include <set>
 #include <thread>
 #include <utility>
@@ -12,6 +13,8 @@ Generation::Generation(Service& service, Job job) : service_(service), job_(std:
   for (size_t choice = 0; choice < job_.orders.size(); ++choice) {
     replies_.emplace_back(job_, choice, events_);
     choice_of_.push_back(choice);
+    if (const GenerationRequest& request = job_.orders[choice].request; request.score_prompt)
+      scored_prompts_.push_back({.wanted = request.prompt.size() - 1});
   }
   ticket_ = service.pool.submit(*job_.model, job_.thinking_budget ? job_.orders : std::exchange(job_.orders, {}));
 }
@@ -27,7 +30,7 @@ std::vector<Event> Generation::next(Ticket::Duration patience) {
   if (ticket_ == nullptr) return {};
   // What the model wrote after we closed its reasoning is void.
   std::set<uint64_t> interrupted;
-  for (const Update& update : ticket_->next(patience)) {
+  for (const Update& update : after_prompt_scores(ticket_->next(patience))) {
     Reply& reply = replies_[choice_of_.at(update.request)];
     if (reply.finish || interrupted.contains(update.request)) continue;
     take(update);
@@ -37,6 +40,22 @@ std::vector<Event> Generation::next(Ticket::Duration patience) {
   }
   if (!interrupted.empty() || done()) cancel();
   return std::exchange(events_, {});
+}
+
+std::vector<Update> Generation::after_prompt_scores(std::vector<Update> updates) {
+  if (scored_prompts_.empty()) return updates;
+  std::vector<Update> ready;
+  for (Update& update : updates) {
+    ScoredPrompt& prompt = scored_prompts_[choice_of_.at(update.request) / job_.options.choices];
+    std::ranges::move(std::exchange(update.prompt_scores, {}), std::back_inserter(prompt.scores));
+    if (update.token || update.ending) prompt.held_back.push_back(std::move(update));
+    if (prompt.scores.size() < prompt.wanted) continue;
+    for (Update& held : std::exchange(prompt.held_back, {})) {
+      replies_[choice_of_.at(held.request)].prompt_scores = prompt.scores;
+      ready.push_back(std::move(held));
+    }
+  }
+  return ready;
 }
 
 void Generation::take(const Update& update) {

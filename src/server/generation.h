@@ -40,12 +40,22 @@ class Generation {
   Usage usage() const;
 
  private:
+  // The scores of one prompt, which its first choice computes for all. They come before any answer.
+  struct ScoredPrompt {
+    size_t wanted = 0;
+    std::vector<TokenScore> scores;
+    std::vector<Update> held_back;
+  };
+
+  // The updates of answers that may be told by now.
+  std::vector<Update> after_prompt_scores(std::vector<Update> updates);
   void submit_again(Ticket::Duration patience);
   void take(const Update& update);
 
   Service& service_;
   Job job_;
   std::vector<Event> events_;
+  std::vector<ScoredPrompt> scored_prompts_;
   std::vector<Reply> replies_;
   std::unique_ptr<Ticket> ticket_;
   std::vector<size_t> choice_of_;  // each of the ticket's orders

@@ -25,7 +25,16 @@ Job make_job(std::shared_ptr<const ServedModel> model, AnswerOptions options, co
   }
   if (wanted.logprobs) {
     const int64_t per_token = static_cast<int64_t>(count) * (*wanted.logprobs + 1);
-    wanted.max_tokens = std::min(wanted.max_tokens, kMaxLogProbs / per_token);
+    const int64_t of_prompts =
+        wanted.scores_prompt ? job.prompt_tokens * static_cast<int64_t>(wanted.choices) * (*wanted.logprobs + 1) : 0;
+    if (of_prompts + per_token > kMaxLogProbs) {
+      throw InputError(
+          "'echo' with 'logprobs' would give {} log-probabilities, and a reply holds {}; send fewer prompts at once, "
+          "or "
+          "lower 'logprobs' or 'n'",
+          of_prompts + per_token, kMaxLogProbs);
+    }
+    wanted.max_tokens = std::min(wanted.max_tokens, (kMaxLogProbs - of_prompts) / per_token);
   }
   for (size_t index = 0; index < count; ++index) {
     GenerationRequest request{.prompt = prompts[index / wanted.choices],
@@ -36,7 +45,13 @@ Job make_job(std::shared_ptr<const ServedModel> model, AnswerOptions options, co
     // The first choice is the answer that the seed would give alone.
     if (const size_t choice = index % wanted.choices; choice > 0) {
       request.sampling.seed = random_bits(wanted.sampling.seed, choice);
+    } else if (wanted.scores_prompt) {
+      request.score_prompt = true;
+      request.max_tokens = wanted.max_tokens;
     }
+    // The first stop token ends the system message, which other conversations are likely to share.
+    const auto turn_end = std::ranges::find_first_of(request.prompt, job.model->stop_ids);
+    request.shared_length = turn_end == request.prompt.end() ? 0 : turn_end - request.prompt.begin();
     job.orders.push_back({std::move(request), grammar});
   }
   return job;

@@ -25,6 +25,7 @@ struct AnswerOptions {
   std::vector<std::string> stops;
   std::vector<int32_t> stop_ids;
   std::optional<int> logprobs;  // the number of alternatives
+  bool scores_prompt = false;   // the log-probabilities start with those of the prompt
   Constraint constraint;
 };
 

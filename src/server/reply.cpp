@@ -21,6 +21,8 @@ void Reply::add(const Update& update) {
   if (job_.options.max_tokens == 0) return end(Finish::Length);
   if (update.token && update.ending == Ending::StopToken) {
     tokens.push_back(update.token->id);
+    // Evaluation harnesses take the last entry for the answer's, and all before it for the prompt's.
+    if (job_.options.scores_prompt) last_scores.push_back({*update.token, update.alternatives});
   } else if (update.token) {
     if (job_.options.logprobs) last_scores.push_back({*update.token, update.alternatives});
     add_token(update.token->id);

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -11,10 +12,7 @@
 
 namespace ferrule::server {
 
-struct TokenScore {
-  ScoredToken token;
-  std::vector<ScoredToken> alternatives;
-};
+using TokenScore = PromptScore;  // an answer's tokens have the same
 
 // A run of one kind of text.
 struct Block {
@@ -51,6 +49,7 @@ class Reply {
   // As if the model had closed it.
   void end_reasoning();
 
+  std::span<const TokenScore> prompt_scores;  // from its second token on, if they were asked for
   std::vector<int32_t> tokens;
   int64_t reasoning_tokens = 0;
   std::vector<Block> blocks;

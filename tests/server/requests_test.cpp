@@ -178,7 +178,6 @@ TEST_F(Requests, AreRefusedByTheNameOfWhatCannotBeHonoured) {
       {kChat, R"({"tool_choice": "required"})", "no tools"},
       {kChat, R"({"tool_choice": {"function": {"name": "g"}}})", "not among"},
       {kChat, R"({"guided_regex": "a", "response_format": {"type": "json_object"}})", "more than one"},
-      {kCompletions, R"({"echo": true, "logprobs": 1})", "echo"},
       {kCompletions, R"({"suffix": "x"})", "suffix"},
       {kCompletions, R"({"best_of": 2})", "best_of"},
       {kCompletions, R"({"prompt": [1, 261]})", "from 0 to 260"},

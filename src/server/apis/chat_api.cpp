@@ -125,7 +125,7 @@ class ChatWriter final : public ChoicesWriter {
   void write_delta(const Event& event, const std::string& delta, const Reply* finished, std::string& out) const {
     Json logprobs;
     if (!event.scores.empty()) append_logprobs(logprobs["content"], *tokenizer_, event.scores);
-    write_chunk(out, choice_text(event.choice, R"("delta":)" + delta, logprobs, finished));
+    write_chunk(out, choice_text(event.choice, R"("delta":)" + delta, json_text(logprobs), finished));
   }
 
   std::string whole_choice(size_t index, const Reply& reply) override {
@@ -143,7 +143,7 @@ class ChatWriter final : public ChoicesWriter {
     if (message.contains("tool_calls") && message.value("content", "").empty()) message["content"] = nullptr;
     Json logprobs;
     if (wants_logprobs_) logprobs["content"] = std::move(scores);
-    return choice_text(index, R"("message":)" + json_text(message), logprobs, &reply);
+    return choice_text(index, R"("message":)" + json_text(message), json_text(logprobs), &reply);
   }
 
   std::vector<size_t> calls_;  // that each choice has closed

@@ -87,10 +87,9 @@ void ChoicesWriter::fail(const ApiError& error, std::string& out) {
   write_event(out, "", "[DONE]");
 }
 
-std::string ChoicesWriter::choice_text(size_t index, std::string_view content, const Json& logprobs,
+std::string ChoicesWriter::choice_text(size_t index, std::string_view content, std::string_view logprobs,
                                        const Reply* finished) {
-  return format_text(R"({{"index":{},{},"logprobs":{},"finish_reason":{}}})", index, content,
-                     logprobs.is_null() ? "null" : json_text(logprobs),
+  return format_text(R"({{"index":{},{},"logprobs":{},"finish_reason":{}}})", index, content, logprobs,
                      finished == nullptr ? "null" : json_text(finish_reason(*finished->finish)));
 }
 

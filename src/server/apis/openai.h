@@ -34,8 +34,9 @@ class ChoicesWriter : public Writer {
   void fail(const ApiError& error, std::string& out) final;
 
  protected:
-  // `content` is the choice's own member, such as `"text":""`.
-  static std::string choice_text(size_t index, std::string_view content, const Json& logprobs, const Reply* finished);
+  // `content` is the choice's own member, such as `"text":""`, and `logprobs` is JSON.
+  static std::string choice_text(size_t index, std::string_view content, std::string_view logprobs,
+                                 const Reply* finished);
   void write_chunk(std::string& out, std::string_view choice) const;
   virtual std::string whole_choice(size_t index, const Reply& reply) = 0;
 
