@@ -33,7 +33,8 @@ RC_GTEST_PROP(BlockPool, FindsTheLongestCommonStart, ()) {
   int64_t longest = 0;
   for (size_t index = 0; index < stored.size(); ++index) {
     pool.describe(pool.take().block, {0, index % 3}, stored[index]);
-    if (index % 3 == 1) longest = std::max(longest, std::ranges::mismatch(wanted, stored[index]).in1 - wanted.begin());
+    if (index % 3 == 1)
+      longest = std::max<int64_t>(longest, std::ranges::mismatch(wanted, stored[index]).in1 - wanted.begin());
   }
   const BlockPool::Similar found = pool.find_similar({0, 1}, wanted);
   RC_ASSERT(found.shared_tokens == longest);

@@ -140,6 +140,16 @@ def test_choices_adapters_and_an_8_bit_cache(tiny, tmp_path, device):
     assert 0 < abs(first.logprobs[0] - plain.logprobs[0]) < 0.05
 
 
+def test_a_prompts_scores_on_ranks_with_one_kind_of_layer_each(tiny, tmp_path, processes):
+    model = tiny("qwen3_5-odd")
+    ids = prompt(700)
+    with serve(tmp_path, model, "--ranks", 3) as server:
+        complete(server, ids, 1)
+        scores = server.post("/v1/completions", body(ids, 0, echo=True)).json["choices"][0]["logprobs"]
+    expected = reference.picked(reference.log_probs(reference.load(model), ids[:1], ids[1:]), ids[1:])
+    assert scores["token_logprobs"][1:] == pytest.approx(expected.tolist(), abs=1e-4)
+
+
 def test_grpo_samples_from_the_recurrent_model_that_it_trains(tiny, tmp_path, device):
     model = tiny("qwen3_5")
     job = job_for("grpo", model, tmp_path)
