@@ -155,7 +155,7 @@ void infer(Invocation& call) {
   table.toggle("--ignore-eos", options.ignore_eos, "Go on past stop tokens");
   table.toggle("--detect-repetition", options.detect_repetition, "Stop an answer that loops");
   table.toggle("--approximate-experts", options.model.approximate_experts,
-               "Changes the output: Chronos's shared experts stand in for one that is on disk");
+               "Changes the output: shared experts that were trained for it stand in for one that is on disk");
   add_cache_setting(table, options.quantize_cache);
   add_sampling_settings(table, options.sampling);
   add_peer_flags(table);

@@ -35,13 +35,13 @@ void add_http_settings(settings::Table& table, server::HttpOptions& http) {
   table.number("--sse-keepalive-seconds", http.keep_alive_seconds, {0.01, 3600}, "How often");
 }
 
-void run_server(const pool::PoolOptions& pool, const server::HttpOptions& options, bool json) {
+void run_server(const workers::PoolOptions& pool, const server::HttpOptions& options, bool json) {
   // Each request that is held has a socket, and so have the connections that are idle or being refused.
   os::allow_open_files(2 * static_cast<size_t>(pool.max_requests) + 1024);
   os::fit_heap_to_limits();
   clear_progress();
   os::start_log_relay();
-  const auto models = pool::LocalPool::open(pool);
+  const auto models = workers::LocalPool::open(pool);
   server::HttpServer http(options, *models);
   http.start();
   if (const ServeOptions& serve = pool.serve; !serve.disk_cache.empty()) {
@@ -59,7 +59,7 @@ void run_server(const pool::PoolOptions& pool, const server::HttpOptions& option
 }  // namespace
 
 void serve(Invocation& call) {
-  pool::ServeSetup setup;
+  workers::ServeSetup setup;
   server::HttpOptions http;
   RankOptions rank_options;
   settings::Table table;
@@ -87,13 +87,13 @@ void serve(Invocation& call) {
     setup.pool.ranks = ranks.assignment();
   }
   if (call.member != nullptr && !call.plan_only) {
-    return pool::run_worker(
+    return workers::run_worker(
         os::Socket(0), [&](int status) { status == 0 ? call.member->finish({}) : std::_Exit(status); },
-        pool::FirstRank{model, setup.pool.stall_seconds});
+        workers::FirstRank{model, setup.pool.stall_seconds});
   }
   setup.settle_sources();
   if (call.plan_only) {
-    const pool::ServePlan plan = pool::plan_serving(setup.pool);
+    const workers::ServePlan plan = workers::plan_serving(setup.pool);
     return print_plan(plan.memory, call.json, plan.memory.fits() ? plan.context : 0);
   }
   run_server(setup.pool, http, call.json);

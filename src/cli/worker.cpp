@@ -7,7 +7,7 @@
 namespace ferrule::cli {
 
 void worker(Invocation& call) {
-  if (settings::Table table; call.parse(table)) pool::run_worker(os::join_parent(), std::_Exit);
+  if (settings::Table table; call.parse(table)) workers::run_worker(os::join_parent(), std::_Exit);
 }
 
 }  // namespace ferrule::cli

@@ -11,7 +11,7 @@ class LaterStage {
  public:
   LaterStage(Group& group, Context& context, const Model& model, DType dtype, const GenerationPlan& plan);
 
-  void rehearse() { runner_.rehearse(); }
+  void dry_run() { runner_.dry_run(); }
   // Until the group throws.
   [[noreturn]] void obey();
 

@@ -27,7 +27,7 @@ class Scheduler {
   Scheduler(Context& context, const Model& model, DType dtype, const GenerationPlan& plan,
             const SchedulerOptions& options = {});
   // Captures graphs ahead of the first request.
-  void rehearse() { pipeline_.own_stage().rehearse(); }
+  void dry_run() { pipeline_.own_stage().dry_run(); }
   // The weights have changed, so later requests must find nothing that was cached so far.
   void forget_cache();
 

@@ -177,7 +177,7 @@ int64_t StepRunner::context_bucket(int64_t sequences, int64_t context) const {
   return std::min(bucket, plan_.context);
 }
 
-size_t StepRunner::rehearse() {
+size_t StepRunner::dry_run() {
   const std::vector<int32_t> zeros(static_cast<size_t>(plan_.step_tokens));
   const bool counting = context_.workspace().counting();
   const Wanted wanted = model_.has_head() ? Wanted::Token : Wanted::Embedding;
@@ -195,7 +195,7 @@ size_t StepRunner::rehearse() {
     launch(pieces, {.rows = std::vector<kernel::RowSampling>(model_.has_head() ? pieces.size() : 0)});
   };
 
-  context_.stream().set_rehearsing(true);
+  context_.stream().set_dry_run(true);
   const auto largest_adapter = adapters_.count() > 0 ? std::optional<int64_t>(0) : std::nullopt;
   if (counting) {
     go_through(0, plan_.sequences, plan_.context, largest_adapter);
@@ -211,7 +211,7 @@ size_t StepRunner::rehearse() {
       if (likely && !counting) go_through(count, 0, context, std::nullopt);
     }
   }
-  context_.stream().set_rehearsing(false);
+  context_.stream().set_dry_run(false);
   return adapters_.count() > 0 ? Stream::kMaxGraphs : std::min(graphs, Stream::kMaxGraphs);
 }
 

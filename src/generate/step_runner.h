@@ -68,7 +68,7 @@ class StepRunner {
 
   // A dry run: it goes through the largest steps, and captures the likeliest graphs, without running them. Returns how
   // many graphs there may come to be for each one that it counted.
-  size_t rehearse();
+  size_t dry_run();
   // Pieces that decode come first and the others by wave, with those of one adapter together in each. `draws` has a row
   // for each wanted token.
   void launch(std::span<const Piece> pieces, const Draws& draws, const Border* handed = nullptr);

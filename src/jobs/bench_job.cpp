@@ -84,7 +84,7 @@ void bench_generation(const BenchOptions& options, BenchResult& result) {
 
   Scheduler scheduler(runtime.reserve(), model, runtime.dtype(), planned.generation);
   runtime.load();
-  scheduler.rehearse();
+  scheduler.dry_run();
 
   const auto run = [&](uint64_t key, int64_t sequences, int64_t tokens) {
     std::vector<GenerationRequest> requests;
@@ -137,7 +137,7 @@ void bench_training(const BenchOptions& options, BenchResult& result) {
   Trainer trainer(runtime.reserve(), model, runtime.dtype(), settings, order, planned.passes);
   runtime.load();
   trainer.optimizer.refresh_working_copy();
-  trainer.rehearse(planned.graph_sizes);
+  trainer.dry_run(planned.graph_sizes);
 
   result.first_loss = trainer.step().loss;
   while (trainer.state.step < warmup) trainer.step();

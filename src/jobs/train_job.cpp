@@ -212,7 +212,7 @@ void TrainJob::follow() {
                   options_.replicas);
   runtime_.load();
   trainer.take_starting_weights();
-  trainer.rehearse(planned_.graph_sizes);
+  trainer.dry_run(planned_.graph_sizes);
   options_.replicas->exchange(Ready{});
   trainer.follow(evaluation_data());
 }
@@ -224,7 +224,7 @@ void TrainJob::start(Trainer& trainer) {
     restore(*resumed_, trainer);
     notice("Resuming from {}", resumed_->folder.string());
   }
-  trainer.rehearse(planned_.graph_sizes);
+  trainer.dry_run(planned_.graph_sizes);
   if (Group* group = options_.replicas) {
     group->exchange(Ready{}, Group::Wait::Stoppable);
     group->has_unsaved_work = true;

@@ -4,7 +4,7 @@
 
 namespace ferrule::ops {
 
-// The tokens to score: hidden state rows[i] predicts ids[i]. A row appears once; -1 in both marks a filler.
+// The tokens to score: hidden state rows[i] predicts ids[i]. A row appears once; -1 in both marks padding.
 struct HeadTargets {
   Tensor rows;  // int32 [1, targets], as are the ids
   Tensor ids;

@@ -37,8 +37,8 @@ class Stream {
   }
 
   // While set, graphs are captured but nothing runs, so that a job can capture before its first step.
-  void set_rehearsing(bool rehearsing) { rehearsing_ = rehearsing; }
-  bool rehearsing() const { return rehearsing_; }
+  void set_dry_run(bool dry_run) { is_dry_run_ = dry_run; }
+  bool is_dry_run() const { return is_dry_run_; }
   bool captures() const { return captures_; }
   // The calls that flush_as_graph() has seen in a counting workspace.
   size_t counted_graph_calls() const { return counted_graph_calls_; }
@@ -49,14 +49,14 @@ class Stream {
     std::unique_ptr<Graph> graph;
   };
 
-  bool running() const { return !rehearsing_ && !workspace_.counting(); }
+  bool running() const { return !is_dry_run_ && !workspace_.counting(); }
   std::span<std::byte> scratch_for(const std::vector<Kernel>& calls);
   Graph* graph_for(const std::vector<Kernel>& calls);
 
   Workspace& workspace_;
   Compile compile_;
   bool captures_;
-  bool rehearsing_ = false;
+  bool is_dry_run_ = false;
   size_t counted_graph_calls_ = 0;
   std::vector<Kernel> pending_;
   std::list<Captured> graphs_;  // most recently used first

@@ -37,7 +37,7 @@ void multiply_on_peer(Context& context, Context& peer, kernel::Matmul call) {
   call.a = send(call.a);
   if (call.bias) call.bias = send(call.bias);
   call.c = call.accumulate ? send(result) : there.like(result);
-  peer.stream().set_rehearsing(context.stream().rehearsing());
+  peer.stream().set_dry_run(context.stream().is_dry_run());
   peer.launch(call);
   const Tensor received = here.like(result);
   carry(peer, call.c, context, received);
@@ -123,7 +123,7 @@ WeightMatrix whole_matrix(Context& context, const Weight& weight) {
       context.stream().on_host([&] { part.fetch(0, own); });
       continue;
     }
-    part.peer->stream().set_rehearsing(context.stream().rehearsing());
+    part.peer->stream().set_dry_run(context.stream().is_dry_run());
     for (const auto plane : {&WeightMatrix::codes, &WeightMatrix::scales, &WeightMatrix::biases}) {
       if (own.*plane) carry(*part.peer, part.matrix.*plane, context, own.*plane);
     }
@@ -139,7 +139,7 @@ void look_up(Context& context, const Tensor& ids, const Weight& table, const Ten
   } else if (Context* peer = table.parts.front().peer) {
     StackScope there(*peer);
     const kernel::GatherRows call = gather_from(table.parts.front().matrix, there.like(ids), there.like(out));
-    peer->stream().set_rehearsing(context.stream().rehearsing());
+    peer->stream().set_dry_run(context.stream().is_dry_run());
     carry(context, ids, *peer, call.indices);
     peer->launch(call);
     carry(*peer, call.out, context, out);

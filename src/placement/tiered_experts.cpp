@@ -174,7 +174,7 @@ void TieredExperts::run(const ExpertPass& pass) {
 void TieredExperts::run_in_memory(const ExpertPass& pass, const Routing& routing) {
   Context& gpu = device_.context();
   Context& cpu = memory_->context();
-  cpu.stream().set_rehearsing(gpu.stream().rehearsing());
+  cpu.stream().set_dry_run(gpu.stream().is_dry_run());
   std::vector<int32_t> here;
   std::vector<int32_t> there;
   for (const int32_t expert : routing.used) (device_.holds(expert) ? here : there).push_back(expert);

@@ -15,11 +15,11 @@ PlannedGeneration plan_steps(Runtime& runtime, GenerationPlan shape, int64_t lon
   const int64_t least = 2 * shape.sequences;
   std::vector<int64_t> sizes = {std::max(least, std::min({longest_step, useful, shape.sequences * shape.context}))};
   while (sizes.back() / 2 >= least && sizes.back() > kSmallestChunk) sizes.push_back(sizes.back() / 2);
-  const auto rehearse = [&](Context& counted, size_t index) {
+  const auto dry_run = [&](Context& counted, size_t index) {
     shape.step_tokens = sizes[index];
-    return StepRunner(counted, runtime.model(), runtime.dtype(), shape).rehearse();
+    return StepRunner(counted, runtime.model(), runtime.dtype(), shape).dry_run();
   };
-  auto [way, memory] = split ? choose_split(runtime, shape, sizes) : runtime.choose(sizes.size(), rehearse, spread);
+  auto [way, memory] = split ? choose_split(runtime, shape, sizes) : runtime.choose(sizes.size(), dry_run, spread);
   shape.step_tokens = sizes[way];
   memory.choices = format_text("prefill chunks of {} tokens in a context of {}", sizes[way], shape.context);
   if (runtime.dtype() == DType::F32) memory.advice += "--dtype bfloat16, ";
@@ -72,7 +72,7 @@ std::unique_ptr<Scheduler> start_scheduler(Runtime& runtime, const PlannedGenera
   auto scheduler =
       std::make_unique<Scheduler>(runtime.reserve(), runtime.model(), runtime.dtype(), planned.generation, options);
   runtime.load();
-  scheduler->rehearse();
+  scheduler->dry_run();
   if (group != nullptr) finish_loading(*group);
   return scheduler;
 }

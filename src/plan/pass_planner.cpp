@@ -133,7 +133,7 @@ PlannedPasses plan_training(Runtime& runtime, const TrainingNeeds& needs) {
     if (context.stream().captures() && sizes_known)
       graph_sizes = commonest_sizes(context, steps, plan.micro_tokens, needs.share);
     Trainer trainer(context, runtime.model(), runtime.dtype(), needs.settings, needs.order, plan);
-    trainer.rehearse(std::span(&plan.micro_tokens, 1), needs.evaluation_data != nullptr);
+    trainer.dry_run(std::span(&plan.micro_tokens, 1), needs.evaluation_data != nullptr);
     // A looped model has other graphs once it halts.
     return sizes_known ? graph_sizes.size() * (runtime.model().routing().loops > 0 ? 2 : 1) : Stream::kMaxGraphs / 2;
   });
@@ -147,7 +147,7 @@ PlannedPasses plan_evaluation(Runtime& runtime, const Dataset& data) {
   const int64_t longest = longest_sequence(data);
   const std::vector<PassPlan> plans = candidates(runtime, token_count(all_sequences(data)), longest, Recompute::Never);
   const auto [way, memory] = runtime.choose(plans.size(), [&](Context& context, size_t index) {
-    Passes(context, runtime.model(), runtime.dtype(), plans[index], {}).rehearse(plans[index].micro_tokens, false);
+    Passes(context, runtime.model(), runtime.dtype(), plans[index], {}).dry_run(plans[index].micro_tokens, false);
     return 1;
   });
   return finish(runtime, plans[way], memory);

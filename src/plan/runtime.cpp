@@ -202,14 +202,14 @@ size_t Runtime::held_bytes(size_t home) const {
   return bytes;
 }
 
-MemoryPlan Runtime::measure(std::vector<size_t> room, const Rehearsal& rehearse, size_t way) {
+MemoryPlan Runtime::measure(std::vector<size_t> room, const DryRun& dry_run, size_t way) {
   const std::vector<Placement::Home> homes = pools_.count();
   for (Placement& placement : placements_) {
     placement.distribute(room);
     placement.place(homes);
     for (size_t home = 0; home < room.size(); ++home) room[home] -= std::min(room[home], placement.held_bytes(home));
   }
-  const size_t graph_variants = rehearse(pools_.context(), way);
+  const size_t graph_variants = dry_run(pools_.context(), way);
   MemoryPlan plan{.pools = pools_.plans(pools_.context().stream().counted_graph_calls() * graph_variants)};
   size_t spilled = 0;
   for (const Placement& placement : placements_) {
@@ -227,9 +227,9 @@ MemoryPlan Runtime::measure(std::vector<size_t> room, const Rehearsal& rehearse,
   return plan;
 }
 
-MemoryPlan Runtime::spread(const Rehearsal& rehearse, size_t way) {
+MemoryPlan Runtime::spread(const DryRun& dry_run, size_t way) {
   // With all blocks on disk, what is left of each pool is its room for them.
-  MemoryPlan plan = measure({}, rehearse, way);
+  MemoryPlan plan = measure({}, dry_run, way);
   std::vector<size_t> room;
   for (const PoolPlan& pool : plan.pools) {
     if (pool.name == "disk") continue;
@@ -239,7 +239,7 @@ MemoryPlan Runtime::spread(const Rehearsal& rehearse, size_t way) {
   }
   // Blocks bring scratch and graphs with them, so a pool that comes out too full gives some back.
   for (bool shrunk = true; shrunk;) {
-    plan = measure(room, rehearse, way);
+    plan = measure(room, dry_run, way);
     shrunk = false;
     for (size_t home = 0; home < room.size(); ++home) {
       if (plan.pools[home].fits() || room[home] == 0) continue;
@@ -251,7 +251,7 @@ MemoryPlan Runtime::spread(const Rehearsal& rehearse, size_t way) {
   return plan;
 }
 
-Runtime::Choice Runtime::choose(size_t ways, const Rehearsal& rehearse, Spread spreading) {
+Runtime::Choice Runtime::choose(size_t ways, const DryRun& dry_run, Spread spreading) {
   if (placements_.empty()) {
     placements_.emplace_back(source_, threads_);
     if (options_.approximate_experts) placements_.front().experts().approximate_misses();
@@ -259,7 +259,7 @@ Runtime::Choice Runtime::choose(size_t ways, const Rehearsal& rehearse, Spread s
   }
   Choice resident;
   for (size_t way = 0; way < ways; ++way) {
-    resident = {way, measure({SIZE_MAX}, rehearse, way)};
+    resident = {way, measure({SIZE_MAX}, dry_run, way)};
     if (resident.memory.fits()) return resident;
   }
   if (placements_.back().blocks().empty()) return resident;
@@ -269,7 +269,7 @@ Runtime::Choice Runtime::choose(size_t ways, const Rehearsal& rehearse, Spread s
 
   Choice spread_out;
   for (size_t way = 0; way < ways; ++way) {
-    spread_out = {way, spread(rehearse, way)};
+    spread_out = {way, spread(dry_run, way)};
     const bool uses_disk = std::ranges::count(spread_out.memory.placement, "disk", &PlacedBlocks::home) > 0;
     if (spread_out.memory.fits() && (options_.offload || !uses_disk)) return spread_out;
   }

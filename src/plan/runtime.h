@@ -101,7 +101,7 @@ class Runtime {
   ModelSource& open_teacher(const std::string& model, const std::string& quantize);
 
   // Goes through the worst case of one way to run a job. It returns how many variants of its graphs there will be.
-  using Rehearsal = std::function<size_t(Context& context, size_t way)>;
+  using DryRun = std::function<size_t(Context& context, size_t way)>;
   enum class Spread : uint8_t { IfNeeded, Never };
   struct Choice {
     size_t way = 0;
@@ -109,7 +109,7 @@ class Runtime {
   };
   // The first of the ways that fits with all weights on the computing device; else the first that fits with
   // some elsewhere; else the last.
-  Choice choose(size_t ways, const Rehearsal& rehearse, Spread spreading = Spread::IfNeeded);
+  Choice choose(size_t ways, const DryRun& dry_run, Spread spreading = Spread::IfNeeded);
   // Adds host memory that the job takes for itself to all plans.
   void expect_on_host(const std::string& part, size_t bytes) { pools_.expect_on_host(part, bytes); }
   // Reserves the memory of the last choice, and places the frozen weights.
@@ -126,8 +126,8 @@ class Runtime {
   std::filesystem::path spill_folder() const;
 
  private:
-  MemoryPlan measure(std::vector<size_t> room, const Rehearsal& rehearse, size_t way);
-  MemoryPlan spread(const Rehearsal& rehearse, size_t way);
+  MemoryPlan measure(std::vector<size_t> room, const DryRun& dry_run, size_t way);
+  MemoryPlan spread(const DryRun& dry_run, size_t way);
   size_t held_bytes(size_t home) const;
 
   ModelOptions options_;

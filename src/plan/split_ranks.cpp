@@ -28,10 +28,10 @@ Offer make_offer(Runtime& runtime, const Question& question, size_t ranks) {
   runtime.keep_only(question.layers);
   runtime.expect_on_host(
       "messages", Group::kHostBytes + Pipeline::message_bytes(runtime.model(), runtime.dtype(), question.shape, ranks));
-  const auto rehearse = [&](Context& counted, size_t) {
-    return StepRunner(counted, runtime.model(), runtime.dtype(), question.shape).rehearse();
+  const auto dry_run = [&](Context& counted, size_t) {
+    return StepRunner(counted, runtime.model(), runtime.dtype(), question.shape).dry_run();
   };
-  MemoryPlan plan = runtime.choose(1, rehearse, Runtime::Spread::Never).memory;
+  MemoryPlan plan = runtime.choose(1, dry_run, Runtime::Spread::Never).memory;
   Offer offer{std::move(plan.pools), plan.advice, lacking_files(runtime),
               format_text("{} {}", runtime.device().info().description, runtime.threads())};
   if (runtime.options().pipeline == nullptr) return offer;
@@ -100,7 +100,7 @@ void follow_generation(ModelOptions options) {
   group.send(0, format_text("\n{} {}", runtime.device().info().backend(), runtime.source().identity()));
   LaterStage stage(group, runtime.reserve(), runtime.model(), runtime.dtype(), shape);
   runtime.load();
-  stage.rehearse();
+  stage.dry_run();
   group.send(0, Loaded{});
   stage.obey();
 }

@@ -43,7 +43,7 @@ class Grpo final : public Objective {
         at_once_(plan.samples),
         scheduler_(context, model, dtype, generation_plan(plan, !context.workspace().device().info().accelerator)) {}
 
-  void rehearse() override { scheduler_.rehearse(); }
+  void dry_run() override { scheduler_.dry_run(); }
 
   Measured measure(const Step& records, const TrainingStep* step) override {
     const int64_t group =

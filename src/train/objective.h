@@ -62,7 +62,7 @@ class Objective {
   // In a training step it also adds the loss's gradient to the trained parameters'.
   virtual Measured measure(const Step& records, const TrainingStep* step) = 0;
   // Goes through what it runs beside the passes.
-  virtual void rehearse() {}
+  virtual void dry_run() {}
 };
 
 // The mean negative score of the trained tokens: supervised training, pretraining and distillation.

@@ -114,19 +114,19 @@ Scores Passes::run(std::span<const Sequence* const> sequences, const Request& re
   return scores;
 }
 
-void Passes::rehearse(int64_t tokens, bool gradients) {
+void Passes::dry_run(int64_t tokens, bool gradients) {
   const int64_t rows = context_.bucket(tokens);
   MicroBatch batch(rows, std::min(rows, plan_.head_rows));
   const TrainingStep step;
-  context_.stream().set_rehearsing(true);
+  context_.stream().set_dry_run(true);
   launch(batch, {.step = &step, .weigh = gradients ? Weigh([](auto&&...) {}) : nullptr}, nullptr);
   if (!gradients) launch(batch, {}, nullptr);
-  context_.stream().set_rehearsing(false);
+  context_.stream().set_dry_run(false);
 }
 
 Passes::MicroBatch Passes::pack(std::span<const Sequence* const> sequences, uint64_t key,
                                 std::span<const int64_t> first_tokens) const {
-  // A filler is token 0 at position 0, which no other token sees and no target reads.
+  // Padding is token 0 at position 0, which no other token sees and no target reads.
   MicroBatch batch(context_.bucket(token_count(sequences)), context_.bucket(trained_count(sequences)));
   batch.cell(kShared, kStepKey) = static_cast<int32_t>(key);
   int32_t row = 0;

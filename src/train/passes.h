@@ -71,7 +71,7 @@ class Passes {
   // all get all scores and the sum of the gradients.
   Scores run(std::span<const Sequence* const> sequences, const Request& request);
   // Goes through a micro-batch of that size without running it: to count its memory, or capture its graphs.
-  void rehearse(int64_t tokens, bool gradients);
+  void dry_run(int64_t tokens, bool gradients);
 
  private:
   struct MicroBatch;

@@ -58,7 +58,7 @@ class RouterLosses {
  public:
   struct Inputs {
     Batch batch;
-    Tensor places;  // float32 [tokens, 1]: the position, or -1 for a filler
+    Tensor places;  // float32 [tokens, 1]: the position, or -1 for padding
     Tensor weight;  // float32 [1, 1]: of this micro-batch in the step's gradient
   };
 

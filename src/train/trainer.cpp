@@ -88,20 +88,20 @@ Measured Trainer::evaluate(const Step& records) {
 
 bool Trainer::weights_are_sound() { return check_.passes(order_, state.cursor); }
 
-void Trainer::rehearse(std::span<const int64_t> micro_batch_tokens, bool evaluates) {
+void Trainer::dry_run(std::span<const int64_t> micro_batch_tokens, bool evaluates) {
   for (const int64_t tokens : micro_batch_tokens) {
-    passes_.rehearse(tokens, true);
+    passes_.dry_run(tokens, true);
     if (context_.workspace().counting() && (evaluates || starting_weights_ || settings_.objective.custom_loss))
-      passes_.rehearse(tokens, false);
-    if (context_.workspace().counting()) check_.rehearse(tokens);
+      passes_.dry_run(tokens, false);
+    if (context_.workspace().counting()) check_.dry_run(tokens);
   }
-  context_.stream().set_rehearsing(true);
+  context_.stream().set_dry_run(true);
   optimizer.refresh_working_copy();
   optimizer.gradient_norm();
   optimizer.apply({});
   optimizer.discard_gradients();
-  context_.stream().set_rehearsing(false);
-  objective_->rehearse();
+  context_.stream().set_dry_run(false);
+  objective_->dry_run();
 }
 
 double Trainer::progress() const {

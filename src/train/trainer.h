@@ -55,7 +55,7 @@ class Trainer {
           Group* group = nullptr);
 
   // Goes through all that a step of such micro-batches launches, without running it.
-  void rehearse(std::span<const int64_t> micro_batch_tokens, bool evaluates = false);
+  void dry_run(std::span<const int64_t> micro_batch_tokens, bool evaluates = false);
   // If it throws, such as Interrupted or CaptureError, the state and weights are as they were.
   StepResult step();
   Measured evaluate(const Step& records);

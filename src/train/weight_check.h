@@ -17,7 +17,7 @@ class WeightCheck {
   void remember(const Step& step);
   // With nothing remembered, as just after a resume, one of the steps from `cursor` on must be finite.
   bool passes(StepOrder& order, StepOrder::Cursor cursor);
-  void rehearse(int64_t tokens) { passes_.rehearse(tokens, false); }
+  void dry_run(int64_t tokens) { passes_.dry_run(tokens, false); }
 
  private:
   bool is_finite();

@@ -13,7 +13,7 @@
 #include "hub/hub.h"
 #include "placement/base_check.h"
 
-namespace ferrule::pool {
+namespace ferrule::workers {
 namespace {
 
 namespace fs = std::filesystem;
@@ -331,4 +331,4 @@ void Catalog::add_download(const std::string& id, const fs::path& folder) {
   with_serve_errors([&] { scan(); });
 }
 
-}  // namespace ferrule::pool
+}  // namespace ferrule::workers

@@ -11,7 +11,7 @@
 #include "workers/listing.h"
 #include "workers/versions.h"
 
-namespace ferrule::pool {
+namespace ferrule::workers {
 
 // What can be served, and under which names. A name is only ever looked up: it never becomes part of a path.
 // Several threads may use it at once. Apart from the constructor's, its errors are ServeErrors.
@@ -71,4 +71,4 @@ class Catalog {
   std::shared_ptr<const Listing> listing_;
 };
 
-}  // namespace ferrule::pool
+}  // namespace ferrule::workers

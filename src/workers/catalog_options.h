@@ -6,7 +6,7 @@
 #include <utility>
 #include <vector>
 
-namespace ferrule::pool {
+namespace ferrule::workers {
 
 // Where a server's models come from.
 struct CatalogOptions {
@@ -21,4 +21,4 @@ struct CatalogOptions {
   int64_t max_context = 0;
 };
 
-}  // namespace ferrule::pool
+}  // namespace ferrule::workers

@@ -11,7 +11,7 @@
 #include "hub/hub.h"
 #include "models/registry.h"
 
-namespace ferrule::pool {
+namespace ferrule::workers {
 namespace {
 
 namespace fs = std::filesystem;
@@ -136,4 +136,4 @@ const Found* find_base(const std::vector<Found>& models, const std::string& name
   return by_name != nullptr || namesakes.size() != 1 ? by_name : namesakes.front();
 }
 
-}  // namespace ferrule::pool
+}  // namespace ferrule::workers

@@ -9,7 +9,7 @@
 #include "checkpoint/adapter/stored_adapter.h"
 
 // Finding models and adapters on disk.
-namespace ferrule::pool {
+namespace ferrule::workers {
 
 struct Found {
   std::string id;
@@ -45,4 +45,4 @@ const Found* find_base(const std::vector<Found>& models, const std::string& name
 
 std::string folder_name(const std::filesystem::path& folder);
 
-}  // namespace ferrule::pool
+}  // namespace ferrule::workers

@@ -6,7 +6,7 @@
 #include "hub/hub.h"
 #include "workers/model_pool.h"
 
-namespace ferrule::pool {
+namespace ferrule::workers {
 
 Downloads::Downloads(Arrival on_arrival) : on_arrival_(std::move(on_arrival)), thread_([this] { work(); }) {}
 
@@ -76,4 +76,4 @@ void Downloads::fetch(Download& download) {
   on_arrival_(download.id, resolve_model(download.id, ModelFiles::All, progress));
 }
 
-}  // namespace ferrule::pool
+}  // namespace ferrule::workers

@@ -11,7 +11,7 @@
 #include <thread>
 #include <vector>
 
-namespace ferrule::pool {
+namespace ferrule::workers {
 
 struct Download {
   std::string id;
@@ -48,4 +48,4 @@ class Downloads {
   std::thread thread_;
 };
 
-}  // namespace ferrule::pool
+}  // namespace ferrule::workers

@@ -10,7 +10,7 @@
 #include "core/file_changes.h"
 #include "hub/hub.h"
 
-namespace ferrule::pool {
+namespace ferrule::workers {
 namespace {
 
 namespace fs = std::filesystem;
@@ -92,4 +92,4 @@ void FolderVersion::read(const std::function<void(const fs::path& folder)>& use)
   use(copy);
 }
 
-}  // namespace ferrule::pool
+}  // namespace ferrule::workers

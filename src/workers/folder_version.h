@@ -9,7 +9,7 @@
 
 #include "core/error.h"
 
-namespace ferrule::pool {
+namespace ferrule::workers {
 
 // The files of a loaded model or adapter are no longer those that it was loaded from.
 class FilesChanged : public Error {
@@ -45,4 +45,4 @@ struct FolderVersion {
   void fields(auto& io) { io(folder, stamps, copy); }
 };
 
-}  // namespace ferrule::pool
+}  // namespace ferrule::workers

@@ -5,7 +5,7 @@
 
 #include "convert/text_files.h"
 
-namespace ferrule::pool {
+namespace ferrule::workers {
 namespace {
 
 // Each holds a vocabulary, and only the first is in the worker's plan.
@@ -61,4 +61,4 @@ GrammarCompiler& GrammarCompilers::compiler_for(const Order& order) {
   return *entries_.emplace_front(std::move(wanted)).compiler;
 }
 
-}  // namespace ferrule::pool
+}  // namespace ferrule::workers

@@ -8,7 +8,7 @@
 
 #include "workers/model_pool.h"
 
-namespace ferrule::pool {
+namespace ferrule::workers {
 
 // A grammar is compiled for one tokenizer and one set of stop tokens, and a request's adapter may bring its own of
 // both. One thread uses it.
@@ -37,4 +37,4 @@ class GrammarCompilers {
   std::map<std::string, std::pair<FolderVersion, bool>> adapters_;
 };
 
-}  // namespace ferrule::pool
+}  // namespace ferrule::workers

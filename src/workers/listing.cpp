@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
-namespace ferrule::pool {
+namespace ferrule::workers {
 
 const Found* Listing::by_id(const std::string& id) const {
   const auto model = std::ranges::find(models, id, &Found::id);
@@ -97,4 +97,4 @@ ModelSpec Listing::spec_of(const Found& model, const Found& base) const {
   return spec;
 }
 
-}  // namespace ferrule::pool
+}  // namespace ferrule::workers

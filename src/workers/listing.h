@@ -8,7 +8,7 @@
 #include "workers/model_slot.h"
 #include "workers/settings.h"
 
-namespace ferrule::pool {
+namespace ferrule::workers {
 
 // The models, adapters and settings at one moment. No call reads the disk.
 struct Listing {
@@ -43,4 +43,4 @@ struct Listing {
   bool has_adapters(const Found& base) const;
 };
 
-}  // namespace ferrule::pool
+}  // namespace ferrule::workers

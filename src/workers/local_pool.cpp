@@ -11,7 +11,7 @@
 #include "workers/wire.h"
 #include "workers/worker_process.h"
 
-namespace ferrule::pool {
+namespace ferrule::workers {
 namespace {
 
 using Kind = ServeError::Kind;
@@ -347,4 +347,4 @@ std::unique_ptr<LocalPool> LocalPool::open(const PoolOptions& options) {
   return std::make_unique<ProcessPool>(options);
 }
 
-}  // namespace ferrule::pool
+}  // namespace ferrule::workers

@@ -8,7 +8,7 @@
 #include "workers/catalog_options.h"
 #include "workers/model_pool.h"
 
-namespace ferrule::pool {
+namespace ferrule::workers {
 
 struct PoolOptions {
   CatalogOptions catalog;
@@ -31,4 +31,4 @@ class LocalPool : public ModelPool {
   virtual void close() = 0;
 };
 
-}  // namespace ferrule::pool
+}  // namespace ferrule::workers

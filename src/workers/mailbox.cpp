@@ -2,7 +2,7 @@
 
 #include <utility>
 
-namespace ferrule::pool {
+namespace ferrule::workers {
 
 void Mailbox::accept_one() {
   const std::scoped_lock lock(mutex_);
@@ -43,4 +43,4 @@ std::vector<Update> Mailbox::next(Ticket::Duration patience) {
   return std::exchange(updates_, {});
 }
 
-}  // namespace ferrule::pool
+}  // namespace ferrule::workers

@@ -7,7 +7,7 @@
 
 #include "workers/model_pool.h"
 
-namespace ferrule::pool {
+namespace ferrule::workers {
 
 // Where the supervisor leaves what a ticket's thread waits for. Leaving something never waits for that thread.
 class Mailbox {
@@ -33,4 +33,4 @@ class Mailbox {
   std::optional<ServeError> error_;
 };
 
-}  // namespace ferrule::pool
+}  // namespace ferrule::workers

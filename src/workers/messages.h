@@ -11,7 +11,7 @@
 #include "workers/model_pool.h"
 
 // What a server and its workers say to each other.
-namespace ferrule::pool {
+namespace ferrule::workers {
 
 using PoolBytes = std::map<std::string, size_t>;  // by "cpu" or "cuda:N"
 
@@ -98,4 +98,4 @@ class WorkerLink {
   virtual std::vector<RankStatus> ranks() const { return {}; }
 };
 
-}  // namespace ferrule::pool
+}  // namespace ferrule::workers

@@ -16,7 +16,7 @@
 #include "workers/folder_version.h"
 
 namespace ferrule {
-namespace pool {
+namespace workers {
 class Version;
 }
 
@@ -51,8 +51,8 @@ struct ServedModel {
   std::optional<int64_t> max_tool_result_tokens;
 
   // The pool's own: the versions that all of the above is from, and that its requests must run on.
-  std::shared_ptr<pool::Version> base;
-  std::shared_ptr<pool::Version> adapter;
+  std::shared_ptr<workers::Version> base;
+  std::shared_ptr<workers::Version> adapter;
   bool can_be_reloaded = true;  // false once the folder is known to hold other weights
 };
 
@@ -61,8 +61,8 @@ struct Order {
   GenerationRequest request;  // its adapter, grammar and group are the pool's to set
   GrammarSource grammar;
   // The pool sets these too. A grammar may need the base's files beside the adapter's tokenizer.
-  pool::FolderVersion adapter;
-  pool::FolderVersion base_text;
+  workers::FolderVersion adapter;
+  workers::FolderVersion base_text;
 };
 
 // The orders of one HTTP request, on their way through the pool. One thread uses it. Destroying it cancels them.

@@ -6,7 +6,7 @@
 
 #include "core/log.h"
 
-namespace ferrule::pool {
+namespace ferrule::workers {
 namespace {
 
 // A worker that lasts this long, or finishes a request, starts the back-off anew.
@@ -229,4 +229,4 @@ void ModelSlot::tick(double seconds, double stall_seconds) {
   }
 }
 
-}  // namespace ferrule::pool
+}  // namespace ferrule::workers

@@ -9,7 +9,7 @@
 
 #include "workers/request_book.h"
 
-namespace ferrule::pool {
+namespace ferrule::workers {
 
 // What the supervisor needs to know of a model.
 struct ModelSpec {
@@ -138,4 +138,4 @@ class ModelSlot {
 // Adds the counts that only grow.
 void add_counts(SchedulerStats& sum, const SchedulerStats& part);
 
-}  // namespace ferrule::pool
+}  // namespace ferrule::workers

@@ -6,7 +6,7 @@
 #include "checkpoint/output_files.h"
 #include "core/log.h"
 
-namespace ferrule::pool {
+namespace ferrule::workers {
 namespace {
 
 namespace fs = std::filesystem;
@@ -76,4 +76,4 @@ PrivateCopies::Folder PrivateCopies::copy(const FolderVersion& files) {
   }
 }
 
-}  // namespace ferrule::pool
+}  // namespace ferrule::workers

@@ -8,7 +8,7 @@
 #include "core/os.h"
 #include "workers/folder_version.h"
 
-namespace ferrule::pool {
+namespace ferrule::workers {
 
 // A server's copies of files that it serves, which outlast whatever is done to the originals. Several threads may use
 // it at once, and several servers one root.
@@ -36,4 +36,4 @@ class PrivateCopies {
   size_t copies_ = 0;
 };
 
-}  // namespace ferrule::pool
+}  // namespace ferrule::workers

@@ -4,7 +4,7 @@
 #include <deque>
 #include <utility>
 
-namespace ferrule::pool {
+namespace ferrule::workers {
 namespace {
 
 using Kind = ServeError::Kind;
@@ -218,4 +218,4 @@ void RequestBook::remove(Place place) {
   entries_.erase(place);
 }
 
-}  // namespace ferrule::pool
+}  // namespace ferrule::workers

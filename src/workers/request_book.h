@@ -11,7 +11,7 @@
 #include "workers/mailbox.h"
 #include "workers/messages.h"
 
-namespace ferrule::pool {
+namespace ferrule::workers {
 
 // Counts since the server started. Requests are orders.
 struct Totals {
@@ -99,4 +99,4 @@ class RequestBook {
   double compile_seconds_ = 0;
 };
 
-}  // namespace ferrule::pool
+}  // namespace ferrule::workers

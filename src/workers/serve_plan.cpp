@@ -5,7 +5,7 @@
 #include "workers/supervisor.h"
 #include "workers/worker_job.h"
 
-namespace ferrule::pool {
+namespace ferrule::workers {
 
 ServePlan plan_serving(const PoolOptions& options) {
   Setup setup{.model = options.catalog.model, .alone = options.catalog.model_dirs.empty()};
@@ -22,4 +22,4 @@ ServePlan plan_serving(const PoolOptions& options) {
   return {worker.whole_plan(), worker.job().context()};
 }
 
-}  // namespace ferrule::pool
+}  // namespace ferrule::workers

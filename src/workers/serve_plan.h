@@ -2,7 +2,7 @@
 
 #include "workers/local_pool.h"
 
-namespace ferrule::pool {
+namespace ferrule::workers {
 
 struct ServePlan {
   MemoryPlan memory;  // of the worker and the server together
@@ -12,4 +12,4 @@ struct ServePlan {
 // For the one model that the options name. It opens the device in this process.
 ServePlan plan_serving(const PoolOptions& options);
 
-}  // namespace ferrule::pool
+}  // namespace ferrule::workers

@@ -9,7 +9,7 @@
 #include "jobs/tables/common.h"
 #include "workers/discovery.h"
 
-namespace ferrule::pool {
+namespace ferrule::workers {
 namespace {
 
 namespace fs = std::filesystem;
@@ -148,4 +148,4 @@ void ServeSetup::settle_sources() {
     catalog.adapters.emplace_back(name, resolve_model(source, ModelFiles::All, model.on_download));
 }
 
-}  // namespace ferrule::pool
+}  // namespace ferrule::workers

@@ -9,7 +9,7 @@
 #include "settings/table.h"
 #include "workers/local_pool.h"
 
-namespace ferrule::pool {
+namespace ferrule::workers {
 
 // A server's settings for its models and their memory, and the options of the pool that follow from them.
 class ServeSetup {
@@ -37,4 +37,4 @@ class ServeSetup {
   std::optional<size_t> disk_cache_bytes_;
 };
 
-}  // namespace ferrule::pool
+}  // namespace ferrule::workers

@@ -7,7 +7,7 @@
 #include "jobs/tables/common.h"
 #include "settings/sampling.h"
 
-namespace ferrule::pool {
+namespace ferrule::workers {
 namespace {
 
 constexpr int kFormatVersion = 1;
@@ -179,4 +179,4 @@ void write_settings(const std::filesystem::path& file, const SettingsByModel& se
   write_json_file(file, {{"version", kFormatVersion}, {"models", models}});
 }
 
-}  // namespace ferrule::pool
+}  // namespace ferrule::workers

@@ -8,7 +8,7 @@
 #include "workers/model_pool.h"
 
 // The settings of each model, under oMLX's names.
-namespace ferrule::pool {
+namespace ferrule::workers {
 
 using SettingsByModel = std::map<std::string, Config>;
 
@@ -26,4 +26,4 @@ void write_settings(const std::filesystem::path& file, const SettingsByModel& se
 // Throws InputError unless it can be the name of an alias, adapter or profile.
 void check_name(const std::string& name);
 
-}  // namespace ferrule::pool
+}  // namespace ferrule::workers

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
-namespace ferrule::pool {
+namespace ferrule::workers {
 namespace {
 
 Json text_or_null(const std::optional<std::string>& text) { return text ? Json(*text) : Json(); }
@@ -157,4 +157,4 @@ Json describe_status(const Listing& listing, const Supervisor& supervisor, const
   return status;
 }
 
-}  // namespace ferrule::pool
+}  // namespace ferrule::workers

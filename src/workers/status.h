@@ -7,7 +7,7 @@
 #include "workers/listing.h"
 #include "workers/supervisor.h"
 
-namespace ferrule::pool {
+namespace ferrule::workers {
 
 // What only the server's own process knows.
 struct ServerFigures {
@@ -23,4 +23,4 @@ struct ServerFigures {
 
 Json describe_status(const Listing& listing, const Supervisor& supervisor, const ServerFigures& server);
 
-}  // namespace ferrule::pool
+}  // namespace ferrule::workers

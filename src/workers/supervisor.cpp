@@ -5,7 +5,7 @@
 
 #include "core/log.h"
 
-namespace ferrule::pool {
+namespace ferrule::workers {
 namespace {
 
 using Kind = ServeError::Kind;
@@ -267,4 +267,4 @@ PoolBytes Supervisor::planned_bytes() const {
   return sum;
 }
 
-}  // namespace ferrule::pool
+}  // namespace ferrule::workers

@@ -9,7 +9,7 @@
 
 #include "workers/model_slot.h"
 
-namespace ferrule::pool {
+namespace ferrule::workers {
 
 struct SupervisorOptions {
   double stall_seconds = 60;
@@ -84,4 +84,4 @@ class Supervisor {
   bool closed_ = false;
 };
 
-}  // namespace ferrule::pool
+}  // namespace ferrule::workers

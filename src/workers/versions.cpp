@@ -7,7 +7,7 @@
 #include "hub/hub.h"
 #include "jobs/model_defaults.h"
 
-namespace ferrule::pool {
+namespace ferrule::workers {
 namespace {
 
 namespace fs = std::filesystem;
@@ -154,4 +154,4 @@ void Versions::forget_adapter(const std::string& id) {
   adapters_.erase(id);
 }
 
-}  // namespace ferrule::pool
+}  // namespace ferrule::workers

@@ -12,7 +12,7 @@
 #include "workers/discovery.h"
 #include "workers/private_copies.h"
 
-namespace ferrule::pool {
+namespace ferrule::workers {
 
 struct ServedText : ModelText {
   Sampling sampling;  // the defaults
@@ -85,4 +85,4 @@ class Versions {
   std::map<std::string, std::shared_ptr<Version>> adapters_;
 };
 
-}  // namespace ferrule::pool
+}  // namespace ferrule::workers

@@ -30,7 +30,7 @@ void fields(auto& io, Update& v) {
 
 }  // namespace ferrule
 
-namespace ferrule::pool {
+namespace ferrule::workers {
 
 using wire::Length;
 
@@ -93,4 +93,4 @@ std::optional<std::string_view> FrameReader::next() {
   return std::string_view(buffer_).substr(std::exchange(start_, start_ + length), length);
 }
 
-}  // namespace ferrule::pool
+}  // namespace ferrule::workers

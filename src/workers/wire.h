@@ -13,7 +13,7 @@ struct ServeOptions;
 }
 
 // The messages between a server and a worker, as frames on their socket.
-namespace ferrule::pool {
+namespace ferrule::workers {
 
 // A frame: the length, then the message. For Command, Report and ServeOptions, which opens the conversation.
 template <class Message>
@@ -42,4 +42,4 @@ class FrameReader {
   size_t end_ = 0;
 };
 
-}  // namespace ferrule::pool
+}  // namespace ferrule::workers

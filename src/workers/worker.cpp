@@ -14,7 +14,7 @@
 #include "workers/wire.h"
 #include "workers/worker_job.h"
 
-namespace ferrule::pool {
+namespace ferrule::workers {
 namespace {
 
 constexpr auto kPulsePeriod = std::chrono::milliseconds(200);
@@ -242,4 +242,4 @@ void run_worker(const os::Socket& server, std::function<void(int status)> end_pr
   Worker(server, std::move(end_process), std::move(rank)).run();
 }
 
-}  // namespace ferrule::pool
+}  // namespace ferrule::workers

@@ -6,7 +6,7 @@
 #include "core/process.h"
 #include "plan/runtime.h"
 
-namespace ferrule::pool {
+namespace ferrule::workers {
 
 // What a worker needs as the first of several ranks.
 struct FirstRank {
@@ -19,4 +19,4 @@ struct FirstRank {
 void run_worker(const os::Socket& server, std::function<void(int status)> end_process,
                 std::optional<FirstRank> rank = {});
 
-}  // namespace ferrule::pool
+}  // namespace ferrule::workers

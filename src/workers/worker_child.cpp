@@ -8,7 +8,7 @@
 #include "ranks/host_check.h"
 #include "workers/worker_job.h"
 
-namespace ferrule::pool {
+namespace ferrule::workers {
 namespace {
 
 class OneProcess final : public WorkerChild {
@@ -87,4 +87,4 @@ std::unique_ptr<WorkerChild> start_worker_ranks(Assignment assignment, bool may_
   return std::make_unique<Ranks>(std::move(assignment), may_drop_hosts);
 }
 
-}  // namespace ferrule::pool
+}  // namespace ferrule::workers

@@ -6,7 +6,7 @@
 #include "core/process.h"
 #include "workers/messages.h"
 
-namespace ferrule::pool {
+namespace ferrule::workers {
 
 // What runs at the other end of a worker's socket. Any thread may call all but wait().
 class WorkerChild {
@@ -26,4 +26,4 @@ std::unique_ptr<WorkerChild> start_worker_process();
 // Rank 0 is the worker. The hosts are checked first, and one that cannot take part is a Failure or is left out.
 std::unique_ptr<WorkerChild> start_worker_ranks(Assignment assignment, bool may_drop_hosts);
 
-}  // namespace ferrule::pool
+}  // namespace ferrule::workers

@@ -7,7 +7,7 @@
 #include "checkpoint/output_files.h"
 #include "ranks/group.h"
 
-namespace ferrule::pool {
+namespace ferrule::workers {
 namespace {
 
 namespace fs = std::filesystem;
@@ -179,4 +179,4 @@ Failure describe_failure(const JobFailure& failure) {
   return {failure.message, failure.status == JobFailure::kDoesNotFit, failure.needed_bytes, failure.available_bytes};
 }
 
-}  // namespace ferrule::pool
+}  // namespace ferrule::workers

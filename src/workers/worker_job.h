@@ -9,7 +9,7 @@
 #include "workers/grammar_compilers.h"
 #include "workers/messages.h"
 
-namespace ferrule::pool {
+namespace ferrule::workers {
 
 // All that a worker holds of its model, planned within what the server and the other workers leave.
 class WorkerJob {
@@ -52,4 +52,4 @@ class WorkerJob {
 
 Failure describe_failure(const JobFailure& failure);
 
-}  // namespace ferrule::pool
+}  // namespace ferrule::workers

@@ -6,7 +6,7 @@
 #include "core/log.h"
 #include "workers/wire.h"
 
-namespace ferrule::pool {
+namespace ferrule::workers {
 
 WorkerProcess::WorkerProcess(const std::function<std::unique_ptr<WorkerChild>()>& start, std::string greeting,
                              Listener listener)
@@ -83,4 +83,4 @@ void WorkerProcess::read_all() noexcept {
   done_ = true;
 }
 
-}  // namespace ferrule::pool
+}  // namespace ferrule::workers

@@ -10,7 +10,7 @@
 
 #include "workers/worker_child.h"
 
-namespace ferrule::pool {
+namespace ferrule::workers {
 
 // A worker's process or ranks, with a thread that reads from it and one that writes to it.
 class WorkerProcess final : public WorkerLink {
@@ -48,4 +48,4 @@ class WorkerProcess final : public WorkerLink {
   std::thread writer_;
 };
 
-}  // namespace ferrule::pool
+}  // namespace ferrule::workers

@@ -71,7 +71,7 @@ class TinyRun {
     }
     order_.emplace(data_, settings_.batching);
     build(counted_, compile);
-    trainer->rehearse(std::span(&kPlan.micro_tokens, 1));
+    trainer->dry_run(std::span(&kPlan.micro_tokens, 1));
     build(workspace_.emplace(Workspace::reserve(counted_)), compile);
     for (const Parameter& parameter : model_->parameters()) {
       std::vector<float> values(parameter.weight.value.count());
@@ -147,9 +147,9 @@ TEST_P(Capture, GraphsAreReusedAndChangeNothing) {
   EXPECT_EQ(device_->captures, 4) << "forward and backward, in two sizes";
 }
 
-TEST_P(Capture, RehearsedGraphsAreTheOnesThatStepsUse) {
+TEST_P(Capture, GraphsOfADryRunAreTheOnesThatStepsUse) {
   TinyRun run(*device_, Compile::On);
-  run.trainer->rehearse(std::vector<int64_t>{20, 150});
+  run.trainer->dry_run(std::vector<int64_t>{20, 150});
   EXPECT_EQ(device_->captures, 4);
   expect_eager_losses(run.losses());
   EXPECT_EQ(device_->captures, 4);

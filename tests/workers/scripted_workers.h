@@ -9,7 +9,7 @@
 
 #include "workers/supervisor.h"
 
-namespace ferrule::pool {
+namespace ferrule::workers {
 
 constexpr size_t kGiB = size_t{1} << 30;
 
@@ -100,7 +100,7 @@ class ScriptedWorkers {
   size_t budget = 13 * kGiB;
   std::function<bool(ScriptedWorker&)> on_load = [](ScriptedWorker&) { return true; };
   std::vector<std::shared_ptr<ScriptedWorker>> workers;
-  std::vector<pool::Setup> setups;
+  std::vector<workers::Setup> setups;
   Supervisor supervisor{{.stall_seconds = kStallSeconds,
                          .launch =
                              [this](const std::string& id) {
@@ -110,7 +110,7 @@ class ScriptedWorkers {
                          .server_bytes = [] { return size_t{0}; }}};
 
  private:
-  Planned plan(const pool::Setup& setup) const {
+  Planned plan(const workers::Setup& setup) const {
     const size_t room = budget - std::min(budget, setup.taken.at("cpu"));
     const size_t gibs = setup.model == "huge" ? 100 : std::clamp<size_t>(room / kGiB, 5, 6);
     Planned planned{.device = "cpu",
@@ -124,7 +124,7 @@ class ScriptedWorkers {
   }
 
   void obey(ScriptedWorker& worker, const Command& command) {
-    if (const auto* setup = std::get_if<pool::Setup>(&command)) {
+    if (const auto* setup = std::get_if<workers::Setup>(&command)) {
       setups.push_back(*setup);
       const Failure changed{.message = "the weights have changed", .files_changed = true};
       supervisor.receive(worker.model, setup->files.stamps == files_on_disk ? Report(plan(*setup)) : Report(changed));
@@ -181,4 +181,4 @@ class ScriptedWorkers {
   }
 };
 
-}  // namespace ferrule::pool
+}  // namespace ferrule::workers

@@ -5,7 +5,7 @@
 #include "support/expect_error.h"
 #include "workers/scripted_workers.h"
 
-namespace ferrule::pool {
+namespace ferrule::workers {
 namespace {
 
 using Kind = ServeError::Kind;
@@ -356,4 +356,4 @@ TEST_F(Supervision, WhateverHappensEveryRequestEndsWithItsOwnTokensOrAnError) {
 }
 
 }  // namespace
-}  // namespace ferrule::pool
+}  // namespace ferrule::workers

@@ -9,7 +9,7 @@
 #include "jobs/serve_job.h"
 #include "support/expect_error.h"
 
-namespace ferrule::pool {
+namespace ferrule::workers {
 namespace {
 
 template <class T>
@@ -135,4 +135,4 @@ TEST(Wire, DamageGivesAnErrorOrAnotherMessage) {
 }
 
 }  // namespace
-}  // namespace ferrule::pool
+}  // namespace ferrule::workers

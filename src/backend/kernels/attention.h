@@ -20,7 +20,7 @@ struct AttentionInputs {
 };
 
 // Over whole sequences packed end to end: token t's sequence starts at row t - positions[t]. So one
-// captured graph serves any mix of lengths, and a filler token is a sequence of its own.
+// captured graph serves any mix of lengths, and a padding token is a sequence of its own.
 struct Attention {
   AttentionInputs in;
   Tensor out;          // like q
