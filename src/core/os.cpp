@@ -29,6 +29,7 @@
 #include "core/error.h"
 #include "core/os_cgroups.h"
 #include "core/parallel.h"
+#include "core/private_memory.h"
 #include "core/progress.h"
 #include "core/stop_deferral.h"
 #include "core/stop_scope.h"
@@ -196,6 +197,7 @@ static mach_task_basic_info task_memory() {
 }
 
 size_t resident_memory() { return task_memory().resident_size; }
+size_t private_memory() { return resident_memory(); }
 size_t peak_resident_memory() { return task_memory().resident_size_max; }
 
 int usable_cores() {
@@ -233,6 +235,11 @@ size_t available_memory() {
 }
 
 size_t resident_memory() { return number_of("/proc/self/status", "VmRSS:") * 1024; }
+
+size_t private_memory() {
+  const size_t resident = resident_memory();
+  return resident - std::min<size_t>(resident, number_of("/proc/self/status", "RssFile:") * 1024);
+}
 
 size_t peak_resident_memory() { return std::max(resident_memory(), number_of("/proc/self/status", "VmHWM:") * 1024); }
 

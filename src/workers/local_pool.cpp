@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "core/log.h"
+#include "core/private_memory.h"
 #include "core/stopwatch.h"
 #include "workers/catalog.h"
 #include "workers/status.h"
@@ -113,7 +114,7 @@ class ProcessPool final : public LocalPool {
         shared_({.stall_seconds = options.stall_seconds,
                  .single_model = options.catalog.model_dirs.empty() && !given_has_variants(*catalog_.listing()),
                  .launch = [this](const std::string& model) { return launch(model); },
-                 .server_bytes = os::resident_memory}),
+                 .server_bytes = os::private_memory}),
         downloads_([this](const auto& id, const auto& folder) { catalog_.add_download(id, folder); }),
         ticker_([this] { repeat(kTickPeriod, &ProcessPool::tick); }),
         scanner_([this] { repeat(kRefreshPeriod, &ProcessPool::look_at_folders); }) {

@@ -1,6 +1,7 @@
 #include "workers/serve_plan.h"
 
 #include "core/os.h"
+#include "core/private_memory.h"
 #include "workers/catalog.h"
 #include "workers/supervisor.h"
 #include "workers/worker_job.h"
@@ -16,7 +17,7 @@ ServePlan plan_serving(const PoolOptions& options) {
     setup.alone = setup.alone && !listing->has_variants(*listing->by_id(listing->given));
     setup.context = spec.context;
     setup.adapter_rank = spec.adapter_rank;
-    setup.taken["cpu"] = os::resident_memory() + Supervisor::kServerSlack;
+    setup.taken["cpu"] = os::private_memory() + Supervisor::kServerSlack;
   }
   WorkerJob worker(options.serve, setup);
   return {worker.whole_plan(), worker.job().context()};

@@ -116,10 +116,12 @@ class Worker {
       const uint64_t id = uncompiled_.begin()->first;
       const Order& order = uncompiled_.begin()->second;
       if (order.request.group != last.request.group || order.grammar != last.grammar) {
-        last = {{.stop_ids = order.request.stop_ids, .group = order.request.group},
-                order.grammar,
-                order.adapter,
-                order.base_text};
+        last.request.stop_ids = order.request.stop_ids;
+        last.request.group = order.request.group;
+        last.request.grammar = nullptr;
+        last.grammar = order.grammar;
+        last.adapter = order.adapter;
+        last.base_text = order.base_text;
       }
       lock.unlock();
 
