@@ -28,7 +28,8 @@ struct Accelerator {
 std::optional<int> parse_index(std::string_view digits) {
   int index = -1;
   const char* last = digits.data() + digits.size();
-  if (std::from_chars(digits.data(), last, index).ptr != last || index < 0) return std::nullopt;
+  if (std::from_chars(digits.data(), digits.data() + digits.size(), index).ptr != last || index < 0)
+    return std::nullopt;
   return index;
 }
 

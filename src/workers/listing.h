@@ -36,6 +36,7 @@ struct Listing {
   ModelSpec spec_of(const Found& model) const;
   // The same for versions that may differ from the listed ones. Both are the base for a model without an adapter.
   ModelSpec spec_of(const Found& model, const Found& base) const;
+  // NOLINTNEXTLINE(bugprone-return-const-ref-from-parameter): a base is its own, and callers pass no temporaries
   const Found& base_of(const Found& model) const { return model.is_adapter ? *by_id(model.base) : model; }
   Variant variant_for(const Found& model, const Found& base) const;
   // Whether any adapter of this model needs a further worker.
