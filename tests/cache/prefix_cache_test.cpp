@@ -71,7 +71,9 @@ class HashModel final : public CacheBlocks {
       const int64_t first = groups_[group].is_window() ? std::max<int64_t>(0, position + 1 - groups_[group].window) : 0;
       ASSERT_GE(first / kBlock, table.first);
       for (int64_t i = position; i < end; ++i) {
-        if (i == position || i % kBlock == 0) ASSERT_TRUE(written.emplace(group, table.blocks.at(i / kBlock)).second);
+        if (i == position || i % kBlock == 0) {
+          ASSERT_TRUE(written.emplace(group, table.blocks.at(i / kBlock)).second);
+        }
         row(i) = hashes[i + 1];
       }
       for (int64_t i = first; i < position; ++i) {
@@ -273,7 +275,9 @@ TEST_P(PrefixCacheTest, ASystemPromptIsComputedOnceIfAnnouncedAndElseTwice) {
     Rig rig(GetParam().groups);
     for (uint64_t use = 0; use < 8; ++use) {
       const int64_t computed = rig.run(text(1, 700) + text(2 + use, 300), text(0, 70), announced ? 700 : 0);
-      if (use >= (announced ? 1 : 2)) EXPECT_LE(computed, 300 + kBlock) << "use " << use;
+      if (use >= (announced ? 1 : 2)) {
+        EXPECT_LE(computed, 300 + kBlock) << "use " << use;
+      }
     }
   }
 }

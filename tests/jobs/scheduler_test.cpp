@@ -29,7 +29,9 @@ struct Outcome {
 
   void add(const Update& update) {
     EXPECT_FALSE(ending) << "an update came after the end";
-    if (!update.prompt_scores.empty()) EXPECT_THAT(tokens, ::testing::IsEmpty());
+    if (!update.prompt_scores.empty()) {
+      EXPECT_THAT(tokens, ::testing::IsEmpty());
+    }
     for (const PromptScore& score : update.prompt_scores) {
       scored.push_back(score.token.id);
       numbers.push_back(score.token.log_prob);
@@ -237,7 +239,9 @@ TEST_P(StateTest, AnAnswerThatLendsItsPlaceComputesNextToNothingAgain) {
     for (const Update& update : scheduler.step()) {
       if (update.request == 0) outcome.add(update);
     }
-    if (outcome.tokens.size() == 50) EXPECT_EQ(scheduler.stats().prefilled_tokens, 300 + 8);
+    if (outcome.tokens.size() == 50) {
+      EXPECT_EQ(scheduler.stats().prefilled_tokens, 300 + 8);
+    }
   }
   EXPECT_EQ(scheduler.stats().preemptions, 1);
   expect_same(outcome, expected(member));

@@ -290,9 +290,11 @@ def stop_in_transformers(losses, patience):
 
 @pytest.mark.parametrize("ranks", [None, 2])
 def test_early_stopping_ends_with_the_best_through_a_resume(overfitting, request, ranks):
-    if ranks:
-        request.getfixturevalue("processes")
     job, _, _, losses = overfitting
+    if ranks:  # at this learning rate, their other order of sums soon gives another curve
+        request.getfixturevalue("processes")
+        program.result("train", **job | {"output": "shared"}, ranks=ranks)
+        losses = program.metrics("shared", "eval_loss")
     seen = losses[: stop_in_transformers(losses, 3)]
     last, best = 3 * len(seen), 3 * (seen.index(min(seen)) + 1)
     job |= {"early_stopping_patience": 3, "load_best_model_at_end": True, "resume": True, "ranks": ranks}
@@ -300,7 +302,7 @@ def test_early_stopping_ends_with_the_best_through_a_resume(overfitting, request
     for _ in range(2):
         result = program.result("train", **job)
         assert (result["steps"], result["best_step"], result["stopped_early"]) == (last, best, True)
-        assert result["eval_loss"] == pytest.approx(min(seen), rel=1e-3)
+        assert result["eval_loss"] == pytest.approx(min(seen), rel=1e-6)
         assert Path("out", ADAPTER).read_bytes() == Path(result["best_checkpoint"], ADAPTER).read_bytes()
 
 
