@@ -97,7 +97,7 @@ def test_we_decode_as_mlx_does_and_quantize_as_well(tiny, tmp_path, name, dtype)
     assert ours_error <= their_error * (1 + 1e-6)
 
 
-@pytest.mark.parametrize("name", ["llama", "llama-odd", "mistral", "qwen2", "qwen3"])
+@pytest.mark.parametrize("name", ["granite", "llama", "llama-odd", "mistral", "qwen2", "qwen3"])
 def test_mlx_lm_computes_what_transformers_does(tiny, tmp_path, name):
     source = tiny(name, **NO_WINDOW.get(name, {}))
     program.result("convert", model=source, output=tmp_path, format="mlx")
