@@ -26,6 +26,7 @@ struct DeviceInfo {
   size_t total_bytes = 0;
   size_t reserve_bytes = 0;  // what libraries and compiled code will add to used_bytes() as kernels run
   size_t bytes_per_captured_kernel = 0;
+  size_t largest_allocation = 0;  // in bytes; 0 for no limit
 
   bool uses_host_pool() const { return memory_pool == kHostPool; }
   // The name without its index.
@@ -68,6 +69,8 @@ class Device {
   // The scratch memory that the call needs. It reads no tensor, and never grows as sizes shrink, so
   // that the worst case of a job covers all its calls.
   virtual size_t scratch_bytes(const Kernel& call) const = 0;
+  // What the device may hold for itself while the call runs, beyond scratch. It follows the same rules.
+  virtual size_t temporary_bytes(const Kernel& /*call*/) const { return 0; }
   // Why the call would take an untuned kernel that is many times slower, in words for the user; or nothing.
   virtual std::string slow_path(const Kernel& /*call*/) const { return {}; }
   // Scratch is aligned to 256 bytes, large enough for each call, and holds anything.

@@ -26,7 +26,7 @@ namespace ferrule {
 using Kernel =
     std::variant<kernel::Matmul, kernel::Lora, kernel::LoraBackward,                             //
                  kernel::Zero, kernel::Copy, kernel::Add, kernel::Dropout,                       //
-                 kernel::SwiGlu, kernel::SwiGluBackward,                                         //
+                 kernel::Activate, kernel::ActivateBackward,                                     //
                  kernel::GatherRows, kernel::ScatterAddRows, kernel::SumRows, kernel::MoveRows,  //
                  kernel::AddRmsNorm, kernel::AddRmsNormBackward,                                 //
                  kernel::RopeTable, kernel::NormRope, kernel::NormRopeBackward,                  //
@@ -38,6 +38,8 @@ using Kernel =
                  kernel::Map, kernel::SumColumns, kernel::Softmax, kernel::MarkColumns, kernel::NumberUnits,  //
                  kernel::TokenLogProbs, kernel::DistilledScores, kernel::SampleTokens, kernel::SumSquares,
                  kernel::AdamW, kernel::PackColumns, kernel::GatedRmsNorm, kernel::GatedRmsNormBackward,
-                 kernel::CausalConv, kernel::CausalConvBackward, kernel::GatedDelta, kernel::GatedDeltaBackward>;
+                 kernel::CausalConv, kernel::CausalConvBackward, kernel::GatedDelta, kernel::GatedDeltaBackward,
+                 kernel::AddNormed, kernel::GatedGroupNorm, kernel::GatedGroupNormBackward, kernel::SelectiveScan,
+                 kernel::SelectiveScanBackward>;
 
 }  // namespace ferrule

@@ -16,19 +16,20 @@ Tensors written_by(const kernel::Zero& call) { return {call.out}; }
 Tensors written_by(const kernel::Copy& call) { return {call.out}; }
 Tensors written_by(const kernel::Add& call) { return {call.out}; }
 Tensors written_by(const kernel::Dropout& call) { return {call.out}; }
-Tensors written_by(const kernel::SwiGlu& call) { return {call.out}; }
-Tensors written_by(const kernel::SwiGluBackward& call) { return {call.dgate_up}; }
+Tensors written_by(const kernel::Activate& call) { return {call.out}; }
+Tensors written_by(const kernel::ActivateBackward& call) { return {call.dgate_up}; }
 Tensors written_by(const kernel::GatherRows& call) { return {call.out}; }
 Tensors written_by(const kernel::ScatterAddRows& call) { return {call.table}; }
 Tensors written_by(const kernel::SumRows& call) { return {call.total}; }
 Tensors written_by(const kernel::MoveRows& call) { return {call.target}; }
 Tensors written_by(const kernel::AddRmsNorm& call) { return {call.sum, call.y}; }
 Tensors written_by(const kernel::AddRmsNormBackward& call) { return {call.dx, call.dweight}; }
+Tensors written_by(const kernel::AddNormed& call) { return {call.out}; }
 Tensors written_by(const kernel::RopeTable& call) { return {call.rotation}; }
-Tensors written_by(const kernel::NormRope& call) { return {call.out}; }
-Tensors written_by(const kernel::NormRopeBackward& call) { return {call.dqk, call.dq_weight, call.dk_weight}; }
+Tensors written_by(const kernel::NormRope& call) { return {call.out, call.v_out}; }
+Tensors written_by(const kernel::NormRopeBackward& call) { return {call.dqk, call.dq_weight, call.dk_weight, call.dv}; }
 Tensors written_by(const kernel::Attention& call) { return {call.out, call.log_sum_exp}; }
-Tensors written_by(const kernel::AttentionBackward& call) { return {call.dq, call.dk, call.dv}; }
+Tensors written_by(const kernel::AttentionBackward& call) { return {call.dq, call.dk, call.dv, call.dsinks}; }
 Tensors written_by(const kernel::PagedAttention& call) { return {call.cache, call.out}; }
 Tensors written_by(const kernel::RotateHeads& call) { return {call.x}; }
 Tensors written_by(const kernel::LayerNorm& call) { return {call.y}; }
@@ -61,10 +62,16 @@ Tensors written_by(const kernel::PackColumns& call) { return {call.inverse ? cal
 Tensors written_by(const kernel::GatedRmsNorm& call) { return {call.y}; }
 Tensors written_by(const kernel::GatedRmsNormBackward& call) { return {call.dx, call.dgate, call.dweight}; }
 Tensors written_by(const kernel::CausalConv& call) { return {call.y, call.sequences.states}; }
-Tensors written_by(const kernel::CausalConvBackward& call) { return {call.dx, call.dweight}; }
+Tensors written_by(const kernel::CausalConvBackward& call) { return {call.dx, call.dweight, call.dbias}; }
 Tensors written_by(const kernel::GatedDelta& call) { return {call.out, call.sequences.states}; }
 Tensors written_by(const kernel::GatedDeltaBackward& call) {
   return {call.dq, call.dk, call.dv, call.db, call.da, call.da_log, call.ddt_bias};
+}
+Tensors written_by(const kernel::GatedGroupNorm& call) { return {call.y}; }
+Tensors written_by(const kernel::GatedGroupNormBackward& call) { return {call.dx, call.dgate, call.dweight}; }
+Tensors written_by(const kernel::SelectiveScan& call) { return {call.out, call.sequences.states}; }
+Tensors written_by(const kernel::SelectiveScanBackward& call) {
+  return {call.dx, call.db, call.dc, call.ddt, call.da_log, call.ddt_bias, call.dskip};
 }
 
 }  // namespace

@@ -74,7 +74,7 @@ class ExpertLayer {
       };
       const auto own = [&](const Tensor& all) { return all.row_range(wave.first_row, wave.rows); };
       multiply(kDown, adapted(kDown));
-      context_->launch(kernel::SwiGluBackward{own(pass_.gate_up), own(back.gated), own(back.gate_up)});
+      context_->launch(kernel::ActivateBackward{own(pass_.gate_up), own(back.gated), own(back.gate_up)});
       multiply(kGate, false);
       multiply(kUp, true);
     });
@@ -143,8 +143,8 @@ void run_wave(Context& context, const ExpertPass& pass, const ExpertWave& wave, 
   };
   multiply(kGate, adds_to[kGate]);
   multiply(kUp, adds_to[kUp]);
-  context.launch(kernel::SwiGlu{pass.gate_up.row_range(wave.first_row, wave.rows),
-                                pass.gated.row_range(wave.first_row, wave.rows)});
+  context.launch(kernel::Activate{pass.gate_up.row_range(wave.first_row, wave.rows),
+                                  pass.gated.row_range(wave.first_row, wave.rows)});
   multiply(kDown, false);
 }
 

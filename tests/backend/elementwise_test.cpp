@@ -52,7 +52,7 @@ Outcomes twin(const kernel::Dropout& call, const Reader& read) {
   return {out};
 }
 
-Outcomes twin(const kernel::SwiGlu& call, const Reader& read) {
+Outcomes twin(const kernel::Activate& call, const Reader& read) {
   const Matrix gate_up = read(call.gate_up);
   Outcome out("out", call.out);
   for (int64_t row = 0; row < call.out.rows; ++row) {
@@ -65,7 +65,7 @@ Outcomes twin(const kernel::SwiGlu& call, const Reader& read) {
   return {out};
 }
 
-Outcomes twin(const kernel::SwiGluBackward& call, const Reader& read) {
+Outcomes twin(const kernel::ActivateBackward& call, const Reader& read) {
   const Matrix gate_up = read(call.gate_up);
   const Matrix dout = read(call.dout);
   Outcome result("dgate_up", call.dgate_up);
@@ -227,8 +227,8 @@ TEST_P(KernelTest, SwiGluForwardAndBackward) {
     // Gates whose exponentials overflow.
     write(gate_up, 0, size.cols / 2, 300);
     if (size.cols > 1) write(gate_up, 0, 0, -300);
-    check(kernel::SwiGlu{gate_up, output(size.rows, size.cols)});
-    check(kernel::SwiGluBackward{gate_up, random(size.rows, size.cols), output(size.rows, 2 * size.cols)});
+    check(kernel::Activate{gate_up, output(size.rows, size.cols)});
+    check(kernel::ActivateBackward{gate_up, random(size.rows, size.cols), output(size.rows, 2 * size.cols)});
   }
 }
 
@@ -307,7 +307,7 @@ TEST_P(KernelTest, CallsTakeEffectInOrder) {
   const Tensor hidden = output(40, 128);
   const Tensor update = output(40, 64);
   check_as_list({kernel::Matmul{.a = x, .b = random(256, 64, 0.1), .c = gate_up, .transpose_b = true},
-                 kernel::SwiGlu{gate_up, hidden},
+                 kernel::Activate{gate_up, hidden},
                  kernel::Matmul{.a = hidden, .b = random(64, 128, 0.1), .c = update, .transpose_b = true},
                  kernel::Add{x, update, x}, kernel::Zero{update}});
 }

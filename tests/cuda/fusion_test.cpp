@@ -99,7 +99,7 @@ TEST_P(KernelTest, FusedProductAndAdapter) {
                    kernel::LoraBackward{adapter, x, low, dy, dx}});
     if (size.outputs.size() == 2 && size.outputs[0] == size.outputs[1]) {
       check_as_list({kernel::Matmul{.a = x, .b = weight, .c = y, .transpose_b = true, .bias = bias},
-                     kernel::Lora{adapter, x, low, y}, kernel::SwiGlu{y, output(size.tokens, outputs / 2)}});
+                     kernel::Lora{adapter, x, low, y}, kernel::Activate{y, output(size.tokens, outputs / 2)}});
     }
     if (size.inputs % 32 != 0) continue;
     // This format holds signs exactly. The second product decodes while the first one's gradients are postponed.
@@ -134,7 +134,7 @@ TEST_P(KernelTest, FusedSwiGluAndBackwardProduct) {
     const kernel::LoraWeights adapter = adapter_of(size, dtype(), signs);
     const Tensor dy = output(size.tokens, 2 * features);
     const Tensor dx = output(size.tokens, size.inputs);
-    check_as_list({kernel::SwiGluBackward{gate_up, dout, dy},
+    check_as_list({kernel::ActivateBackward{gate_up, dout, dy},
                    kernel::Matmul{.a = dy, .b = signs(dy.cols, size.inputs, 0.25F), .c = dx},
                    kernel::LoraBackward{adapter, signs(size.tokens, size.inputs, 0.125F),
                                         signs(size.tokens, adapter.a.rows, 0.125F), dy, dx}});
@@ -166,7 +166,7 @@ TEST_P(KernelTest, FusedBackwardProductsFinishTheirGradientsInTime) {
     };
     for (int layer = 0; layer < 6; ++layer) add_layer();
     const Tensor overwritten = add_layer().x;
-    calls.emplace_back(kernel::SwiGluBackward{dx, random(size.tokens, size.inputs / 2), overwritten});
+    calls.emplace_back(kernel::ActivateBackward{dx, random(size.tokens, size.inputs / 2), overwritten});
     const Tensor da = add_layer().weights.da;
     calls.emplace_back(kernel::Copy{da, output(da.rows, da.cols, DType::F32)});
     const Tensor db = add_layer().weights.slices[0].db;
@@ -193,7 +193,7 @@ TEST_P(KernelTest, FusedDecodeStep) {
     check_as_list({
         kernel::AddRmsNorm{.x = x, .weight = random(1, width), .eps = 1e-6F, .y = normed},
         kernel::Matmul{.a = normed, .b = random(2 * inner, width, 0.05), .c = gate_up, .transpose_b = true},
-        kernel::SwiGlu{gate_up, hidden},
+        kernel::Activate{gate_up, hidden},
         kernel::Matmul{.a = hidden, .b = random(width, inner, 0.05), .c = update, .transpose_b = true},
         // Weights that the list writes must not be read ahead of time.
         kernel::Copy{random(101, width), head},
@@ -248,7 +248,7 @@ TEST_P(KernelTest, FusedQuantizedDecodeStep) {
           kernel::AddRmsNorm{random(1, width), random(1, width), random(1, width, 0.1), 1e-6F, output(1, width), normed,
                              1},
           kernel::Matmul{.a = normed, .c = gate_up, .transpose_b = true, .quantized_b = up.matrix},
-          kernel::SwiGlu{gate_up, hidden},
+          kernel::Activate{gate_up, hidden},
           kernel::Matmul{.a = hidden, .c = output(1, width), .transpose_b = true, .quantized_b = down.matrix},
       });
     }

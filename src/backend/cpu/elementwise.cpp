@@ -41,7 +41,7 @@ void dropout_range(const kernel::Dropout& call, int64_t row, int64_t first, int6
   }
 }
 
-void swiglu_range(const kernel::SwiGlu& call, int64_t row, int64_t first, int64_t end) {
+void swiglu_range(const kernel::Activate& call, int64_t row, int64_t first, int64_t end) {
   const Row out(call.out, row);
   const Row gates(call.gate_up, row, 0, out.size());
   const Row ups(call.gate_up, row, out.size(), out.size());
@@ -51,7 +51,7 @@ void swiglu_range(const kernel::SwiGlu& call, int64_t row, int64_t first, int64_
   }
 }
 
-void swiglu_backward_range(const kernel::SwiGluBackward& call, int64_t row, int64_t first, int64_t end) {
+void swiglu_backward_range(const kernel::ActivateBackward& call, int64_t row, int64_t first, int64_t end) {
   const Row dout(call.dout, row);
   const Row gates(call.gate_up, row, 0, dout.size());
   const Row ups(call.gate_up, row, dout.size(), dout.size());
@@ -110,11 +110,11 @@ void run(const kernel::Dropout& call, const Team& team) {
   team.for_each_range(call.out, std::bind_front(HWY_DYNAMIC_DISPATCH(dropout_range), call));
 }
 
-void run(const kernel::SwiGlu& call, const Team& team) {
+void run(const kernel::Activate& call, const Team& team) {
   team.for_each_range(call.out, std::bind_front(HWY_DYNAMIC_DISPATCH(swiglu_range), call));
 }
 
-void run(const kernel::SwiGluBackward& call, const Team& team) {
+void run(const kernel::ActivateBackward& call, const Team& team) {
   team.for_each_range(call.dout, std::bind_front(HWY_DYNAMIC_DISPATCH(swiglu_backward_range), call));
 }
 

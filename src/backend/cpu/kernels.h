@@ -18,8 +18,8 @@ void run(const kernel::Copy& call, const Team& team);
 void run(const kernel::PackColumns& call, const Team& team);
 void run(const kernel::Add& call, const Team& team);
 void run(const kernel::Dropout& call, const Team& team);
-void run(const kernel::SwiGlu& call, const Team& team);
-void run(const kernel::SwiGluBackward& call, const Team& team);
+void run(const kernel::Activate& call, const Team& team);
+void run(const kernel::ActivateBackward& call, const Team& team);
 
 void run(const kernel::GatherRows& call, const Team& team);
 void run(const kernel::ScatterAddRows& call, const Team& team);
@@ -29,6 +29,7 @@ void run(const kernel::MoveRows& call, const Team& team);
 void run(const kernel::AddRmsNorm& call, const Team& team);
 void run(const kernel::AddRmsNormBackward& call, const Team& team);
 size_t scratch_bytes(const kernel::AddRmsNormBackward& call, int threads);
+void run(const kernel::AddNormed& call, const Team& team);
 void run(const kernel::GatedRmsNorm& call, const Team& team);
 void run(const kernel::GatedRmsNormBackward& call, const Team& team);
 size_t scratch_bytes(const kernel::GatedRmsNormBackward& call, int threads);
@@ -51,6 +52,14 @@ void run(const kernel::GatedDelta& call, const Team& team);
 size_t scratch_bytes(const kernel::GatedDelta& call, int threads);
 void run(const kernel::GatedDeltaBackward& call, const Team& team);
 size_t scratch_bytes(const kernel::GatedDeltaBackward& call, int threads);
+
+void run(const kernel::SelectiveScan& call, const Team& team);
+size_t scratch_bytes(const kernel::SelectiveScan& call, int threads);
+void run(const kernel::SelectiveScanBackward& call, const Team& team);
+size_t scratch_bytes(const kernel::SelectiveScanBackward& call, int threads);
+void run(const kernel::GatedGroupNorm& call, const Team& team);
+void run(const kernel::GatedGroupNormBackward& call, const Team& team);
+size_t scratch_bytes(const kernel::GatedGroupNormBackward& call, int threads);
 
 void run(const kernel::RotateHeads& call, const Team& team);
 void run(const kernel::LayerNorm& call, const Team& team);

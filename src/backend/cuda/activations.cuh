@@ -2,7 +2,7 @@
 
 #include "backend/cuda/packs.cuh"
 
-// The parts of SwiGlu and AddRmsNorm that their own kernels share with the products that absorb them.
+// The parts of Activate and AddRmsNorm that their own kernels share with the products that absorb them.
 namespace ferrule::cuda {
 
 template <class T>
@@ -11,7 +11,7 @@ __device__ float swiglu(float gate, float up) {
 }
 
 template <class T, int N>
-__device__ Floats<N> swiglu(const kernel::SwiGlu& call, int64_t row, int64_t col) {
+__device__ Floats<N> swiglu(const kernel::Activate& call, int64_t row, int64_t col) {
   const auto gate = load<T, N>(call.gate_up, row, col);
   auto out = load<T, N>(call.gate_up, row, call.out.cols + col);
   for (int i = 0; i < N; ++i) out[i] = swiglu<T>(gate[i], out[i]);

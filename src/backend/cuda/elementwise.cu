@@ -41,14 +41,14 @@ __global__ void dropout_kernel(kernel::Dropout call) {
 }
 
 template <class T, int N>
-__global__ void swiglu_kernel(kernel::SwiGlu call) {
+__global__ void swiglu_kernel(kernel::Activate call) {
   begin_kernel();
   for_each_pack<N>(call.out,
                    [&](int64_t row, int64_t col) { store<T>(call.out, row, col, swiglu<T, N>(call, row, col)); });
 }
 
 template <class T, int N>
-__global__ void swiglu_backward_kernel(kernel::SwiGluBackward call) {
+__global__ void swiglu_backward_kernel(kernel::ActivateBackward call) {
   begin_kernel();
   for_each_pack<N>(call.dout, [&](int64_t row, int64_t col) {
     const int64_t up_col = call.dout.cols + col;
@@ -88,13 +88,13 @@ void enqueue(Context& context, const kernel::Dropout& call) {
   });
 }
 
-void enqueue(Context& context, const kernel::SwiGlu& call) {
+void enqueue(Context& context, const kernel::Activate& call) {
   with_packs(call.out.dtype, packed(call.gate_up, call.out), [&]<class T>(T, auto width) {
     launch(context, swiglu_kernel<T, width()>, pack_grid(call.out, width), call);
   });
 }
 
-void enqueue(Context& context, const kernel::SwiGluBackward& call) {
+void enqueue(Context& context, const kernel::ActivateBackward& call) {
   with_packs(call.dout.dtype, packed(call.gate_up, call.dout, call.dgate_up), [&]<class T>(T, auto width) {
     launch(context, swiglu_backward_kernel<T, width()>, pack_grid(call.dout, width), call);
   });

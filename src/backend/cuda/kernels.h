@@ -24,8 +24,8 @@ void enqueue(Context& context, const kernel::Zero& call);
 void enqueue(Context& context, const kernel::Copy& call);
 void enqueue(Context& context, const kernel::Add& call);
 void enqueue(Context& context, const kernel::Dropout& call);
-void enqueue(Context& context, const kernel::SwiGlu& call);
-void enqueue(Context& context, const kernel::SwiGluBackward& call);
+void enqueue(Context& context, const kernel::Activate& call);
+void enqueue(Context& context, const kernel::ActivateBackward& call);
 
 void enqueue(Context& context, const kernel::GatherRows& call);
 void enqueue(Context& context, const kernel::ScatterAddRows& call);
@@ -35,6 +35,7 @@ size_t scratch_bytes(const kernel::SumRows& call);
 
 void enqueue(Context& context, const kernel::AddRmsNorm& call);
 void enqueue(Context& context, const kernel::AddRmsNormBackward& call);
+void enqueue(Context& context, const kernel::AddNormed& call);
 size_t scratch_bytes(const kernel::AddRmsNormBackward& call);
 
 void enqueue(Context& context, const kernel::RopeTable& call);
@@ -96,17 +97,25 @@ size_t scratch_bytes(const kernel::CausalConvBackward& call);
 size_t scratch_bytes(const kernel::GatedDelta& call);
 size_t scratch_bytes(const kernel::GatedDeltaBackward& call);
 
+void enqueue(Context& context, const kernel::GatedGroupNorm& call);
+void enqueue(Context& context, const kernel::GatedGroupNormBackward& call);
+void enqueue(Context& context, const kernel::SelectiveScan& call);
+void enqueue(Context& context, const kernel::SelectiveScanBackward& call);
+size_t scratch_bytes(const kernel::GatedGroupNormBackward& call);
+size_t scratch_bytes(const kernel::SelectiveScan& call);
+size_t scratch_bytes(const kernel::SelectiveScanBackward& call);
+
 // These do the work of neighbouring calls in fewer passes, or return false and do nothing.
 bool enqueue_fused(Context& context, const kernel::AddRmsNorm& first, const kernel::Matmul& second);
-bool enqueue_fused(Context& context, const kernel::SwiGlu& first, const kernel::Matmul& second);
+bool enqueue_fused(Context& context, const kernel::Activate& first, const kernel::Matmul& second);
 bool enqueue_fused(Context& context, const kernel::Route& first, const kernel::SortChoices& second);
 bool enqueue_fused(Context& context, const kernel::GroupedMatmul& first, const kernel::GroupedMatmul& second);
 bool enqueue_fused(Context& context, const kernel::NormRope& first, const kernel::PagedAttention& second);
 bool enqueue_fused(Context& context, const kernel::Matmul& first, const kernel::Lora& second);
 bool enqueue_fused(Context& context, const kernel::Matmul& first, const kernel::Lora& second,
-                   const kernel::SwiGlu& third);
+                   const kernel::Activate& third);
 bool enqueue_fused(Context& context, const kernel::Matmul& first, const kernel::LoraBackward& second);
-bool enqueue_fused(Context& context, const kernel::SwiGluBackward& first, const kernel::Matmul& second,
+bool enqueue_fused(Context& context, const kernel::ActivateBackward& first, const kernel::Matmul& second,
                    const kernel::LoraBackward& third);
 
 // The last two of those leave work in Context::postponed, which this puts on the stream.

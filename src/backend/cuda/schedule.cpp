@@ -26,7 +26,7 @@ bool is_one_of(const Kernel& call) {
 bool may_overtake_postponed(const Context& context, const Kernel& call) {
   if (const auto* add = std::get_if<kernel::Add>(&call)) {
     if (context.is_postponed_operand(add->a) || context.is_postponed_operand(add->b)) return false;
-  } else if (!is_one_of<kernel::AddRmsNormBackward, kernel::SwiGluBackward, kernel::AttentionBackward,
+  } else if (!is_one_of<kernel::AddRmsNormBackward, kernel::ActivateBackward, kernel::AttentionBackward,
                         kernel::NormRopeBackward, kernel::GatedRmsNormBackward, kernel::GatedDeltaBackward,
                         kernel::CausalConvBackward>(call)) {
     return false;
@@ -57,9 +57,9 @@ bool enqueue_triple(Context& context, std::span<const Kernel> calls) {
 // Does the first few calls in one go if it can, and returns how many.
 size_t enqueue_together(Context& context, std::span<const Kernel> calls) {
   if (const size_t done = enqueue_sibling_products(context, calls); done > 0) return done;
-  if (enqueue_triple<kernel::Matmul, kernel::Lora, kernel::SwiGlu>(context, calls) ||
+  if (enqueue_triple<kernel::Matmul, kernel::Lora, kernel::Activate>(context, calls) ||
       enqueue_triple<kernel::CausalConv, kernel::GatedDelta, kernel::GatedRmsNorm>(context, calls) ||
-      enqueue_triple<kernel::SwiGluBackward, kernel::Matmul, kernel::LoraBackward>(context, calls)) {
+      enqueue_triple<kernel::ActivateBackward, kernel::Matmul, kernel::LoraBackward>(context, calls)) {
     return 3;
   }
   return calls.size() >= 2 && enqueue_pair(context, calls[0], calls[1]) ? 2 : 0;

@@ -4,7 +4,7 @@
 
 namespace ferrule::kernel {
 
-constexpr int64_t kMaxHeadDim = 256;
+constexpr int64_t kMaxHeadDim = 512;
 
 // Causal attention of q [tokens, heads * head_dim] on k and v [tokens, kv_heads * head_dim].
 // Query head h reads key head h / (heads / kv_heads).
@@ -16,6 +16,9 @@ struct AttentionInputs {
   int64_t head_dim = 0;
   float scale = 1;
   int64_t window = 0;  // if not 0, a query sees only this many keys, its own included
+  // Optional, float32 [1, heads]: attention sinks. Each is one more score in its head's softmax, which is not scaled
+  // and has no value.
+  Tensor sinks;
   bool operator==(const AttentionInputs&) const = default;
 };
 
@@ -24,7 +27,8 @@ struct AttentionInputs {
 struct Attention {
   AttentionInputs in;
   Tensor out;          // like q
-  Tensor log_sum_exp;  // out, float32 [heads, tokens], contiguous: the natural log of each softmax's divisor
+  Tensor log_sum_exp;  // out, float32 [heads, tokens], contiguous: the natural log of each softmax's divisor, sink
+                       // included
   bool operator==(const Attention&) const = default;
 };
 
@@ -34,6 +38,7 @@ struct AttentionBackward {
   Tensor dq;  // out, as are dk and dv
   Tensor dk;
   Tensor dv;
+  Tensor dsinks;  // optional, float32, added to
   bool operator==(const AttentionBackward&) const = default;
 };
 
@@ -51,6 +56,7 @@ constexpr int64_t quantized_cache_cols(int64_t width, int64_t head_dim) {
 // row block_table[s][p / kCacheBlockTokens] * kCacheBlockTokens + p % kCacheBlockTokens of the cache.
 // Cache rows past a sequence's end may hold anything, NaN too. So may the blocks that lie wholly before the window of
 // its first new token: their entries in the table are valid blocks, but no longer its own.
+// Layers that share their keys and values store the same rows again.
 struct PagedAttention {
   AttentionInputs in;
   Tensor cache;             // [blocks * kCacheBlockTokens, k.cols + v.cols], of k's type; or quantized

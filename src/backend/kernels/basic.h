@@ -17,6 +17,7 @@ struct Map {
     Log,       // of a normal, positive a
     Sigmoid,   // of a
     Gated,     // alpha * a * sigmoid(beta * b)
+    SoftCap,   // alpha * tanh(a / alpha); NaN where a is not finite, so that an overflow stays visible
   };
 
   Function function = Function::Sum;

@@ -62,18 +62,38 @@ constexpr bool dropout_keeps(int32_t row_key, uint32_t site, int64_t col, float 
   return random_uniform(key, static_cast<uint64_t>(col)) >= probability;
 }
 
-// out = silu(gate) * up, where gate_up = [gate | up].
-struct SwiGlu {
-  Tensor gate_up;
-  Tensor out;
-  bool operator==(const SwiGlu&) const = default;
+// What an MLP applies between its GEMMs.
+struct Activation {
+  enum class Kind : uint8_t {
+    SwiGlu,         // silu(gate) * up
+    GeGlu,          // gelu(gate) * up, with the tanh approximation of GELU
+    ClampedSwiGlu,  // g * sigmoid(alpha * g) * (u + 1), for g = min(gate, limit) and u = up clamped to +-limit
+    SquaredRelu,    // max(up, 0)^2, without a gate
+  };
+
+  Kind kind = Kind::SwiGlu;
+  float limit = 0;  // a value at the limit still has its gradient, as in PyTorch
+  float alpha = 0;
+  bool operator==(const Activation&) const = default;
+
+  constexpr bool is_gated() const { return kind != Kind::SquaredRelu; }
+  // The inputs for each output.
+  constexpr int64_t parts() const { return is_gated() ? 2 : 1; }
 };
 
-struct SwiGluBackward {
+struct Activate {
+  Tensor gate_up;  // [gate | up], or up alone if there is no gate
+  Tensor out;
+  Activation activation;
+  bool operator==(const Activate&) const = default;
+};
+
+struct ActivateBackward {
   Tensor gate_up;
   Tensor dout;
   Tensor dgate_up;  // out
-  bool operator==(const SwiGluBackward&) const = default;
+  Activation activation;
+  bool operator==(const ActivateBackward&) const = default;
 };
 
 }  // namespace ferrule::kernel

@@ -61,6 +61,8 @@ struct GroupedMatmul {
   bool accumulate = false;
   float alpha = 1;
   bool may_quantize_a = false;
+  Tensor
+      bias;  // optional, [experts, c.cols] of a's type, with `transpose_b`: row e, whatever the slot, is added to c[r]
   bool operator==(const GroupedMatmul&) const = default;
 };
 

@@ -12,6 +12,9 @@ struct TokenLogProbs {
   Tensor targets;    // int32 [1, logits.rows]
   Tensor weights;    // optional, float32 [1, logits.rows]
   Tensor log_probs;  // out, float32 [1, logits.rows]
+  // If not 0, each logit x stands for soft_cap * tanh(x / soft_cap), and the gradient is that of x. Logits are then
+  // finite, or else the row's results are NaN.
+  float soft_cap = 0;
   bool operator==(const TokenLogProbs&) const = default;
 };
 
@@ -35,6 +38,7 @@ struct DistilledScores {
   TokenLogProbs student;
   Tensor teacher_logits;
   Distillation rule;
+  float teacher_soft_cap = 0;
   bool operator==(const DistilledScores&) const = default;
 };
 

@@ -30,6 +30,18 @@ struct AddRmsNormBackward {
   bool operator==(const AddRmsNormBackward&) const = default;
 };
 
+// For a norm that follows its branch: out = scale * (x + the update normed as by AddRmsNorm).
+struct AddNormed {
+  Tensor x;
+  Tensor update;
+  Tensor weight;
+  float eps = 0;
+  float weight_offset = 0;
+  Tensor scale;  // optional, float32 [1, 1]
+  Tensor out;
+  bool operator==(const AddNormed&) const = default;
+};
+
 // y = weight * x / sqrt(mean(x^2) + eps) * silu(gate), for each head of weight.cols columns.
 struct GatedRmsNorm {
   Tensor x;
@@ -48,6 +60,28 @@ struct GatedRmsNormBackward {
   Tensor dgate;
   Tensor dweight;  // optional, float32, added to
   bool operator==(const GatedRmsNormBackward&) const = default;
+};
+
+// Mamba-2's form, which gates first: y = weight * g / sqrt(mean(g^2) + eps) for g = x * silu(gate), with the mean over
+// each group of columns.
+struct GatedGroupNorm {
+  Tensor x;
+  Tensor gate;    // like x
+  Tensor weight;  // [1, x.cols]
+  int64_t group_size = 0;
+  float eps = 0;
+  Tensor y;
+  bool operator==(const GatedGroupNorm&) const = default;
+};
+
+// It does not read forward.y.
+struct GatedGroupNormBackward {
+  GatedGroupNorm forward;
+  Tensor dy;
+  Tensor dx;  // out, as is dgate
+  Tensor dgate;
+  Tensor dweight;  // optional, float32, added to
+  bool operator==(const GatedGroupNormBackward&) const = default;
 };
 
 // y = weight * (x - mean) / sqrt(variance + eps) + bias, for each row.

@@ -24,13 +24,16 @@ struct Recurrence {
 
 constexpr int64_t kMaxConvTaps = 8;
 
-// Depthwise causal convolution: y[t][c] = silu(sum over i of weight[c * taps + i] * x[t - (taps - 1) + i][c]), where x
-// is 0 before the sequence starts. The state has the last taps - 1 rows of x, oldest first: [taps - 1, x.cols].
+// Depthwise causal convolution: y[t][c] = silu(bias[c] + sum over i of weight[c * taps + i] * x[t - (taps - 1) +
+// i][c]), where x is 0 before the sequence starts. The state has the last taps - 1 rows of x, oldest first: [taps - 1,
+// x.cols].
 struct CausalConv {
   Recurrence sequences;
   Tensor x;
   Tensor weight;  // [1, x.cols * taps], for 2 to kMaxConvTaps taps
   Tensor y;
+  Tensor bias;       // optional, [1, x.cols]
+  bool silu = true;  // else there is no activation
   bool operator==(const CausalConv&) const = default;
 
   constexpr int64_t taps() const { return weight.cols / x.cols; }
@@ -42,6 +45,7 @@ struct CausalConvBackward {
   Tensor dy;
   Tensor dx;       // out
   Tensor dweight;  // optional, float32, added to
+  Tensor dbias;    // likewise; only with dweight
   bool operator==(const CausalConvBackward&) const = default;
 };
 
@@ -87,6 +91,49 @@ struct GatedDeltaBackward {
   Tensor da_log;  // both or neither; float32, added to
   Tensor ddt_bias;
   bool operator==(const GatedDeltaBackward&) const = default;
+};
+
+constexpr int64_t kMaxScanHeadDim = 256;
+constexpr int64_t kMaxScanStateDim = 256;
+
+// The selective scan of Mamba-2. Head h reads group h / (heads / groups) of b and c, and has a state S
+// [state_dim, head_dim]; a sequence's state is those of its heads, one after the other. For each token:
+//
+//   step = softplus(dt + dt_bias)
+//   S <- exp(-exp(a_log) * step) * S + step * b x'
+//   out = S' c + skip * x
+//
+// For 16-bit types a chunked form may round the operands of its products to that type. S itself stays float32.
+struct SelectiveScan {
+  Recurrence sequences;
+  Tensor x;  // [tokens, heads * head_dim]
+  Tensor b;  // [tokens, groups * state_dim], as is c
+  Tensor c;
+  Tensor dt;     // [tokens, heads]
+  Tensor a_log;  // float32 [1, heads], as are dt_bias and skip
+  Tensor dt_bias;
+  Tensor skip;
+  int64_t state_dim = 0;
+  Tensor out;  // like x
+  bool operator==(const SelectiveScan&) const = default;
+
+  constexpr int64_t heads() const { return dt.cols; }
+  constexpr int64_t head_dim() const { return x.cols / dt.cols; }
+  constexpr int64_t groups() const { return b.cols / state_dim; }
+};
+
+// For whole sequences. It computes the states again, in scratch memory.
+struct SelectiveScanBackward {
+  SelectiveScan forward;
+  Tensor dout;
+  Tensor dx;  // out, as are db, dc and ddt
+  Tensor db;
+  Tensor dc;
+  Tensor ddt;
+  Tensor da_log;  // all three or none; float32, added to
+  Tensor ddt_bias;
+  Tensor dskip;
+  bool operator==(const SelectiveScanBackward&) const = default;
 };
 
 }  // namespace ferrule::kernel

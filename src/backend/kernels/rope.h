@@ -19,12 +19,16 @@ struct NormRope {
   Tensor qk;
   Tensor rotation;
   int64_t query_heads = 0;
-  Tensor q_weight;  // both or neither; [1, head_dim]
+  Tensor q_weight;  // [1, head_dim]; both or neither, but k_weight is absent if there are no key heads
   Tensor k_weight;
   float eps = 0;
   Tensor out;               // may be qk
   int64_t unrotated = 0;    // the further elements of a head, for partial RoPE
   float weight_offset = 0;  // as in AddRmsNorm
+  // Optional: each head of v is RMS-normed without a weight, and not rotated. v may be the key heads of qk, and then
+  // `out` is not qk. Otherwise v_out may be v.
+  Tensor v;
+  Tensor v_out;
   bool operator==(const NormRope&) const = default;
 
   constexpr int64_t head_dim() const { return rotation.cols + unrotated; }
@@ -35,8 +39,9 @@ struct NormRope {
 struct NormRopeBackward {
   NormRope forward;
   Tensor dqk;
-  Tensor dq_weight;  // both or neither; float32, added to
+  Tensor dq_weight;  // optional, one for each of the weights; float32, added to
   Tensor dk_weight;
+  Tensor dv;  // with forward.v: likewise turned from the gradient of v_out into that of v. It does not overlap dqk.
   bool operator==(const NormRopeBackward&) const = default;
 };
 

@@ -68,7 +68,7 @@ __host__ __device__ constexpr int key_passes(int64_t head_dim) { return is_wide(
 template <class Body>
 void with_head_size(const kernel::AttentionInputs& in, Body body) {
   with_half(in.q.dtype, [&](auto type) {
-    if (is_wide(in.head_dim)) return body(type, std::integral_constant<int, kernel::kMaxHeadDim>{});
+    if (is_wide(in.head_dim)) return body(type, std::integral_constant<int, 256>{});
     in.head_dim <= 64 ? body(type, std::integral_constant<int, 64>{}) : body(type, std::integral_constant<int, 128>{});
   });
 }

@@ -168,7 +168,7 @@ constexpr int kRowPacks = kFeatures / kPack;
 constexpr int kOwnPacks = kTokens * kRowPacks / kThreads;
 
 struct Plan {
-  kernel::SwiGluBackward call;
+  kernel::ActivateBackward call;
   ThinProduct slices[kSlices];
 };
 
@@ -181,7 +181,7 @@ struct Shared {
 };
 
 // Writes a stage's values to memory and to `shared`. All loads come first, so that they are under way together.
-__device__ void make_wide(const kernel::SwiGluBackward& call, int token, int feature, Shared& shared) {
+__device__ void make_wide(const kernel::ActivateBackward& call, int token, int feature, Shared& shared) {
   const int col = threadIdx.x % kRowPacks * kPack;
   const auto row = [](int i) { return static_cast<int>(i * kThreads + threadIdx.x) / kRowPacks; };
   const auto is_inside = [&](int i) { return token + row(i) < call.dout.rows && feature + col < call.dout.cols; };
@@ -209,7 +209,7 @@ __device__ void make_wide(const kernel::SwiGluBackward& call, int token, int fea
 }
 
 // Registers are too few to hold a later stage's inputs, so those wait in the L2 cache.
-__device__ void prefetch_inputs(const kernel::SwiGluBackward& call, int token, int feature) {
+__device__ void prefetch_inputs(const kernel::ActivateBackward& call, int token, int feature) {
   constexpr int kLine = 128 / sizeof(Bf16);
   constexpr int kRowLines = kFeatures / kLine;
   const int input = threadIdx.x / (kTokens * kRowLines);
@@ -255,7 +255,7 @@ void make_thin_in_clusters(Context& context, ThinProducts products) {
   products[0].rank_major ? plain::run<true>(context, products) : plain::run<false>(context, products);
 }
 
-bool can_make_thin_with(const kernel::SwiGluBackward& call, ThinProducts products) {
+bool can_make_thin_with(const kernel::ActivateBackward& call, ThinProducts products) {
   const auto suits = [&](const ThinProduct& product) {
     return product.wide.cols == call.dout.cols && product.thin.cols <= kFragment;
   };
@@ -263,7 +263,7 @@ bool can_make_thin_with(const kernel::SwiGluBackward& call, ThinProducts product
          packed(call.gate_up, call.dout, call.dgate_up);
 }
 
-void make_thin_with(Context& context, const kernel::SwiGluBackward& call, ThinProducts products) {
+void make_thin_with(Context& context, const kernel::ActivateBackward& call, ThinProducts products) {
   const int clusters = tiles_in(call.dout.rows, gated::kTokens);
   const int splits = splits_of(context.gpu, gated::kBlocksOnEach, clusters);
   launch(context, gated::gated_thin_product_kernel,

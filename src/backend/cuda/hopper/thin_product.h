@@ -8,7 +8,7 @@ namespace ferrule::cuda {
 void make_thin_in_clusters(Context& context, ThinProducts products);
 
 // The same together with the call whose result is their wide values, which saves reading those.
-bool can_make_thin_with(const kernel::SwiGluBackward& call, ThinProducts products);
-void make_thin_with(Context& context, const kernel::SwiGluBackward& call, ThinProducts products);
+bool can_make_thin_with(const kernel::ActivateBackward& call, ThinProducts products);
+void make_thin_with(Context& context, const kernel::ActivateBackward& call, ThinProducts products);
 
 }  // namespace ferrule::cuda

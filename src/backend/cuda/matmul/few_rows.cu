@@ -70,7 +70,7 @@ __device__ const T* produce(const kernel::AddRmsNorm& call, const Tensor&) {
 }
 
 template <class T>
-__device__ const T* produce(const kernel::SwiGlu& call, const Tensor&) {
+__device__ const T* produce(const kernel::Activate& call, const Tensor&) {
   T* input = &shared_as<T>();
   for (int col = threadIdx.x * kPack; col < call.out.cols; col += blockDim.x * kPack) {
     const auto out = swiglu<T, kPack>(call, 0, col);
@@ -250,7 +250,7 @@ bool enqueue_fused(Context& context, const kernel::AddRmsNorm& first, const kern
   return absorb(context, second, first, first.y, {first.x, first.update, first.weight, first.sum});
 }
 
-bool enqueue_fused(Context& context, const kernel::SwiGlu& first, const kernel::Matmul& second) {
+bool enqueue_fused(Context& context, const kernel::Activate& first, const kernel::Matmul& second) {
   return absorb(context, second, first, first.out, {first.gate_up});
 }
 

@@ -129,7 +129,7 @@ bool enqueue_forward(Context& context, const kernel::Matmul& first, const kernel
 // Nothing in a backward pass reads the adapter's gradients. So they are postponed until a product leaves
 // multiprocessors idle, and made alongside it. `maker_of_dy` is a call that is still to run, if any.
 bool enqueue_backward(Context& context, const kernel::Matmul& first, const kernel::LoraBackward& second,
-                      const kernel::SwiGluBackward* maker_of_dy) {
+                      const kernel::ActivateBackward* maker_of_dy) {
   const Tensor dlow = thin_at(context, slot_offset(context, context.fused_backward_count % kSlots), second.low);
   const AdaptedProduct product{with_plain_weight(context, first), second.weights, dlow};
   const auto to_dlow = of_slices(second.weights, second.dy, dlow, &kernel::LoraSlice::b);
@@ -203,7 +203,7 @@ bool enqueue_fused(Context& context, const kernel::Matmul& first, const kernel::
 }
 
 bool enqueue_fused(Context& context, const kernel::Matmul& first, const kernel::Lora& second,
-                   const kernel::SwiGlu& third) {
+                   const kernel::Activate& third) {
   // The last call's output may reuse memory that only the first two read.
   const auto is_overwritten = [&](const Tensor& tensor) { return overlap(tensor, third.out); };
   const auto& slices = second.weights.slices;
@@ -218,7 +218,7 @@ bool enqueue_fused(Context& context, const kernel::Matmul& first, const kernel::
   return enqueue_backward(context, first, second, nullptr);
 }
 
-bool enqueue_fused(Context& context, const kernel::SwiGluBackward& first, const kernel::Matmul& second,
+bool enqueue_fused(Context& context, const kernel::ActivateBackward& first, const kernel::Matmul& second,
                    const kernel::LoraBackward& third) {
   return first.dgate_up == third.dy && enqueue_backward(context, second, third, &first);
 }

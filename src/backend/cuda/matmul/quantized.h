@@ -10,7 +10,7 @@ namespace ferrule::cuda::quantized {
 bool multiply_few_rows(Context& context, const kernel::Matmul& call);
 // The same for one token, together with the call that makes it.
 bool multiply_few_rows(Context& context, const kernel::Matmul& call, const kernel::AddRmsNorm& producer);
-bool multiply_few_rows(Context& context, const kernel::Matmul& call, const kernel::SwiGlu& producer);
+bool multiply_few_rows(Context& context, const kernel::Matmul& call, const kernel::Activate& producer);
 // As many tokens as make it quicker than decoding to scratch.
 bool multiply_batch(Context& context, const kernel::Matmul& call);
 // Whether the call has few enough tokens for those, but a format or a layout that they cannot read.

@@ -19,7 +19,7 @@ constexpr size_t kCommonSharedBytes = 40000;
 // At most one is present, and every block then repeats it instead of reading a.
 struct Producer {
   kernel::AddRmsNorm norm;
-  kernel::SwiGlu swiglu;
+  kernel::Activate swiglu;
 };
 
 // Tokens in shared memory. Within a span, the packs that four lanes read at once lie side by side.
@@ -186,7 +186,7 @@ bool multiply_few_rows(Context& context, const kernel::Matmul& call, const kerne
   return multiply(context, call, {.norm = producer});
 }
 
-bool multiply_few_rows(Context& context, const kernel::Matmul& call, const kernel::SwiGlu& producer) {
+bool multiply_few_rows(Context& context, const kernel::Matmul& call, const kernel::Activate& producer) {
   return multiply(context, call, {.swiglu = producer});
 }
 
