@@ -44,7 +44,7 @@ HWY_INLINE Floats log_of_mean(Floats a, Floats b) {
 }
 
 void distil_row(const kernel::DistilledScores& call, int64_t row) {
-  const auto& [logits_of_all, targets, weights, scores] = call.student;
+  const auto& [logits_of_all, targets, weights, scores, soft_cap] = call.student;
   const auto [divergence, temperature, share] = call.rule;
   const int32_t target = targets.as<int32_t>()[row];
   if (target < 0) {
