@@ -1,6 +1,7 @@
 #include "checkpoint/stored_names.h"
 
 #include <algorithm>
+#include <array>
 
 #include "checkpoint/safetensors.h"
 
@@ -12,41 +13,68 @@ std::optional<std::string> with_prefix_replaced(std::string_view name, std::stri
   return std::string(to).append(name.substr(from.size()));
 }
 
+// Where `part` stands in `name` as whole components.
+size_t find_components(std::string_view name, std::string_view part) {
+  for (size_t first = name.find(part); first != std::string_view::npos; first = name.find(part, first + 1)) {
+    const size_t end = first + part.size();
+    if ((first == 0 || name[first - 1] == '.') && (end == name.size() || name[end] == '.')) return first;
+  }
+  return std::string_view::npos;
+}
+
+void replace_components(std::string& name, std::string_view from, std::string_view to) {
+  if (const size_t first = find_components(name, from); first != std::string_view::npos)
+    name.replace(first, from.size(), to);
+}
+
 }  // namespace
 
-StoredNames StoredNames::nested_for_transformers() { return {"model.language_model.", kHead}; }
-StoredNames StoredNames::nested_for_mlx() { return {"language_model.model.", "language_model.lm_head"}; }
-
-StoredNames StoredNames::of_checkpoint(const TensorFiles& files) {
-  for (const StoredNames& names :
-       {StoredNames(), nested_for_transformers(), nested_for_mlx(), StoredNames("", kHead)}) {
+StoredNames StoredNames::of_checkpoint(const TensorFiles& files, const StoredNames& own) {
+  const bool is_renamed = std::ranges::any_of(own.modules_, [&](const Renamed& module) {
+    return std::ranges::any_of(files.tensors(), [&](const StoredTensor& tensor) {
+      return find_components(tensor.name, module.stored) != std::string_view::npos;
+    });
+  });
+  for (StoredNames names : {StoredNames(), nested_for_transformers(), nested_for_mlx(), StoredNames("", kHead)}) {
+    if (is_renamed) names.modules_ = own.modules_;
     if (files.find(names.stored("model.embed_tokens.weight")) != nullptr) return names;
   }
-  return {};
+  return files.find(backbone().stored("model.embed_tokens.weight")) != nullptr ? backbone() : StoredNames();
 }
 
 StoredNames StoredNames::of_adapter(const TensorFiles& files, std::string_view prefix) {
-  for (const StoredNames& names : {nested_for_transformers(), nested_for_mlx()}) {
-    const std::string body = std::string(prefix).append(names.body_);
-    if (std::ranges::any_of(files.tensors(), [&](const StoredTensor& tensor) { return tensor.name.starts_with(body); }))
-      return names;
+  const auto has = [&](std::string_view start) {
+    const std::string whole = std::string(prefix).append(start);
+    return std::ranges::any_of(files.tensors(),
+                               [&](const StoredTensor& tensor) { return tensor.name.starts_with(whole); });
+  };
+  for (const StoredNames& names : {nested_for_transformers(), nested_for_mlx(), backbone()}) {
+    if (has(names.body_)) return names;
   }
-  return {};
+  return has("model.embeddings.") ? StoredNames(kEmbeddings) : StoredNames();
 }
 
 std::string StoredNames::stored(std::string_view declared) const {
-  if (auto name = with_prefix_replaced(declared, kBody, body_)) return *std::move(name);
-  return with_prefix_replaced(declared, kHead, head_).value_or(std::string(declared));
+  auto name = with_prefix_replaced(declared, kBody, body_);
+  if (!name) return with_prefix_replaced(declared, kHead, head_).value_or(std::string(declared));
+  for (const Renamed& module : modules_) replace_components(*name, module.declared, module.stored);
+  return *std::move(name);
 }
 
 std::optional<std::string> StoredNames::declared(std::string_view stored) const {
   if (auto name = with_prefix_replaced(stored, head_, kHead)) return name;
-  return with_prefix_replaced(stored, body_, kBody);
+  auto name = with_prefix_replaced(stored, body_, kBody);
+  if (!name) return name;
+  for (const Renamed& module : modules_) replace_components(*name, module.stored, module.declared);
+  return name;
 }
 
 bool is_in_vision_tower(std::string_view stored) {
+  constexpr std::array<std::string_view, 7> kParts = {
+      "visual.",      "vision_tower.", "vision_embedder.",      "embed_vision.",
+      "audio_tower.", "embed_audio.",  "multi_modal_projector."};
   if (stored.starts_with("model.")) stored.remove_prefix(stored.find('.') + 1);
-  return stored.starts_with("visual.") || stored.starts_with("vision_tower.");
+  return std::ranges::any_of(kParts, [&](std::string_view part) { return stored.starts_with(part); });
 }
 
 }  // namespace ferrule
