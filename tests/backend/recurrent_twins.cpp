@@ -1,55 +1,23 @@
 // The recurrent kernels token by token, as backend/kernels/recurrent.h defines them.
 #include <numeric>
 
-#include "backend/twins.h"
+#include "backend/recurrent_sequences.h"
 
 namespace ferrule::testing {
 namespace {
 
-using Vector = std::vector<double>;
+using namespace recurrent;
 
-double square(double x) { return x * x; }
 double inner(const double* a, const double* b, int64_t size) { return std::inner_product(a, a + size, b, 0.0); }
 double inner(const Vector& a, const Vector& b) { return inner(a.data(), b.data(), std::ssize(a)); }
 double mean_square(const Vector& x) { return inner(x, x) / static_cast<double>(x.size()); }
 
-struct Sequence {
-  int64_t first;
-  int64_t length;
-  Vector state;   // before its first token
-  Tensor target;  // absent if the state is not kept, or if several sequences share the slot
-};
-
-// Adds an outcome for each slot that several sequences share.
-std::vector<Sequence> sequences_of(const kernel::Recurrence& call, int64_t state_size, const Reader& read,
-                                   Outcomes& outcomes) {
-  const Vector positions = read(call.positions).values;
-  std::vector<Sequence> sequences;
-  if (!call.states) {
-    for (int64_t row = 0; row < call.positions.cols; ++row) {
-      if (positions[row] == 0) sequences.push_back({row, 0, Vector(state_size), {}});
-      ++sequences.back().length;
-    }
-    return sequences;
-  }
-  const Vector offsets = read(call.offsets).values;
-  const Vector sources = read(call.sources).values;
-  const Vector targets = read(call.targets).values;
-  const auto slot = [&](double index) { return call.states.row_range(static_cast<int64_t>(index), 1); };
-  for (size_t i = 0; i < sources.size(); ++i) {
-    const auto first = static_cast<int64_t>(offsets[i]);
-    const bool shared = std::ranges::count(targets, targets[i]) > 1;
-    if (shared) outcomes.push_back(anything_in(slot(targets[i])));
-    sequences.push_back({first, static_cast<int64_t>(offsets[i + 1]) - first,
-                         positions[first] == 0 ? Vector(state_size) : read(slot(sources[i])).values,
-                         shared ? Tensor() : slot(targets[i])});
-  }
-  return sequences;
-}
-
 struct Convolution {
   Convolution(const kernel::CausalConv& call, const Reader& read)
-      : taps(call.taps()), x(read(call.x)), weight(read(call.weight).values) {}
+      : taps(call.taps()),
+        x(read(call.x)),
+        weight(read(call.weight).values),
+        bias(call.bias ? read(call.bias).values : Vector(x.cols)) {}
 
   // Tokens count from the sequence's first row, and those before it are in the state.
   double input(const Sequence& sequence, int64_t token, int64_t col) const {
@@ -58,8 +26,8 @@ struct Convolution {
 
   // The weighted sum, and its slack.
   std::pair<double, double> sum(const Sequence& sequence, int64_t token, int64_t col) const {
-    double total = 0;
-    double size = 0;
+    double total = bias[col];
+    double size = std::abs(total);
     for (int64_t tap = 0; tap < taps; ++tap) {
       const double term = weight[col * taps + tap] * input(sequence, token - (taps - 1) + tap, col);
       total += term;
@@ -71,6 +39,7 @@ struct Convolution {
   int64_t taps;
   Matrix x;
   Vector weight;
+  Vector bias;
 };
 
 // Slack for the gated delta rule must cover every chunked form, so it does not follow any one order of operations.
@@ -81,7 +50,6 @@ struct Convolution {
 // up as a random walk over the terms. Below, a `size` is the sum of the terms' squares, averaged over a head's columns.
 // Later steps of the rule never enlarge an error in the state, since they multiply it by matrices of norm at most 1.
 constexpr double kRoundings = 8;
-constexpr int64_t kLongestChunk = 64;
 
 // One value head of one sequence.
 class DeltaHead {
@@ -139,14 +107,9 @@ class DeltaHead {
       token.out = times(token.q, state);
       token.write_size = square(token.beta) * (mean_square(token.v) + mean_square(predicted) + token.state_size);
     }
-    // Decays may be products over the whole sequence, or exponentials of differences of a chunk's running sums.
-    double steepest = 0;
-    for (int64_t t = 0; t < sequence.length; ++t) {
-      double sum = 0;
-      for (int64_t s = t; s < std::min(sequence.length, t + kLongestChunk); ++s) sum -= tokens[s].log_decay;
-      steepest = std::max(steepest, sum);
-    }
-    decay_error_ = exp_error(2 * steepest) + 4 * roundoff(DType::F32) * static_cast<double>(sequence.length);
+    Vector log_decays;
+    for (const Token& token : tokens) log_decays.push_back(token.log_decay);
+    decay_error_ = decay_error(log_decays);
     // A step of one token has no chunks to round.
     const DType operands = call.sequences.max_queries == 1 && call.sequences.states ? DType::F32 : call.q.dtype;
     error_ = kWalkFactor * std::sqrt(kRoundings) * roundoff(operands) + 4 * sum_error(keys + values) + decay_error_;
@@ -335,8 +298,9 @@ Outcomes twin(const kernel::CausalConv& call, const Reader& read) {
     for (int64_t token = 0; token < sequence.length; ++token) {
       for (int64_t col = 0; col < channels; ++col) {
         const auto [sum, slack] = conv.sum(sequence, token, col);
-        const double value = sum * sigmoid(sum);
-        y.set(sequence.first + token, col, value, kSteepestSilu * slack + exp_error(sum) * std::abs(value));
+        const double value = call.silu ? sum * sigmoid(sum) : sum;
+        y.set(sequence.first + token, col, value,
+              call.silu ? kSteepestSilu * slack + exp_error(sum) * std::abs(value) : slack);
       }
     }
     if (!sequence.target) continue;
@@ -354,14 +318,19 @@ Outcomes twin(const kernel::CausalConvBackward& call, const Reader& read) {
   const Matrix dy = read(call.dy);
   Outcomes outcomes = {Outcome("dx", call.dx)};
   if (call.dweight) outcomes.push_back(added_to("dweight", call.dweight, dy.rows, read));
+  if (call.dbias) outcomes.push_back(added_to("dbias", call.dbias, dy.rows, read));
   for (const Sequence& sequence : sequences_of(call.forward.sequences, (conv.taps - 1) * dy.cols, read, outcomes)) {
     for (int64_t token = 0; token < sequence.length; ++token) {
       for (int64_t col = 0; col < dy.cols; ++col) {
         const auto [sum, sum_slack] = conv.sum(sequence, token, col);
         const double gradient = dy[sequence.first + token][col];
-        const double dsum = gradient * silu_slope(sum);
+        const double dsum = call.forward.silu ? gradient * silu_slope(sum) : gradient;
         // The second derivative of silu is at most 1/2.
-        const double slack = std::abs(gradient) * (sum_slack / 2 + silu_slope_slack(sum));
+        const double slack = call.forward.silu ? std::abs(gradient) * (sum_slack / 2 + silu_slope_slack(sum)) : 0;
+        if (call.dbias) {
+          outcomes[2].value[0][col] += dsum;
+          outcomes[2].slack[0][col] += slack + sum_error(dy.rows) * std::abs(dsum);
+        }
         for (int64_t tap = std::max<int64_t>(0, conv.taps - 1 - token); tap < conv.taps; ++tap) {
           const int64_t row = sequence.first + token - (conv.taps - 1) + tap;
           const int64_t index = col * conv.taps + tap;
