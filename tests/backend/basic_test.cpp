@@ -23,11 +23,13 @@ Outcomes twin(const kernel::Map& call, const Reader& read) {
                                  a >= call.beta * b ? 1.0 : 0.0,
                                  std::log(a),
                                  sigmoid(a),
-                                 call.alpha * a * sigmoid(call.beta * b)};
+                                 call.alpha * a * sigmoid(call.beta * b),
+                                 std::isfinite(a) ? call.alpha * std::tanh(a / call.alpha) : kNan};
       const double value = values.at(static_cast<size_t>(call.function));
       const double size = call.function == Function::Sum ? std::abs(call.alpha * a) + std::abs(call.beta * b) : value;
       const double exponent = call.function == Function::Gated ? call.beta * b : a;
-      out.set(row, col, value, std::abs(size) * exp_error(call.function >= Function::Sigmoid ? exponent : 0));
+      const bool has_sigmoid = call.function == Function::Sigmoid || call.function == Function::Gated;
+      out.set(row, col, value, std::abs(size) * exp_error(has_sigmoid ? exponent : 0));
     }
   }
   return {out};
@@ -91,7 +93,7 @@ TEST_P(KernelTest, Map) {
   constexpr int64_t kRows = 5;
   for (const int64_t cols : {1, 37}) {
     for (const Layout layout : kLayouts) {
-      for (int index = 0; index <= static_cast<int>(Function::Gated); ++index) {
+      for (int index = 0; index <= static_cast<int>(Function::SoftCap); ++index) {
         SCOPED_TRACE(format_text("function {} on {} columns", index, cols));
         start_case(layout);
         const auto function = static_cast<Function>(index);
@@ -106,6 +108,16 @@ TEST_P(KernelTest, Map) {
       }
     }
   }
+}
+
+TEST_P(KernelTest, SoftCapOfSmallLargeAndInfiniteValues) {
+  start_case(Layout::Dense);
+  const Tensor a = output(3, 1001);
+  write(a, [](int64_t row, int64_t col) { return (row - 0.75) * std::exp2((static_cast<double>(col) - 500) / 40); });
+  write(a, 2, 0, kInfinity);
+  write(a, 2, 17, -kInfinity);
+  write(a, 2, 1000, kNan);
+  check(kernel::Map{Function::SoftCap, a, {}, output(a.rows, a.cols, DType::F32), 30});
 }
 
 TEST_P(KernelTest, SumsAndSoftmaxOfRows) {

@@ -52,37 +52,6 @@ Outcomes twin(const kernel::Dropout& call, const Reader& read) {
   return {out};
 }
 
-Outcomes twin(const kernel::Activate& call, const Reader& read) {
-  const Matrix gate_up = read(call.gate_up);
-  Outcome out("out", call.out);
-  for (int64_t row = 0; row < call.out.rows; ++row) {
-    for (int64_t col = 0; col < call.out.cols; ++col) {
-      const double gate = gate_up[row][col];
-      const double value = gate * sigmoid(gate) * gate_up[row][call.out.cols + col];
-      out.set(row, col, value, exp_error(gate) * std::abs(value));
-    }
-  }
-  return {out};
-}
-
-Outcomes twin(const kernel::ActivateBackward& call, const Reader& read) {
-  const Matrix gate_up = read(call.gate_up);
-  const Matrix dout = read(call.dout);
-  Outcome result("dgate_up", call.dgate_up);
-  for (int64_t row = 0; row < dout.rows; ++row) {
-    for (int64_t col = 0; col < dout.cols; ++col) {
-      const double gate = gate_up[row][col];
-      const double share = sigmoid(gate);
-      const double outer = dout[row][col] * gate_up[row][dout.cols + col] * share;
-      // 1 - share cancels, so its error is absolute.
-      result.set(row, col, outer * (1 + gate * (1 - share)), exp_error(gate) * std::abs(outer) * (1 + std::abs(gate)));
-      const double dup = dout[row][col] * gate * share;
-      result.set(row, dout.cols + col, dup, exp_error(gate) * std::abs(dup));
-    }
-  }
-  return {result};
-}
-
 Outcomes twin(const kernel::GatherRows& call, const Reader& read) {
   if (call.quantized_table) return quantized_twin(call, read);
   const Matrix table = read(call.table);
@@ -216,19 +185,6 @@ TEST_P(KernelTest, Dropout) {
     const Tensor x = random(size.rows, size.cols);
     check(kernel::Dropout{x, integers(keys), 3, 0.1F, output(size.rows, size.cols)});
     check(kernel::Dropout{x, integers(keys), 0xFFFFFFF0, 0.5F, x});
-  }
-}
-
-TEST_P(KernelTest, SwiGluForwardAndBackward) {
-  for (const Size& size : kSizes) {
-    SCOPED_TRACE(describe(size));
-    start_case(size.layout);
-    const Tensor gate_up = random(size.rows, 2 * size.cols, 3);
-    // Gates whose exponentials overflow.
-    write(gate_up, 0, size.cols / 2, 300);
-    if (size.cols > 1) write(gate_up, 0, 0, -300);
-    check(kernel::Activate{gate_up, output(size.rows, size.cols)});
-    check(kernel::ActivateBackward{gate_up, random(size.rows, size.cols), output(size.rows, 2 * size.cols)});
   }
 }
 

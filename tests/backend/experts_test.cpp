@@ -38,7 +38,7 @@ class ExpertsTest : public KernelTest {
     return indices;
   }
 
-  enum Option : uint8_t { Transposed = 1, Gathered = 2, Slots = 4, Accumulate = 8, Rounded = 16 };
+  enum Option : uint8_t { Transposed = 1, Gathered = 2, Slots = 4, Accumulate = 8, Rounded = 16, Biased = 32 };
 
   // `counts` has each expert's number of sorted rows.
   kernel::GroupedMatmul product(const WeightFormat& format, const std::vector<int32_t>& counts, int64_t rows,
@@ -60,7 +60,8 @@ class ExpertsTest : public KernelTest {
             .transpose_b = has(Transposed),
             .accumulate = has(Accumulate),
             .alpha = has(Accumulate) ? -0.3F : 1,
-            .may_quantize_a = has(Rounded) && format.quantized() && dtype() != DType::F32};
+            .may_quantize_a = has(Rounded) && format.quantized() && dtype() != DType::F32,
+            .bias = has(Biased) ? random(experts, rows, 4) : Tensor()};
   }
 
   void check_product(const WeightFormat& format, const std::vector<int32_t>& counts, int64_t rows, int64_t cols,
@@ -193,6 +194,21 @@ TEST_P(ExpertsTest, ProductsOfDecodingPrefillAndAdapters) {
     check_product(formats.front(), {2, 801}, 16, 64, side | Gathered | Rounded);
     check_product(plain(), {5, 0, 90}, 8, 256, side | Gathered);
     check_product(plain(), {5, 0, 90}, 256, 8, side | Accumulate);
+  }
+}
+
+TEST_P(ExpertsTest, ProductsWithBiases) {
+  std::vector<WeightFormat> formats = tuned_formats(dtype());
+  formats.push_back(kBlockFp8);
+  formats.push_back(plain());
+  size_t turn = 0;
+  for (const WeightFormat& format : formats) {
+    for (const int options : {Gathered | Rounded, Slots | Accumulate | Rounded, Slots | Gathered}) {
+      check_product(format, {1, 3, 0, 2, 30}, 45, 128, Transposed | Biased | options,
+                    kLayouts.at(turn++ % kLayouts.size()));
+    }
+    check_product(format, {0, 1, 1, 0, 1}, 192, 640, Transposed | Biased | Gathered | Rounded);
+    check_product(format, {130, 0, 7}, 72, 256, Transposed | Biased | Gathered | Rounded);
   }
 }
 

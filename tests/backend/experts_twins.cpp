@@ -166,6 +166,7 @@ Outcomes twin(const kernel::GroupedMatmul& call, const Reader& read) {
                                                     .transpose_b = call.transpose_b,
                                                     .accumulate = call.accumulate,
                                                     .alpha = call.alpha,
+                                                    .bias = call.bias ? call.bias.row_range(expert, 1) : Tensor(),
                                                     .quantized_b = quantized ? b : WeightMatrix(),
                                                     .may_quantize_a = call.may_quantize_a};
                     outcomes.push_back(twin(product, reader).front());

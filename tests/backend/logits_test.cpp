@@ -4,9 +4,42 @@
 #include "core/error.h"
 
 namespace ferrule::testing {
+namespace {
 
-Outcomes twin(const kernel::TokenLogProbs& call, const Reader& read) {
-  const Matrix logits = read(call.logits);
+Matrix capped_logits(const Tensor& stored, double cap, const Reader& read) {
+  Matrix logits = read(stored);
+  if (cap == 0) return logits;
+  for (double& x : logits.values) x = std::isfinite(x) ? cap * std::tanh(x / cap) : kNan;
+  return logits;
+}
+
+// The most that a capped logit may be off by: tanh is a short formula.
+double cap_slack(const double* logits, int64_t size, double cap) {
+  double largest = 0;
+  for (int64_t i = 0; cap != 0 && i < size; ++i) largest = std::max(largest, std::abs(logits[i]));
+  return kFormulaError * largest;
+}
+
+// Turns the gradient of the capped logits into that of the stored ones.
+Outcomes through_cap(Outcomes outcomes, const kernel::TokenLogProbs& call, const Reader& read) {
+  if (!call.weights || call.soft_cap == 0) return outcomes;
+  const Matrix logits = capped_logits(call.logits, call.soft_cap, read);
+  const Matrix targets = read(call.targets);
+  Outcome& gradient = outcomes[1];
+  for (int64_t row = 0; row < logits.rows; ++row) {
+    for (int64_t col = 0; targets[0][row] >= 0 && col < logits.cols; ++col) {
+      const double slope = 1 - std::pow(logits[row][col] / call.soft_cap, 2);
+      const double value = gradient.value[row][col];
+      // The slope cancels, so its error is absolute.
+      gradient.set(row, col, value * slope, gradient.slack[row][col] + 2 * kFormulaError * std::abs(value));
+    }
+  }
+  return outcomes;
+}
+
+// The gradient is that of the capped logits.
+Outcomes log_probs_of(const kernel::TokenLogProbs& call, const Reader& read) {
+  const Matrix logits = capped_logits(call.logits, call.soft_cap, read);
   const Matrix targets = read(call.targets);
   const Matrix weights = call.weights ? read(call.weights) : Matrix(0, 0);
   Outcomes outcomes = {Outcome("log_probs", call.log_probs)};
@@ -14,7 +47,8 @@ Outcomes twin(const kernel::TokenLogProbs& call, const Reader& read) {
   for (int64_t row = 0; row < logits.rows; ++row) {
     const auto target = static_cast<int64_t>(targets[0][row]);
     if (target < 0) continue;
-    const LogSumExp divisor(logits[row], logits.cols);
+    LogSumExp divisor(logits[row], logits.cols);
+    divisor.slack += 2 * cap_slack(logits[row], logits.cols, call.soft_cap);
     outcomes[0].set(0, row, logits[row][target] - divisor.value, divisor.slack + exp_error(logits[row][target]));
     for (int64_t col = 0; call.weights && col < logits.cols; ++col) {
       const double share = std::exp(logits[row][col] - divisor.value);
@@ -27,15 +61,25 @@ Outcomes twin(const kernel::TokenLogProbs& call, const Reader& read) {
   return outcomes;
 }
 
+}  // namespace
+
+Outcomes twin(const kernel::TokenLogProbs& call, const Reader& read) {
+  return through_cap(log_probs_of(call, read), call, read);
+}
+
 Outcomes twin(const kernel::DistilledScores& call, const Reader& read) {
   const auto [divergence, temperature, share] = call.rule;
   const Matrix targets = read(call.student.targets);
   const Matrix weights = call.student.weights ? read(call.student.weights) : Matrix(0, 0);
-  std::array logits = {read(call.student.logits), read(call.teacher_logits)};
-  Outcomes outcomes = twin(call.student, read);
+  std::array logits = {capped_logits(call.student.logits, call.student.soft_cap, read),
+                       capped_logits(call.teacher_logits, call.teacher_soft_cap, read)};
+  Outcomes outcomes = log_probs_of(call.student, read);
   for (int64_t row = 0; row < logits[0].rows; ++row) {
     if (targets[0][row] < 0) continue;
-    double error = 0;  // of any log-share, and so relative to any share
+    // Of any log-share, and so relative to any share.
+    double error = 2 / temperature *
+                   (cap_slack(logits[0][row], logits[0].cols, call.student.soft_cap) +
+                    cap_slack(logits[1][row], logits[1].cols, call.teacher_soft_cap));
     for (Matrix& own : logits) {
       const std::span values(own[row], own.cols);
       for (double& value : values) value /= temperature;
@@ -67,7 +111,7 @@ Outcomes twin(const kernel::DistilledScores& call, const Reader& read) {
       blend(outcomes[1], row, i, weights[0][row] * share * temperature, slope, std::exp(s[i]) + std::exp(t[i]));
     }
   }
-  return outcomes;
+  return through_cap(std::move(outcomes), call.student, read);
 }
 
 namespace {
@@ -137,6 +181,48 @@ TEST_P(KernelTest, DistilledScores) {
       call.student.weights = random(1, rows, 1, DType::F32);
       check(call);
     }
+  }
+}
+
+TEST_P(KernelTest, LogitsWithSoftCaps) {
+  using enum kernel::Divergence;
+  size_t turn = 0;
+  for (const auto [rows, vocabulary, layout] : std::span(kSizes).first(6)) {
+    SCOPED_TRACE(format_text("{} x {}", rows, vocabulary));
+    start_case(layout);
+    std::vector<int32_t> targets(rows, static_cast<int32_t>(vocabulary - 1));
+    for (int64_t row = 1; row < rows; ++row) targets[row] = static_cast<int32_t>(row * 5 % (vocabulary + 1)) - 1;
+    if (rows > 2) targets[1] = -1;
+    const auto capped = [&](float cap, bool weighted) {
+      const Tensor logits = random(rows, vocabulary, 12);
+      write(logits, rows - 1, vocabulary / 2, 2000);
+      return kernel::TokenLogProbs{logits, integers(targets), weighted ? random(1, rows, 1, DType::F32) : Tensor(),
+                                   output(1, rows, DType::F32), cap};
+    };
+    check(capped(30, false));
+    check(capped(30, true));
+    const kernel::Distillation rule = {std::array{KullbackLeibler, CrossEntropy, JensenShannon}.at(turn++ % 3), 2,
+                                       0.7F};
+    check(kernel::DistilledScores{capped(30, true), random(rows, vocabulary, 12), rule, 10});
+    if (vocabulary > 5000) continue;
+    check(kernel::DistilledScores{capped(15, false), random(rows, vocabulary, 4), rule});
+    kernel::TokenLogProbs plain = capped(0, true);
+    plain.logits = random(rows, vocabulary, 4);
+    check(kernel::DistilledScores{plain, random(rows, vocabulary, 12), rule, 10});
+  }
+}
+
+// tanh would turn an overflow into a plausible logit.
+TEST_P(KernelTest, SoftCapsKeepOverflowsVisible) {
+  for (const int64_t vocabulary : {37, 5000}) {
+    start_case(Layout::Dense);
+    const Tensor logits = random(5, vocabulary);
+    write(logits, 0, 3, kNan);
+    write(logits, 1, vocabulary - 1, kInfinity);
+    write(logits, 2, 20, -kInfinity);
+    write(logits, 3, 0, kInfinity);
+    check(kernel::TokenLogProbs{logits, integers({1, 1, 1, -1, 1}), random(1, 5, 1, DType::F32),
+                                output(1, 5, DType::F32), 30});
   }
 }
 

@@ -92,6 +92,23 @@ Outcomes twin(const kernel::AddRmsNormBackward& call, const Reader& read) {
   return outcomes;
 }
 
+Outcomes twin(const kernel::AddNormed& call, const Reader& read) {
+  const Matrix x = read(call.x);
+  const Matrix update = read(call.update);
+  const Matrix weight = weight_of(call.weight, call.weight_offset, read);
+  const double scale = call.scale ? read(call.scale)[0][0] : 1;
+  Outcome out("out", call.out);
+  for (int64_t row = 0; row < x.rows; ++row) {
+    const double inverse = inverse_rms(update[row], x.cols, call.eps);
+    for (int64_t col = 0; col < x.cols; ++col) {
+      const double normed = weight[0][col] * update[row][col] * inverse;
+      out.set(row, col, scale * (x[row][col] + normed),
+              std::abs(scale) * (norm_error(x.cols) * std::abs(normed) + kFormulaError * std::abs(x[row][col])));
+    }
+  }
+  return {out};
+}
+
 Outcomes twin(const kernel::GatedRmsNorm& call, const Reader& read) {
   const Matrix x = read(call.x);
   const Matrix gates = read(call.gate);
@@ -257,6 +274,24 @@ TEST_P(KernelTest, AddRmsNormForwardAndBackward) {
     }
     check(kernel::AddRmsNorm{x, dy, weight, kEps, sum, output(rows, cols), 1});
     check(kernel::AddRmsNormBackward{sum, weight, kEps, dy, x, output(rows, cols), random(1, cols, 1, DType::F32), 1});
+  }
+}
+
+TEST_P(KernelTest, AddNormed) {
+  size_t turn = 0;
+  for (const auto [rows, cols] :
+       {std::array<int64_t, 2>{1, 1}, {600, 40}, {9, 131}, {1, 5376}, {35, 1152}, {3, 8}, {2, 16392}}) {
+    SCOPED_TRACE(format_text("{} x {}", rows, cols));
+    start_case(kLayouts.at(turn++ % kLayouts.size()));
+    kernel::AddNormed call = {.x = random(rows, cols),
+                              .update = random(rows, cols, 3),
+                              .weight = random(1, cols),
+                              .eps = kEps,
+                              .out = output(rows, cols)};
+    check(call);
+    call.weight_offset = 1;
+    call.scale = random(1, 1, 1, DType::F32);
+    check_again_after(call, [&] { write(call.scale, 0, 0, 0.3); });
   }
 }
 

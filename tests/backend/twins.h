@@ -140,6 +140,7 @@ Outcomes twin(const kernel::SumRows& call, const Reader& read);
 Outcomes twin(const kernel::MoveRows& call, const Reader& read);
 Outcomes twin(const kernel::AddRmsNorm& call, const Reader& read);
 Outcomes twin(const kernel::AddRmsNormBackward& call, const Reader& read);
+Outcomes twin(const kernel::AddNormed& call, const Reader& read);
 Outcomes twin(const kernel::GatedRmsNorm& call, const Reader& read);
 Outcomes twin(const kernel::GatedRmsNormBackward& call, const Reader& read);
 Outcomes twin(const kernel::RopeTable& call, const Reader& read);

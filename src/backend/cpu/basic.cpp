@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <cmath>
 #include <functional>
 
 #include "backend/cpu/kernels.h"
@@ -46,6 +47,8 @@ HWY_INLINE Floats apply(const kernel::Map& call, Floats a, Floats b) {
       return hn::Log(kFloats, a);
     case Function::Gated:
       return hn::Mul(scaled_a, sigmoid(scaled_b));
+    case Function::SoftCap:
+      return soft_capped(a, std::abs(call.alpha));
     case Function::Sigmoid:
       break;
   }

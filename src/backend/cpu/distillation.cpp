@@ -15,23 +15,22 @@ namespace {
 
 using kernel::Divergence;
 
-// log softmax(scale * logits)
+// log softmax(scale * logits), of the logits after their soft cap
 class LogShares {
  public:
-  HWY_INLINE LogShares(const Row& logits, float scale) : logits_(logits), scale_(scale) {
-    const Softmax softmax = softmax_of(logits, scale);
+  HWY_INLINE LogShares(const Row& logits, float scale, float soft_cap) : scale_(scale) {
+    const Softmax softmax = softmax_of(logits, scale, soft_cap);
     largest_ = softmax.largest;
     log_divisor_ = std::log(softmax.divisor);
   }
 
-  // Lanes past the end are finite, and their exponential is 0.
-  HWY_INLINE Floats load(int64_t col) const {
-    const Floats shifted = hn::Max(hn::Sub(load_logits(logits_, col), splat(largest_)), splat(-1e20F));
+  // For what load_logits() gives. Lanes past the end are finite, and their exponential is 0.
+  HWY_INLINE Floats of(Floats logits) const {
+    const Floats shifted = hn::Max(hn::Sub(logits, splat(largest_)), splat(-1e20F));
     return hn::MulSub(splat(scale_), shifted, splat(log_divisor_));
   }
 
  private:
-  Row logits_;
   float scale_;
   float largest_ = 0;
   float log_divisor_ = 0;
@@ -53,35 +52,39 @@ void distil_row(const kernel::DistilledScores& call, int64_t row) {
     return;
   }
   const Row logits(logits_of_all, row);
-  const LogShares hard(logits, 1);
-  const LogShares student(logits, 1 / temperature);
-  const LogShares teacher(Row(call.teacher_logits, row), 1 / temperature);
+  const Row teacher_logits(call.teacher_logits, row);
+  const LogShares hard(logits, 1, soft_cap);
+  const LogShares student(logits, 1 / temperature, soft_cap);
+  const LogShares teacher(teacher_logits, 1 / temperature, call.teacher_soft_cap);
   const bool mixed = divergence == Divergence::JensenShannon;
 
   double of_teacher = 0;
   double of_student = 0;
   for (int64_t i = 0; i < logits.size(); i += kLanes) {
-    const Floats s = student.load(i);
-    const Floats t = teacher.load(i);
+    const Floats s = student.of(load_logits(logits, i, soft_cap));
+    const Floats t = teacher.of(load_logits(teacher_logits, i, call.teacher_soft_cap));
     const Floats model = mixed ? log_of_mean(s, t) : s;
     of_teacher += sum_of(hn::Mul(exp_or_nan(t), hn::Sub(divergence == Divergence::CrossEntropy ? zeros() : t, model)));
     if (mixed) of_student += sum_of(hn::Mul(exp_or_nan(s), hn::Sub(s, model)));
   }
   const auto soft = static_cast<float>(mixed ? (of_teacher + of_student) / 2 : of_teacher);
-  scores.as<float>()[row] = (1 - share) * hn::GetLane(hard.load(target)) - share * temperature * temperature * soft;
+  const float log_prob = hn::GetLane(hard.of(load_logits(logits, target, soft_cap)));
+  scores.as<float>()[row] = (1 - share) * log_prob - share * temperature * temperature * soft;
   if (!weights) return;
 
   const float weight = weights.as<float>()[row];
   for (int64_t i = 0; i < logits.size(); i += kLanes) {
-    const Floats s = student.load(i);
-    const Floats t = teacher.load(i);
+    const Floats logit = load_logits(logits, i, soft_cap);
+    const Floats s = student.of(logit);
+    const Floats t = teacher.of(load_logits(teacher_logits, i, call.teacher_soft_cap));
     const Floats excess = hn::Sub(s, mixed ? hn::Add(log_of_mean(s, t), splat(static_cast<float>(of_student))) : s);
     const Floats slope =
         mixed ? hn::Mul(hn::Mul(splat(0.5F), exp_or_nan(s)), excess) : hn::Sub(exp_or_nan(s), exp_or_nan(t));
     const auto chosen = hn::Eq(hn::Iota(kFloats, 0), splat(static_cast<float>(target - i)));
-    const Floats missed = hn::Sub(exp_or_nan(hard.load(i)), hn::IfThenElseZero(chosen, splat(1)));
-    logits.store(i,
-                 hn::MulAdd(splat(weight * share * temperature), slope, hn::Mul(splat(weight * (1 - share)), missed)));
+    const Floats missed = hn::Sub(exp_or_nan(hard.of(logit)), hn::IfThenElseZero(chosen, splat(1)));
+    const Floats gradient =
+        hn::MulAdd(splat(weight * share * temperature), slope, hn::Mul(splat(weight * (1 - share)), missed));
+    logits.store(i, soft_cap == 0 ? gradient : hn::Mul(gradient, soft_cap_slope(logit, soft_cap)));
   }
 }
 

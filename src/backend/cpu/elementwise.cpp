@@ -41,31 +41,6 @@ void dropout_range(const kernel::Dropout& call, int64_t row, int64_t first, int6
   }
 }
 
-void swiglu_range(const kernel::Activate& call, int64_t row, int64_t first, int64_t end) {
-  const Row out(call.out, row);
-  const Row gates(call.gate_up, row, 0, out.size());
-  const Row ups(call.gate_up, row, out.size(), out.size());
-  for (int64_t i = first; i < end; i += kLanes) {
-    const Floats gate = gates.load(i);
-    out.store(i, hn::Mul(hn::Mul(gate, sigmoid(gate)), ups.load(i)));
-  }
-}
-
-void swiglu_backward_range(const kernel::ActivateBackward& call, int64_t row, int64_t first, int64_t end) {
-  const Row dout(call.dout, row);
-  const Row gates(call.gate_up, row, 0, dout.size());
-  const Row ups(call.gate_up, row, dout.size(), dout.size());
-  const Row dgates(call.dgate_up, row, 0, dout.size());
-  const Row dups(call.dgate_up, row, dout.size(), dout.size());
-  for (int64_t i = first; i < end; i += kLanes) {
-    const Floats gate = gates.load(i);
-    const Floats open = sigmoid(gate);
-    const Floats gradient = dout.load(i);
-    dgates.store(i, hn::Mul(hn::Mul(gradient, ups.load(i)), silu_slope(gate, open)));
-    dups.store(i, hn::Mul(hn::Mul(gradient, open), gate));
-  }
-}
-
 }  // namespace
 }  // namespace ferrule::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
@@ -76,8 +51,6 @@ namespace ferrule::cpu {
 HWY_EXPORT(copy_range);
 HWY_EXPORT(add_range);
 HWY_EXPORT(dropout_range);
-HWY_EXPORT(swiglu_range);
-HWY_EXPORT(swiglu_backward_range);
 
 void run(const kernel::Zero& call, const Team& team) {
   team.for_each_range(call.out, [&](int64_t row, int64_t first, int64_t end) {
@@ -108,14 +81,6 @@ void run(const kernel::Add& call, const Team& team) {
 
 void run(const kernel::Dropout& call, const Team& team) {
   team.for_each_range(call.out, std::bind_front(HWY_DYNAMIC_DISPATCH(dropout_range), call));
-}
-
-void run(const kernel::Activate& call, const Team& team) {
-  team.for_each_range(call.out, std::bind_front(HWY_DYNAMIC_DISPATCH(swiglu_range), call));
-}
-
-void run(const kernel::ActivateBackward& call, const Team& team) {
-  team.for_each_range(call.dout, std::bind_front(HWY_DYNAMIC_DISPATCH(swiglu_backward_range), call));
 }
 
 }  // namespace ferrule::cpu

@@ -13,9 +13,18 @@
 HWY_BEFORE_NAMESPACE();
 namespace ferrule::cpu::HWY_NAMESPACE {
 
+// A cap of 0 is none.
+HWY_INLINE Floats soft_capped(Floats x, float cap) { return cap == 0 ? x : hn::Mul(splat(cap), tanh_or_nan(x, cap)); }
+
+// The derivative of soft_capped(), from its result.
+HWY_INLINE Floats soft_cap_slope(Floats capped, float cap) {
+  const Floats tanh = hn::Mul(capped, splat(1 / cap));
+  return hn::NegMulAdd(tanh, tanh, splat(1));
+}
+
 // Lanes past the end are -infinity.
-HWY_INLINE Floats load_logits(const Row& logits, int64_t col) {
-  const Floats values = logits.load(col);
+HWY_INLINE Floats load_logits(const Row& logits, int64_t col, float soft_cap = 0) {
+  const Floats values = soft_capped(logits.load(col), soft_cap);
   if (HWY_LIKELY(col + kLanes <= logits.size())) return values;
   return hn::IfThenElse(hn::FirstN(kFloats, logits.size() - col), values, hn::Neg(hn::Inf(kFloats)));
 }
@@ -31,16 +40,16 @@ inline float largest_of(const Row logits) {
   return hn::ReduceMax(kFloats, peaks);
 }
 
-// With a `scale`, the divisor is that of exp(scale * (logit - largest)).
-inline Softmax softmax_of(const Row logits, float scale = 1) {
-  const float largest = largest_of(logits);
+// With a `scale`, the divisor is that of exp(scale * (logit - largest)). Both are of the logits after their soft cap.
+inline Softmax softmax_of(const Row logits, float scale = 1, float soft_cap = 0) {
+  const float largest = hn::GetLane(soft_capped(splat(largest_of(logits)), soft_cap));
   // In blocks, lest a lane that holds the largest term round away the many small ones.
   constexpr int64_t kBlock = 64 * kLanes;
   double divisor = 0;
   for (int64_t first = 0; first < logits.size(); first += kBlock) {
     Floats sum = zeros();
     for (int64_t i = first; i < std::min(logits.size(), first + kBlock); i += kLanes) {
-      sum = hn::Add(sum, exp_or_nan(hn::Mul(splat(scale), hn::Sub(load_logits(logits, i), splat(largest)))));
+      sum = hn::Add(sum, exp_or_nan(hn::Mul(splat(scale), hn::Sub(load_logits(logits, i, soft_cap), splat(largest)))));
     }
     divisor += sum_of(sum);
   }

@@ -23,15 +23,20 @@ void log_probs_row(const kernel::TokenLogProbs& call, int64_t row) {
   }
   const Row logits(call.logits, row);
   const Row chosen(call.logits, row, target, 1);
-  const Softmax softmax = softmax_of(logits);
-  log_prob = hn::GetLane(chosen.load(0)) - softmax.largest - std::log(softmax.divisor);
+  const float cap = call.soft_cap;
+  const Softmax softmax = softmax_of(logits, 1, cap);
+  const Floats chosen_logit = soft_capped(chosen.load(0), cap);
+  log_prob = hn::GetLane(chosen_logit) - softmax.largest - std::log(softmax.divisor);
   if (!call.weights) return;
+  const auto before_cap = [cap](Floats gradient, Floats logit)
+                              HWY_ATTR { return cap == 0 ? gradient : hn::Mul(gradient, soft_cap_slope(logit, cap)); };
   const float weight = call.weights.as<float>()[row];
   const Floats factor = splat(weight / softmax.divisor);
   for (int64_t i = 0; i < logits.size(); i += kLanes) {
-    logits.store(i, hn::Mul(factor, hn::Exp(kFloats, hn::Sub(logits.load(i), splat(softmax.largest)))));
+    const Floats logit = soft_capped(logits.load(i), cap);
+    logits.store(i, before_cap(hn::Mul(factor, hn::Exp(kFloats, hn::Sub(logit, splat(softmax.largest)))), logit));
   }
-  chosen.store(0, splat(weight * std::expm1(log_prob)));
+  chosen.store(0, before_cap(splat(weight * std::expm1(log_prob)), chosen_logit));
 }
 
 }  // namespace

@@ -18,9 +18,9 @@ HWY_INLINE float inverse_rms(const Row& x, float eps) {
   return 1 / std::sqrt(dot(x, x) / static_cast<float>(x.size()) + eps);
 }
 
-// A norm's weight, with the offset of a zero-centred norm.
+// A norm's weight, with the offset of a zero-centred norm. A norm without a weight multiplies by 1.
 struct Weight {
-  HWY_INLINE Floats load(int64_t col) const { return hn::Add(stored.load(col), splat(offset)); }
+  HWY_INLINE Floats load(int64_t col) const { return stored ? hn::Add(stored.load(col), splat(offset)) : splat(1); }
 
   Row stored;
   float offset = 0;
@@ -64,6 +64,18 @@ void add_norm_row(const kernel::AddRmsNorm& call, int64_t row) {
 void add_norm_backward_row(const kernel::AddRmsNormBackward& call, int64_t row, const Tensor& dweight) {
   norm_backward(Row(call.sum, row), {Row(call.weight, 0), call.weight_offset}, call.eps, Row(call.dy, row),
                 Row(call.dsum, row), Row(call.dx, row), Row(dweight, 0));
+}
+
+void add_normed_row(const kernel::AddNormed& call, int64_t row) {
+  const Row x(call.x, row);
+  const Row update(call.update, row);
+  const Row out(call.out, row);
+  const Weight weight = {Row(call.weight, 0), call.weight_offset};
+  const Floats inverse = splat(inverse_rms(update, call.eps));
+  const Floats scale = splat(call.scale ? *call.scale.as<float>() : 1);
+  for (int64_t i = 0; i < x.size(); i += kLanes) {
+    out.store(i, hn::Mul(scale, hn::MulAdd(hn::Mul(update.load(i), inverse), weight.load(i), x.load(i))));
+  }
 }
 
 void gated_norm_row(const kernel::GatedRmsNorm& call, int64_t row) {
@@ -163,6 +175,12 @@ void norm_rope_row(const kernel::NormRope& call, int64_t row) {
       Row(call.out, row, first, size).store(i, values);
     }
   }
+  for (int64_t first = 0; call.v && first < call.v.cols; first += size) {
+    const Row v(call.v, row, first, size);
+    const Row out(call.v_out, row, first, size);
+    const Floats scale = splat(inverse_rms(v, call.eps));
+    for (int64_t i = 0; i < size; i += kLanes) out.store(i, hn::Mul(v.load(i), scale));
+  }
 }
 
 // `dweights` is absent or [dq_weight | dk_weight]. `turned` has room for one head in float32.
@@ -191,6 +209,11 @@ void norm_rope_backward_row(const kernel::NormRopeBackward& call, int64_t row, c
                   Row(turned, 0), Row(Tensor(), 0), Row(call.dqk, row, first, size),
                   Row(dweights, 0, is_query ? 0 : size, size));
   }
+  const Row absent(Tensor(), 0);
+  for (int64_t first = 0; forward.v && first < forward.v.cols; first += size) {
+    const Row dv(call.dv, row, first, size);
+    norm_backward(Row(forward.v, row, first, size), {absent}, forward.eps, dv, absent, dv, absent);
+  }
 }
 
 }  // namespace
@@ -204,6 +227,7 @@ namespace {
 
 HWY_EXPORT(add_norm_row);
 HWY_EXPORT(add_norm_backward_row);
+HWY_EXPORT(add_normed_row);
 HWY_EXPORT(gated_norm_row);
 HWY_EXPORT(gated_norm_backward_row);
 HWY_EXPORT(layer_norm_row);
@@ -229,7 +253,8 @@ struct BackwardBuffers {
   BackwardBuffers(Carver& carver, const kernel::GatedRmsNormBackward& call, int threads)
       : BackwardBuffers(carver, call.dy.rows, call.dweight.cols, call.forward.weight.cols, threads) {}
   BackwardBuffers(Carver& carver, const kernel::NormRopeBackward& call, int threads)
-      : BackwardBuffers(carver, call.dqk.rows, 2 * call.dq_weight.cols, call.forward.head_dim(), threads) {}
+      : BackwardBuffers(carver, call.dqk.rows, 2 * std::max(call.dq_weight.cols, call.dk_weight.cols),
+                        call.forward.head_dim(), threads) {}
 
   // Runs work(row, its share's row of `sums` if present, room for a head).
   template <class Work>
@@ -265,6 +290,10 @@ void run(const kernel::AddRmsNormBackward& call, const Team& team) {
   if (call.dweight) run(kernel::SumRows{buffers.sums, call.dweight}, team);
 }
 
+void run(const kernel::AddNormed& call, const Team& team) {
+  team.for_each_row(call.x.rows, call.x.cols, std::bind_front(HWY_DYNAMIC_DISPATCH(add_normed_row), call));
+}
+
 void run(const kernel::GatedRmsNorm& call, const Team& team) {
   team.for_each_row(call.x.rows, call.x.cols, std::bind_front(HWY_DYNAMIC_DISPATCH(gated_norm_row), call));
 }
@@ -294,10 +323,9 @@ size_t scratch_bytes(const kernel::NormRopeBackward& call, int threads) {
 void run(const kernel::NormRopeBackward& call, const Team& team) {
   const auto buffers = team.buffers<BackwardBuffers>(0, call, team.threads);
   buffers.for_each_row(call.dqk.rows, team, std::bind_front(HWY_DYNAMIC_DISPATCH(norm_rope_backward_row), call));
-  if (!call.dq_weight) return;
   const int64_t size = call.forward.head_dim();
-  run(kernel::SumRows{buffers.sums.col_range(0, size), call.dq_weight}, team);
-  run(kernel::SumRows{buffers.sums.col_range(size, size), call.dk_weight}, team);
+  if (call.dq_weight) run(kernel::SumRows{buffers.sums.col_range(0, size), call.dq_weight}, team);
+  if (call.dk_weight) run(kernel::SumRows{buffers.sums.col_range(size, size), call.dk_weight}, team);
 }
 
 }  // namespace ferrule::cpu

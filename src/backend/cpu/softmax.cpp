@@ -105,6 +105,15 @@ void backward_rows(const ScoreTile tile, const SoftmaxGradient gradient) {
   }
 }
 
+// The sink is a score whose value is zero.
+float sum_sink_gradient(float sink, const Tensor out, const Tensor dout, const float* log_sum_exp) {
+  double sum = 0;
+  for (int64_t row = 0; row < out.rows; ++row) {
+    sum -= std::exp(sink - log_sum_exp[row]) * dot(Row(dout, row), Row(out, row));
+  }
+  return static_cast<float>(sum);
+}
+
 }  // namespace
 }  // namespace ferrule::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
@@ -114,6 +123,7 @@ namespace ferrule::cpu {
 
 HWY_EXPORT(advance_rows);
 HWY_EXPORT(backward_rows);
+HWY_EXPORT(sum_sink_gradient);
 
 void advance_softmax(const ScoreTile& tile, RunningSoftmax* softmax, const Tensor& weights, const Tensor& sums) {
   HWY_DYNAMIC_DISPATCH(advance_rows)(tile, softmax, weights, sums);
@@ -121,6 +131,10 @@ void advance_softmax(const ScoreTile& tile, RunningSoftmax* softmax, const Tenso
 
 void softmax_backward(const ScoreTile& tile, const SoftmaxGradient& gradient) {
   HWY_DYNAMIC_DISPATCH(backward_rows)(tile, gradient);
+}
+
+float sink_gradient(float sink, const Tensor& out, const Tensor& dout, const float* log_sum_exp) {
+  return HWY_DYNAMIC_DISPATCH(sum_sink_gradient)(sink, out, dout, log_sum_exp);
 }
 
 }  // namespace ferrule::cpu

@@ -28,6 +28,11 @@ struct RunningSoftmax {
   float divisor = 0;
 };
 
+// A head's softmax before its first key: empty, or with its attention sink as the only score.
+inline RunningSoftmax initial_softmax(const Tensor& sinks, int64_t head) {
+  return sinks ? RunningSoftmax{sinks.as<float>()[head], 1} : RunningSoftmax();
+}
+
 // Takes a tile into each row's softmax. Writes exp(score - largest) to `weights` (float32 or bfloat16), with zeros for
 // unseen keys and up to the end of the last vector, and rescales the earlier weighted sums (float32, padded) to the new
 // largest.
@@ -42,5 +47,8 @@ struct SoftmaxGradient {
   Tensor dscores;
 };
 void softmax_backward(const ScoreTile& tile, const SoftmaxGradient& gradient);
+
+// The gradient of one head's sink, summed over the rows of that head's `out` and `dout`.
+float sink_gradient(float sink, const Tensor& out, const Tensor& dout, const float* log_sum_exp);
 
 }  // namespace ferrule::cpu

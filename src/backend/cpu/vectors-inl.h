@@ -30,23 +30,43 @@ HWY_INLINE Floats splat(float value) { return hn::Set(kFloats, value); }
 HWY_INLINE Floats zeros() { return hn::Zero(kFloats); }
 HWY_INLINE float sum_of(Floats values) { return hn::ReduceSum(kFloats, values); }
 
+// e^x = whole * (1 + fraction * slope), where `whole` is a power of two.
+struct Exponential {
+  HWY_INLINE explicit Exponential(Floats x) {
+    // Adding this rounds to a whole number, and leaves it in the lowest bits with the bias of an exponent.
+    const Floats shifter = splat(0x1.8p23F + 127);
+    const Floats log2_e = splat(std::numbers::log2e_v<float>);
+    const Floats shifted = hn::MulAdd(x, log2_e, shifter);
+    fraction = hn::MulAdd(x, log2_e, hn::Sub(shifter, shifted));
+    // The polynomial with the least relative error from 2^f on [-1/2, 1/2] that is exact at 0.
+    slope = hn::MulAdd(splat(0.00132647272F), fraction, splat(0.00967151281F));
+    slope = hn::MulAdd(slope, fraction, splat(0.0555073374F));
+    slope = hn::MulAdd(slope, fraction, splat(0.240222421F));
+    slope = hn::MulAdd(slope, fraction, splat(0.693146978F));
+    whole = hn::BitCast(kFloats, hn::ShiftLeft<23>(hn::BitCast(hn::RebindToUnsigned<FloatTag>(), shifted)));
+  }
+
+  Floats whole;
+  Floats fraction;
+  Floats slope;
+};
+
 // For x <= 0, within a few units in the last place. Highway's own takes twice as long, and turns NaN into 0, which
 // would hide a diverged run.
 HWY_INLINE Floats exp_or_nan(Floats x) {
-  // Adding this rounds to a whole number, and leaves it in the lowest bits with the bias of an exponent.
-  const Floats shifter = splat(0x1.8p23F + 127);
-  const Floats log2_e = splat(std::numbers::log2e_v<float>);
-  const Floats shifted = hn::MulAdd(x, log2_e, shifter);
-  const Floats fraction = hn::MulAdd(x, log2_e, hn::Sub(shifter, shifted));
-  // The polynomial with the least relative error from 2^f on [-1/2, 1/2] that is exact at 0.
-  Floats power = hn::MulAdd(splat(0.00132647272F), fraction, splat(0.00967151281F));
-  power = hn::MulAdd(power, fraction, splat(0.0555073374F));
-  power = hn::MulAdd(power, fraction, splat(0.240222421F));
-  power = hn::MulAdd(power, fraction, splat(0.693146978F));
-  power = hn::MulAdd(power, fraction, splat(1));
-  const Floats whole = hn::BitCast(kFloats, hn::ShiftLeft<23>(hn::BitCast(hn::RebindToUnsigned<FloatTag>(), shifted)));
+  const Exponential parts(x);
+  const Floats power = hn::MulAdd(parts.slope, parts.fraction, splat(1));
   // Subnormal results are flushed.
-  return hn::IfThenZeroElse(hn::Lt(x, splat(-87.3365F)), hn::Mul(power, whole));
+  return hn::IfThenZeroElse(hn::Lt(x, splat(-87.3365F)), hn::Mul(power, parts.whole));
+}
+
+// tanh(x / cap), or NaN where x is not finite.
+HWY_INLINE Floats tanh_or_nan(Floats x, float cap) {
+  // tanh(y) = -m / (2 + m) for m = e^(-2y) - 1, which is computed without cancelling. Below e^-20 it rounds to -1.
+  const Exponential parts(hn::Max(hn::Mul(hn::Abs(x), splat(-2 / cap)), splat(-20)));
+  const Floats m = hn::MulAdd(hn::Mul(parts.slope, parts.fraction), parts.whole, hn::Sub(parts.whole, splat(1)));
+  const Floats two_or_nan = hn::MulAdd(x, zeros(), splat(2));
+  return hn::CopySign(hn::Div(m, hn::Add(two_or_nan, m)), x);
 }
 
 HWY_INLINE Floats sigmoid(Floats x) {

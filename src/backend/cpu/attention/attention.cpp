@@ -108,7 +108,10 @@ void attend(const Forward& call, const Run& run, int64_t key_head, const Buffers
   if (pairs) weights.dtype = decoded.dtype = DType::BF16;
   const Tensor sums = buffers.sums.col_range(0, heads.size);
   std::memset(sums.data, 0, buffers.sums.row_range(0, length * heads.group).bytes());
-  std::uninitialized_fill_n(buffers.softmax, length * heads.group, RunningSoftmax());
+  for (int64_t member = 0; member < heads.group; ++member) {
+    std::uninitialized_fill_n(buffers.softmax + member * length, length,
+                              initial_softmax(call.in.sinks, key_head * heads.group + member));
+  }
 
   const Range seen = visible_keys(run.positions, call.in.window);
   for (int64_t first = seen.first - seen.first % kCacheBlockTokens; first < seen.end; first += kBlockKeys) {

@@ -232,6 +232,12 @@ void run(const kernel::AttentionBackward& call, const Team& team) {
   workers.for_each(parts.size() * key_heads, [&](int64_t task, int thread) {
     Task(call, parts[task / key_heads], task % key_heads, workers.buffers<Buffers>(thread, in, team.threads)).run();
   });
+  if (!call.dsinks) return;
+  const Heads heads(in);
+  team.for_each_row(call.dsinks.cols, in.q.rows * heads.size, [&](int64_t head) {
+    call.dsinks.as<float>()[head] += sink_gradient(in.sinks.as<float>()[head], heads.of(call.forward.out, head),
+                                                   heads.of(call.dout, head), call.forward.log_sum_exp.as<float>(head));
+  });
 }
 
 }  // namespace ferrule::cpu

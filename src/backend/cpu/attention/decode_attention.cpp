@@ -103,15 +103,16 @@ void attend(const kernel::PagedAttention& call, const Piece& piece, const Buffer
   }
 }
 
-// Merges one head of a sequence's pieces into the first, and stores it.
+// Merges one head of a sequence's pieces and its sink into the first piece, and stores it.
 void merge(const kernel::PagedAttention& call, const Partials& partials, const Piece& piece, int64_t head) {
   const int64_t first = piece.family.first * partials.heads + head;
   const int64_t end = piece.family.end * partials.heads;
-  float largest = RunningSoftmax().largest;
+  const RunningSoftmax sink = initial_softmax(call.in.sinks, head);
+  float largest = sink.largest;
   for (int64_t row = first; row < end; row += partials.heads)
     largest = std::max(largest, partials.softmax[row].largest);
   const Tensor total = partials.sums.row_range(first, 1);
-  float divisor = 0;
+  float divisor = call.in.sinks ? std::exp(sink.largest - largest) : 0;
   for (int64_t row = first; row < end; row += partials.heads) {
     const float weight = std::exp(partials.softmax[row].largest - largest);
     divisor += weight * partials.softmax[row].divisor;

@@ -46,9 +46,14 @@ int64_t col_step(const kernel::GroupedMatmul& call) {
   return call.transpose_b || !call.b.format.quantized() ? kColStep : call.c.cols;
 }
 
-kernel::Matmul product_of(const kernel::GroupedMatmul& call, int64_t slot, const Tensor& a, int64_t first_row,
+struct Expert {
+  int64_t index;
+  int64_t slot;  // of its weights
+};
+
+kernel::Matmul product_of(const kernel::GroupedMatmul& call, Expert expert, const Tensor& a, int64_t first_row,
                           Range cols) {
-  WeightMatrix b = call.b.row_range(slot * call.expert_rows, call.expert_rows);
+  WeightMatrix b = call.b.row_range(expert.slot * call.expert_rows, call.expert_rows);
   if (call.transpose_b) {
     b = b.row_range(cols.first, cols.size());
   } else if (!b.format.quantized()) {
@@ -61,6 +66,7 @@ kernel::Matmul product_of(const kernel::GroupedMatmul& call, int64_t slot, const
           .transpose_b = call.transpose_b,
           .accumulate = call.accumulate,
           .alpha = call.alpha,
+          .bias = call.bias ? call.bias.row_range(expert.index, 1).col_range(cols.first, cols.size()) : Tensor(),
           .quantized_b = quantized ? b : WeightMatrix(),
           .may_quantize_a = quantized && call.may_quantize_a};
 }
@@ -74,8 +80,8 @@ kernel::Matmul product_of(const kernel::GroupedOuterProduct& call, int64_t exper
           .alpha = call.alpha};
 }
 
-// All steps of columns of all blocks lie end to end, each as long as it costs. Calls visit(slot, rows, cols) for those
-// that start within `stretch`, and returns the length of all.
+// All steps of columns of all blocks lie end to end, each as long as it costs. Calls visit(expert, rows, cols) for
+// those that start within `stretch`, and returns the length of all.
 template <class Visit>
 int64_t for_each_piece(const kernel::GroupedMatmul& call, Range stretch, const Visit& visit) {
   const int64_t step = col_step(call);
@@ -89,7 +95,8 @@ int64_t for_each_piece(const kernel::GroupedMatmul& call, Range stretch, const V
       const auto col_at = [&](int64_t point) {
         return std::min(call.c.cols, step * ceil_div(std::max<int64_t>(0, point - passed), cost));
       };
-      if (const Range cols = {col_at(stretch.first), col_at(stretch.end)}; cols.size() > 0) visit(slot, rows, cols);
+      if (const Range cols = {col_at(stretch.first), col_at(stretch.end)}; cols.size() > 0)
+        visit(Expert{expert, slot}, rows, cols);
       passed += steps * cost;
     });
   }
@@ -109,13 +116,13 @@ Tensor largest_block(Tensor operand, int64_t sorted_rows) {
 
 size_t scratch_bytes(const kernel::GroupedMatmul& call, int threads) {
   return threads * thread_bytes(call.a, call.a_rows,
-                                product_of(call, 0, largest_block(call.a, call.c.rows), 0, {0, call.c.cols}));
+                                product_of(call, Expert{}, largest_block(call.a, call.c.rows), 0, {0, call.c.cols}));
 }
 
 void run(const kernel::GroupedMatmul& call, const Team& team) {
   constexpr int64_t kEndless = int64_t{1} << 50;
   int64_t blocks = 0;
-  const int64_t length = for_each_piece(call, {0, kEndless}, [&](int64_t, Range, Range) { ++blocks; });
+  const int64_t length = for_each_piece(call, {0, kEndless}, [&](Expert, Range, Range) { ++blocks; });
   // Each cut through a block gathers and rounds its rows once more.
   constexpr int64_t kBlocksPerTask = 2;
   constexpr int64_t kLeastTaskProducts = int64_t{1} << 17;
@@ -127,8 +134,8 @@ void run(const kernel::GroupedMatmul& call, const Team& team) {
     const Team own = team.alone(thread, bytes);
     const auto gathered = own.buffers<Gathered>(0, call.a, call.a_rows);
     const Team rest = own.after(bytes_of<Gathered>(call.a, call.a_rows));
-    for_each_piece(call, share(length, tasks, task), [&](int64_t slot, Range rows, Range cols) {
-      run(product_of(call, slot, gathered.rows_of(call.a, call.a_rows, rows), rows.first, cols), rest);
+    for_each_piece(call, share(length, tasks, task), [&](Expert expert, Range rows, Range cols) {
+      run(product_of(call, expert, gathered.rows_of(call.a, call.a_rows, rows), rows.first, cols), rest);
     });
   });
 }
