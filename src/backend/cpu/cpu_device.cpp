@@ -19,7 +19,7 @@ namespace {
 struct Target {
   std::string name;
   int64_t bits;  // Highway's, with those of all lesser targets, since a file need not have every one
-  bool amx = false;
+  IntegerUnit integer_unit = IntegerUnit::None;
 };
 
 std::vector<Target> usable_targets() {
@@ -31,7 +31,7 @@ std::vector<Target> usable_targets() {
     targets.push_back({hwy::TargetName(rest & -rest), rest});
   }
   if ((targets.front().bits & HWY_AVX3_DL) != 0 && amx::usable()) {
-    targets.insert(targets.begin(), {"AMX", targets.front().bits, true});
+    targets.insert(targets.begin(), {"AMX", targets.front().bits, IntegerUnit::Amx});
   }
   return targets;
 }
@@ -102,7 +102,7 @@ class CpuDevice final : public Device {
         continue;
       }
       with_team(threads_, scratch.data(), [&](Team team) {
-        team.amx = target_.amx;
+        team.integer_unit = target_.integer_unit;
         do {
           std::visit([&](const auto& kernel) { cpu::run(kernel, team); }, *next);
           note_progress();

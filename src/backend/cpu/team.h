@@ -43,6 +43,14 @@ size_t bytes_of(const Sizes&... sizes) {
 
 class Board;
 
+// Instructions for integer products that Highway does not choose by itself.
+enum class IntegerUnit : uint8_t {
+  None,
+  Amx,      // Intel's matrix unit
+  DotProd,  // Arm's sdot
+  I8mm,     // Arm's smmla, and sdot
+};
+
 // The threads and scratch memory that a call runs with.
 struct Team {
   using Call = void (*)(const void* work, int64_t task, int thread);
@@ -50,7 +58,7 @@ struct Team {
   int threads;
   std::byte* scratch;
   Board* board;
-  bool amx = false;  // integer products may use it
+  IntegerUnit integer_unit = IntegerUnit::None;
 
   // Runs work(task, thread) for every task below `count`. Whichever thread is free takes the next task, so for
   // results to repeat, `thread` may choose nothing but a buffer.
@@ -87,9 +95,9 @@ struct Team {
   }
 
   // The same threads, with the scratch past `bytes`.
-  Team after(size_t bytes) const { return {threads, scratch + bytes, board, amx}; }
+  Team after(size_t bytes) const { return {threads, scratch + bytes, board, integer_unit}; }
   // For a task to run kernels by itself, where the scratch holds `bytes` for each thread.
-  Team alone(int thread, size_t bytes) const { return {1, scratch + thread * bytes, nullptr, amx}; }
+  Team alone(int thread, size_t bytes) const { return {1, scratch + thread * bytes, nullptr, integer_unit}; }
 
  private:
   static constexpr int64_t kTaskElements = 32768;

@@ -301,7 +301,7 @@ size_t integer_tiles_scratch_bytes(const kernel::Matmul& call, int threads) {
 
 void multiply_integer_tiles(const kernel::Matmul& call, const Team& team) {
   const auto a = team.buffers<Strips>(0, call);
-  const bool on_amx = team.amx && call.a.rows >= kLeastAmxRows;
+  const bool on_amx = team.integer_unit == IntegerUnit::Amx && call.a.rows >= kLeastAmxRows;
   const int64_t row_step = on_amx ? amx::kStripRows : kVectorRowStep;
   const int64_t steps = ceil_div(call.a.rows, row_step);
   team.for_each(steps, [&](int64_t step, int) {

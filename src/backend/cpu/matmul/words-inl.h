@@ -11,8 +11,8 @@
 HWY_BEFORE_NAMESPACE();
 namespace ferrule::cpu::HWY_NAMESPACE {
 
-// Arm has such an instruction too, but it rounds to odd, and we have no machine to judge it on.
-constexpr bool kHasPairs = HWY_ARCH_X86 && HWY_NATIVE_DOT_BF16;
+// Arm's instruction rounds to odd, which errs by up to one unit in float32's last place instead of a half.
+constexpr bool kHasPairs = HWY_ARCH_X86 ? HWY_NATIVE_DOT_BF16 : HWY_TARGET == HWY_NEON_BF16;
 constexpr bool kHas32Registers = HWY_ARCH_ARM_A64 || (HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3);
 
 // Pairs travel in float vectors, as bits.
