@@ -49,7 +49,7 @@ int64_t file_type(Type type) { return type == Type::Q8_0 ? 7 : type == Type::BF1
 
 void add_dimensions(const Config& config, const GroupedSettings& settings, const std::string& prefix,
                     gguf::Metadata& metadata) {
-  const bool windowed = settings.shape.window > 0 && settings.shape.window < settings.rope.context;
+  const bool windowed = settings.rope.effective_window(settings.shape.window) > 0;
   if (windowed) {
     notice("llama.cpp ignores this model's sliding window, so the file gives its {} tokens as the context",
            settings.shape.window);

@@ -38,7 +38,7 @@ void PromptScorer::launch(const Tensor& hidden, std::vector<Target> targets) {
     const Tensor picked = stack.take(hidden.dtype, rows, hidden.cols);
     context_.launch(
         kernel::GatherRows{.table = hidden, .indices = lists.row_range(0, 1).col_range(first, rows), .out = picked});
-    const Tensor logits = ops::logits(context_, picked, model_.head(), model_.table_adapters().head());
+    const Tensor logits = ops::logits(context_, picked, model_.head());
     context_.launch(kernel::TokenLogProbs{.logits = logits,
                                           .targets = lists.row_range(1, 1).col_range(first, rows),
                                           .log_probs = log_probs_.col_range(first, rows)});

@@ -352,15 +352,14 @@ void StepRunner::sample(const Tensor& hidden, const Inputs& inputs) {
   const int64_t rows = hidden.rows;
   drawn_ = context_.lasting(DType::I32, 2, rows);
   top_ = context_.lasting(DType::I32, 2 * rows, kAlternatives);
-  context_.launch(
-      kernel::SampleTokens{.logits = ops::logits(context_, hidden, model_.head(), model_.table_adapters().head()),
-                           .settings = inputs.settings,
-                           .adjustments = inputs.adjustments,
-                           .masks = inputs.masks,
-                           .tokens = drawn_.row_range(0, 1),
-                           .log_probs = as_type(drawn_.row_range(1, 1), DType::F32),
-                           .top_tokens = top_.row_range(0, rows),
-                           .top_log_probs = as_type(top_.row_range(rows, rows), DType::F32)});
+  context_.launch(kernel::SampleTokens{.logits = ops::logits(context_, hidden, model_.head()),
+                                       .settings = inputs.settings,
+                                       .adjustments = inputs.adjustments,
+                                       .masks = inputs.masks,
+                                       .tokens = drawn_.row_range(0, 1),
+                                       .log_probs = as_type(drawn_.row_range(1, 1), DType::F32),
+                                       .top_tokens = top_.row_range(0, rows),
+                                       .top_log_probs = as_type(top_.row_range(rows, rows), DType::F32)});
 }
 
 StepRunner::Results StepRunner::collect() {

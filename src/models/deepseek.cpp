@@ -43,8 +43,8 @@ std::unique_ptr<Model> make_latent(const Config& config, const StoredForm& store
   const MixtureSettings experts = read_deepseek_experts(config);
   const std::vector<bool> sparse = read_sparse_layers(config);
   const auto layer = [&](size_t index) {
-    return pre_norm_layer(norm, latent_attention(attention, sparsity(index), stored),
-                          sparse[index] ? mixture(experts) : mlp(config.size("intermediate_size")));
+    return pre_norm_layer({norm}, latent_attention(attention, sparsity(index), stored),
+                          sparse[index] ? mixture(experts) : mlp({config.size("intermediate_size")}));
   };
   return make_decoder(config, stored, {.layer = layer, .head = {norm}});
 }
@@ -85,7 +85,6 @@ constexpr std::array kFamilies = {
            .defaults = R"({"max_position_embeddings": 4096, "q_lora_rank": 1536, "n_group": 8, "topk_group": 4,
                "n_shared_experts": 1, "first_k_dense_replace": 3, "num_experts_per_tok": 8, "norm_topk_prob": true,
                "routed_scaling_factor": 2.5})",
-           .published_class = "modeling_deepseek.DeepseekV3ForCausalLM",
            .spell_out_for_mlx = spell_out_deepseek},
     Family{.model_type = "deepseek_v32",
            .make = make_v32,

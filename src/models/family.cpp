@@ -66,7 +66,7 @@ void spell_out_attention_for_mlx(const Config& config, const GroupedSettings& at
   spell_out_rope_for_mlx(config, attention.rope, written);
   written["num_key_value_heads"] = attention.shape.kv_heads;
   written["head_dim"] = attention.shape.head_dim;
-  if (const int64_t window = attention.shape.window; window > 0 && window < attention.rope.context)
+  if (const int64_t window = attention.rope.effective_window(attention.shape.window); window > 0)
     notice("mlx-lm ignores this model's sliding window, so its results will differ after {} tokens", window);
 }
 

@@ -26,8 +26,6 @@ struct Family {
   void (*complete)(const Config& config, Json& completed) = nullptr;  // adds values that follow from others
   std::string_view optional_keys;                                     // which --set may add; each stands between spaces
   std::string_view untrainable_keys;                                  // which must be 0 in training; likewise
-  // The class in its makers' own code, which their checkpoints still name, and which transformers has taken over.
-  std::string_view published_class;
   // The model_type of checkpoints that nest this decoder in text_config, and transformers' class for the decoder alone.
   std::string_view multimodal_type;
   std::string_view text_class;

@@ -22,8 +22,8 @@ std::unique_ptr<Model> make(const Config& config, const StoredForm& stored) {
   const MixtureSettings experts = read_deepseek_experts(config);
   const std::vector<bool> sparse = read_sparse_layers(config);
   const auto layer = [&](size_t index) {
-    return pre_norm_layer(norm, grouped_attention(attention),
-                          sparse[index] ? mixture(experts) : mlp(config.size("intermediate_size")));
+    return pre_norm_layer({norm}, grouped_attention(attention),
+                          sparse[index] ? mixture(experts) : mlp({config.size("intermediate_size")}));
   };
   return make_decoder(config, stored, {.layer = layer, .head = {norm}});
 }

@@ -17,7 +17,8 @@ std::unique_ptr<Model> make(const Config& config, const StoredForm& stored, cons
   GroupedSettings attention = read_grouped_attention(config);
   attention.shape.scale = multiplier(config, "attention_multiplier");
   const auto layer = [&](size_t) {
-    return pre_norm_layer(norm, grouped_attention(attention), feed_forward, multiplier(config, "residual_multiplier"));
+    return pre_norm_layer({norm, multiplier(config, "residual_multiplier")}, grouped_attention(attention),
+                          feed_forward);
   };
   return make_decoder(config, stored,
                       {.embedding_scale = multiplier(config, "embedding_multiplier"),
@@ -26,7 +27,7 @@ std::unique_ptr<Model> make(const Config& config, const StoredForm& stored, cons
 }
 
 std::unique_ptr<Model> make_dense(const Config& config, const StoredForm& stored) {
-  return make(config, stored, mlp(config.size("intermediate_size"), config.flag("mlp_bias", false)));
+  return make(config, stored, mlp({config.size("intermediate_size"), config.flag("mlp_bias", false)}));
 }
 
 std::unique_ptr<Model> make_sparse(const Config& config, const StoredForm& stored) {

@@ -19,8 +19,8 @@ GroupedSettings read_attention(const Config& config) {
 std::unique_ptr<Model> make(const Config& config, const StoredForm& stored) {
   const NormSettings norm = read_norm(config);
   const bool mlp_bias = config.text("model_type") == "llama" && config.flag("mlp_bias", false);
-  const Maker<Layer> layer =
-      pre_norm_layer(norm, grouped_attention(read_attention(config)), mlp(config.size("intermediate_size"), mlp_bias));
+  const Maker<Layer> layer = pre_norm_layer({norm}, grouped_attention(read_attention(config)),
+                                            mlp({config.size("intermediate_size"), mlp_bias}));
   return make_decoder(config, stored, {.layer = [&](size_t) -> const Maker<Layer>& { return layer; }, .head = {norm}});
 }
 

@@ -38,7 +38,7 @@ std::unique_ptr<Model> make(const Config& config, const StoredForm& stored) {
   const NormSettings norm = read_norm(config);
   const GroupedSettings attention = read_attention(config);
   const MixtureSettings experts = read_experts(config);
-  const auto layer = [&](size_t) { return pre_norm_layer(norm, grouped_attention(attention), mixture(experts)); };
+  const auto layer = [&](size_t) { return pre_norm_layer({norm}, grouped_attention(attention), mixture(experts)); };
   return make_decoder(config, stored, {.layer = layer, .head = {norm}});
 }
 
@@ -53,7 +53,6 @@ constexpr std::array kFamilies = {
            .make = make,
            .defaults = R"({"num_key_value_heads": 8, "max_position_embeddings": 196608, "rope_theta": 5000000,
         "num_experts_per_tok": 8, "shared_intermediate_size": 0})",
-           .published_class = "modeling_minimax_m2.MiniMaxM2ForCausalLM",
            .spell_out_for_mlx = spell_out}};
 
 }  // namespace

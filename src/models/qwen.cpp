@@ -58,8 +58,8 @@ std::unique_ptr<Model> make(const Config& config, const StoredForm& stored) {
     sparse = read_sparse_step(config);
   }
   const auto layer = [&](size_t index) {
-    return pre_norm_layer(norm, grouped_attention(windowed[index] ? attention : attention.with_window(0)),
-                          sparse[index] ? mixture(experts) : mlp(config.size("intermediate_size")));
+    return pre_norm_layer({norm}, grouped_attention(windowed[index] ? attention : attention.with_window(0)),
+                          sparse[index] ? mixture(experts) : mlp({config.size("intermediate_size")}));
   };
   return make_decoder(config, stored, {.layer = layer, .head = {norm}});
 }

@@ -62,8 +62,8 @@ std::unique_ptr<Model> make(const Config& config, const StoredForm& stored) {
   const std::vector<bool> sparse =
       is_next(config) ? read_sparse_step(config) : std::vector<bool>(attends.size(), !is_dense(config));
   const auto layer = [&](size_t index) {
-    return pre_norm_layer(norm, attends[index] ? grouped_attention(attention) : delta_net(recurrent),
-                          sparse[index] ? mixture(read_experts(config)) : mlp(config.size("intermediate_size")));
+    return pre_norm_layer({norm}, attends[index] ? grouped_attention(attention) : delta_net(recurrent),
+                          sparse[index] ? mixture(read_experts(config)) : mlp({config.size("intermediate_size")}));
   };
   return make_decoder(config, stored, {.layer = layer, .head = {norm}});
 }

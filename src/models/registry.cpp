@@ -1,6 +1,7 @@
 #include "models/registry.h"
 
 #include <array>
+#include <cctype>
 #include <nlohmann/json.hpp>
 #include <span>
 
@@ -41,13 +42,31 @@ std::unique_ptr<Model> within_bounds(std::unique_ptr<Model> model, const Config&
   return model;
 }
 
+// "nemotronh" for the model type nemotron_h, and for the class NemotronH.
+std::string comparable(std::string_view name) {
+  std::string letters;
+  for (const char letter : name) {
+    if (letter != '_') letters += static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
+  }
+  return letters;
+}
+
+// Makers publish a model with their own code, and its config still names that after transformers has taken the class
+// over. A class of another name is another model.
+bool is_class_of(const Family& family, std::string_view module_and_class) {
+  const std::string name = comparable(module_and_class.substr(module_and_class.rfind('.') + 1));
+  for (const std::string_view type : {family.model_type, family.multimodal_type}) {
+    for (const char* task : {"forcausallm", "forconditionalgeneration", "model"}) {
+      if (!type.empty() && name == comparable(type) + task) return true;
+    }
+  }
+  return false;
+}
+
 void refuse_remote_code(const Config& config, const Family* family) {
   const Config classes = config.section("auto_map");
-  if (!classes.has("AutoModelForCausalLM") && !classes.has("AutoModel")) return;
-  if (family != nullptr && !family->published_class.empty() &&
-      classes.text("AutoModelForCausalLM", "") == family->published_class) {
-    return;
-  }
+  const std::string name = classes.text("AutoModelForCausalLM", classes.text("AutoModel", ""));
+  if (name.empty() || (family != nullptr && is_class_of(*family, name))) return;
   config.refuse("auto_map",
                 "so the model is defined by remote code, which Ferrule never runs. If that code computes what "
                 "transformers' own class does, remove the key; else use a release of the model without it");

@@ -8,9 +8,21 @@
 
 namespace ferrule {
 
+float rounded_to(DType dtype, float value) {
+  float narrow = 0;
+  convert_floats(&value, DType::F32, &narrow, dtype, 1);
+  convert_floats(&narrow, dtype, &value, DType::F32, 1);
+  return value;
+}
+
 Decoder::Decoder(const Config& config, const StoredForm& stored, const DecoderPlan& plan)
-    : Model(config, stored), embedding_scale_(plan.embedding_scale) {
-  config.choice("hidden_act", {"silu", "swish"});
+    : Model(config, stored),
+      embedding_scale_(plan.embedding_scale),
+      rounds_embedding_scale_(plan.rounds_embedding_scale) {
+  if (!plan.reads_activation) config.choice("hidden_act", {"silu", "swish"});
+  logit_soft_cap_ = plan.head.soft_cap;
+  set_owner({Owner::Part::Embedding});
+  if (plan.layer_inputs) layer_inputs_ = plan.layer_inputs(*this, 0);
   for (size_t index = 0; index < layer_count_; ++index) {
     set_owner(Owner::of_layer(index));
     layers_.push_back(plan.layer(index)(*this, index));
@@ -53,16 +65,19 @@ size_t Decoder::declare_rope(const Rope& rope) {
   return ropes_.size() - 1;
 }
 
-size_t Decoder::declare_carried(const std::string& name, BorderPart shape, Use use) {
+size_t Decoder::declare_carried(const std::string& name, int64_t cols, Use use, std::optional<DType> dtype) {
   const auto index = static_cast<size_t>(std::ranges::find(carried_, name, &Carried::name) - carried_.begin());
-  if (index == carried_.size()) carried_.push_back({name, shape});
+  if (index == carried_.size()) carried_.push_back({name, cols, dtype});
   carried_[index].uses.emplace_back(declaring_.layer, use);
   return kFirstCarried + index;
 }
 
 Bundle Decoder::embed(Context& context, const Batch& batch) const {
   Bundle state(kFirstCarried + carried_.size());
-  state[kResidual] = ops::scaled(context, look_up(context, batch, head_transform_->dtype()), embedding_scale_);
+  const DType dtype = head_transform_->dtype();
+  const float scale = rounds_embedding_scale_ ? rounded_to(dtype, embedding_scale_) : embedding_scale_;
+  state[kResidual] = ops::scaled(context, look_up(context, batch, dtype), scale);
+  if (layer_inputs_) (*layer_inputs_)(context, batch, state);
   return state;
 }
 
@@ -91,7 +106,7 @@ std::vector<BorderPart> Decoder::border_before(size_t layer, DType dtype) const 
   for (const Carried& value : carried_) {
     const auto next = std::ranges::find_if(value.uses, [&](const auto& use) { return use.first >= layer; });
     const bool is_read = next != value.uses.end() && next->second == Use::Reads;
-    parts.push_back({value.shape.dtype, is_read ? value.shape.cols : 0});
+    parts.push_back({value.dtype.value_or(dtype), is_read ? value.cols : 0});
   }
   return parts;
 }

@@ -12,11 +12,17 @@
 
 namespace ferrule {
 
+// A constant as transformers has it where it keeps it in a tensor of the model's type.
+float rounded_to(DType dtype, float value);
+
 // A family's description of its network.
 struct DecoderPlan {
   float embedding_scale = 1;
+  bool rounds_embedding_scale = false;  // to the model's type
+  Maker<LayerInputs> layer_inputs;      // optional
   std::function<Maker<Layer>(size_t index)> layer;
   HeadSettings head;
+  bool reads_activation = false;  // else hidden_act must be silu
 };
 
 // An embedding, a stack of layers, and a head.
@@ -28,8 +34,9 @@ class Decoder final : public Model {
 
   // Returns its place among PassInputs::rotations. Mixers with the same RoPE share a table.
   size_t declare_rope(const Rope& rope);
-  // For a value with a row for each token that one layer writes and later ones read. Returns its place in the Bundle.
-  size_t declare_carried(const std::string& name, BorderPart shape, Use use);
+  // For a value with a row for each token that one layer, or the LayerInputs, writes and later ones read. Returns its
+  // place in the Bundle. Without a `dtype` it has the model's, and must be made by Context::make_lasting().
+  size_t declare_carried(const std::string& name, int64_t cols, Use use, std::optional<DType> dtype = {});
 
   Bundle embed(Context& context, const Batch& batch) const override;
   Bundle run_layers(Context& context, const Batch& batch, Bundle state, size_t first, size_t last) const override;
@@ -43,7 +50,8 @@ class Decoder final : public Model {
   };
   struct Carried {
     std::string name;
-    BorderPart shape;
+    int64_t cols;
+    std::optional<DType> dtype;
     std::vector<std::pair<size_t, Use>> uses;  // by layer, in order
   };
 
@@ -51,8 +59,10 @@ class Decoder final : public Model {
   void set_aside_prediction_layers(const Config& config);
 
   float embedding_scale_;
+  bool rounds_embedding_scale_;
   std::vector<RopeTable> ropes_;
   std::vector<Carried> carried_;
+  std::unique_ptr<LayerInputs> layer_inputs_;
   std::vector<std::unique_ptr<Layer>> layers_;
   std::unique_ptr<Head> head_transform_;
   std::optional<LookaheadHead> lookahead_;

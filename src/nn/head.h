@@ -8,6 +8,8 @@ namespace ferrule {
 struct HeadSettings {
   NormSettings norm;
   float logit_scale = 1;
+  float soft_cap = 0;  // see ops::OutputHead
+  std::string norm_name = "model.norm";
 };
 
 // What lies between the last layer and the logits. Losses and sampling multiply its result by Model::head() themselves,
@@ -15,7 +17,7 @@ struct HeadSettings {
 class Head {
  public:
   Head(Model& model, const HeadSettings& settings)
-      : norm_(model, "model.norm", settings.norm), scale_(settings.logit_scale) {}
+      : norm_(model, settings.norm_name, settings.norm), scale_(settings.logit_scale) {}
 
   Var operator()(Context& context, const Var& residual, const Var& update) const {
     return ops::scaled(context, norm_(context, residual, update).normed, scale_);

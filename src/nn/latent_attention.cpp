@@ -9,6 +9,7 @@
 namespace ferrule {
 namespace {
 
+constexpr int64_t kMaxRotatedDims = 256;
 // Of the norms on the low-rank queries and keys, whatever rms_norm_eps says.
 constexpr float kLowRankEps = 1e-6F;
 
@@ -48,8 +49,8 @@ class LatentAttention final : public TokenMixer {
     output_ = model.declare_linear({{prefix + "o_proj", hidden}}, shape_.heads * shape_.value, {.bias = settings.bias});
     if (sparsity.indexer) indexer_.emplace(model, prefix + "indexer.", *sparsity.indexer, rank);
     if (chosen_keys_ > 0) {
-      chosen_slot_ = model.declare_carried("chosen keys", {DType::I32, chosen_keys_},
-                                           indexer_ ? Decoder::Use::Writes : Decoder::Use::Reads);
+      chosen_slot_ = model.declare_carried("chosen keys", chosen_keys_,
+                                           indexer_ ? Decoder::Use::Writes : Decoder::Use::Reads, DType::I32);
     }
   }
 
@@ -92,7 +93,7 @@ class LatentAttention final : public TokenMixer {
 LatentSettings read_latent_settings(const Config& config) {
   ops::LatentShape shape{.heads = config.size_up_to("num_attention_heads", 4096),
                          .plain = config.size_up_to("qk_nope_head_dim", kernel::kMaxLatentWidth),
-                         .rotated = config.size_up_to("qk_rope_head_dim", kernel::kMaxHeadDim),
+                         .rotated = config.size_up_to("qk_rope_head_dim", kMaxRotatedDims),
                          .value = config.size_up_to("v_head_dim", kernel::kMaxLatentWidth),
                          .interleaved = config.flag("rope_interleave", true)};
   if (shape.rotated % 2 != 0) config.refuse("qk_rope_head_dim", "but must be even");

@@ -44,8 +44,25 @@ class FeedForward {
 template <class Part>
 using Maker = std::function<std::unique_ptr<Part>(Decoder& model, size_t layer)>;
 
-// x += scale * mixer(norm(x)), and then x += scale * feed_forward(norm(x)).
-Maker<Layer> pre_norm_layer(NormSettings norm, Maker<TokenMixer> mixer, Maker<FeedForward> feed_forward,
-                            float branch_scale = 1);
+// What Decoder::embed() leaves for the layers besides the residual stream, in the slots that it declared.
+class LayerInputs {
+ public:
+  virtual ~LayerInputs() = default;
+  virtual void operator()(Context& context, const Batch& batch, Bundle& state) const = 0;
+};
+
+struct PreNormSettings {
+  NormSettings norm;
+  float branch_scale = 1;
+  std::string mixer_norm = "input_layernorm";
+  std::string feed_forward_norm = "post_attention_layernorm";
+};
+
+// x += branch_scale * mixer(norm(x)), and then x += branch_scale * feed_forward(norm(x)).
+Maker<Layer> pre_norm_layer(const PreNormSettings& settings, Maker<TokenMixer> mixer, Maker<FeedForward> feed_forward);
+
+// x += part(norm(x)), with a norm of that name.
+Maker<Layer> one_part_layer(NormSettings norm, const std::string& norm_name, Maker<TokenMixer> part);
+Maker<Layer> one_part_layer(NormSettings norm, const std::string& norm_name, Maker<FeedForward> part);
 
 }  // namespace ferrule

@@ -19,7 +19,7 @@ class Mixture final : public FeedForward {
   Mixture(Model& model, size_t layer, const MixtureSettings& settings) : router_(model, layer, settings) {
     const MixtureNames& names = settings.names;
     const std::string block = layer_prefix(layer) + names.block + ".";
-    if (settings.shared_inner > 0) shared_ = make_mlp(model, block + names.shared + ".", settings.shared_inner);
+    if (settings.shared_inner > 0) shared_ = make_mlp(model, block + names.shared + ".", {settings.shared_inner});
     if (shared_ && !names.shared_gate.empty()) {
       shared_gate_ = model.declare_linear({{block + names.shared_gate, 1}}, model.hidden_size(),
                                           {.kind = LinearTraits::Kind::Minor, .scores = true});

@@ -2,12 +2,25 @@
 
 #include "nn/layer.h"
 
-// SwiGLU: down(silu(gate x) * up x).
+// down(activation(gate x, up x)), which is SwiGLU unless said otherwise.
 namespace ferrule {
 
-// As a layer's "mlp".
-Maker<FeedForward> mlp(int64_t inner, bool bias = false);
-// With modules whose names start with `prefix`.
-std::unique_ptr<FeedForward> make_mlp(Model& model, const std::string& prefix, int64_t inner, bool bias = false);
+struct MlpNames {
+  std::string block = "mlp";
+  std::string gate = "gate_proj";
+  std::string up = "up_proj";
+  std::string down = "down_proj";
+};
+
+struct MlpSettings {
+  int64_t inner = 0;
+  bool bias = false;
+  kernel::Activation activation;
+  MlpNames names;
+};
+
+Maker<FeedForward> mlp(const MlpSettings& settings);
+// With modules whose names start with `prefix`, in place of the layer's and the block's.
+std::unique_ptr<FeedForward> make_mlp(Model& model, const std::string& prefix, const MlpSettings& settings);
 
 }  // namespace ferrule

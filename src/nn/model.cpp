@@ -41,9 +41,9 @@ Model::Model(const Config& config, const StoredForm& stored)
                                                     : declare_table(Role::Matrix, kHeadName, Owner::Part::Head);
 }
 
-const Weight& Model::head() const {
+ops::OutputHead Model::head() const {
   if (head_ == nullptr) throw InputError("this model has no output head, so it only gives embeddings");
-  return head_->weight;
+  return {head_->weight, table_adapters_.head(), logit_soft_cap_};
 }
 
 Var Model::forward(Context& context, const Batch& batch) const {
@@ -67,7 +67,7 @@ bool Model::belongs_to(LayerSpan layers, const Parameter& parameter) const {
 std::vector<MixerState> Model::states_of(LayerSpan layers) const {
   std::vector<MixerState> states = states_;
   for (MixerState& state : states) {
-    if (state.layer < layers.first || state.layer >= layers.end) state.width = 0;
+    if (state.last_layer < layers.first || state.layer >= layers.end) state.width = 0;
   }
   return states;
 }
@@ -107,10 +107,13 @@ const Parameter* Model::declare_constant(const std::string& name, std::vector<fl
       Parameter{.role = Role::Constant, .slices = {{name, size}}, .constant = std::move(values)});
 }
 
-size_t Model::declare_state(MixerState state) {
+size_t Model::declare_state(MixerState state, const std::string& shared_name) {
+  const size_t index =
+      shared_name.empty() ? states_.size() : shared_states_.try_emplace(shared_name, states_.size()).first->second;
   state.layer = declaring_.layer;
-  states_.push_back(state);
-  return states_.size() - 1;
+  if (index == states_.size()) states_.push_back(state);
+  states_[index].last_layer = declaring_.layer;
+  return index;
 }
 
 }  // namespace ferrule

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <deque>
 #include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -14,6 +15,7 @@
 #include "nn/state.h"
 #include "nn/table_adapters.h"
 #include "ops/attention.h"
+#include "ops/head.h"
 
 namespace ferrule {
 
@@ -102,7 +104,8 @@ class Model {
   const Parameters& parameters() const { return parameters_; }
   // A bare decoder has none, and head() then throws.
   bool has_head() const { return head_ != nullptr; }
-  const Weight& head() const;
+  ops::OutputHead head() const;
+  bool is_embedding(const Parameter& parameter) const { return &parameter == embedding_; }
   bool is_head(const Parameter& parameter) const { return &parameter == head_; }
   bool head_is_tied() const { return head_ == embedding_; }
   int64_t vocab_size() const { return embedding_->rows(); }
@@ -134,8 +137,9 @@ class Model {
   const Experts* declare_experts(const ExpertsShape& shape);
   const Parameter* declare_norm(const std::string& module, int64_t width, float offset = 0);
   const Parameter* declare_constant(const std::string& name, std::vector<float> values);
-  // Returns the index of the mixer's cache.
-  size_t declare_state(MixerState state);
+  // Returns the index of the mixer's cache. Mixers that give the same name share one, and each rank that has one of
+  // them fills its own copy.
+  size_t declare_state(MixerState state, const std::string& shared_name = "");
   void declare_set_aside(std::string prefix) { set_aside_.push_back(std::move(prefix)); }
 
  protected:
@@ -148,6 +152,7 @@ class Model {
   Parameter* embedding_;
   size_t layer_count_;
   int64_t max_context_ = 0;
+  float logit_soft_cap_ = 0;
   Owner declaring_;
 
  private:
@@ -160,6 +165,7 @@ class Model {
   const Parameter* head_ = nullptr;
   TableAdapters table_adapters_;
   std::vector<MixerState> states_;
+  std::map<std::string, size_t> shared_states_;
   std::vector<std::string> set_aside_;
   Routing routing_;
 };

@@ -25,6 +25,10 @@ class RmsNorm {
   ops::Normed operator()(Context& context, const Var& x, const Var& update) const {
     return ops::add_rms_norm(context, x, update, weight_->weight, eps_, weight_->offset);
   }
+  // For a norm that follows its branch: scale * (x + norm(update)).
+  Var add_to(Context& context, const Var& x, const Var& update, const Tensor& scale = {}) const {
+    return ops::add_normed(context, x, update, weight_->weight, eps_, weight_->offset, scale);
+  }
   DType dtype() const { return weight_->weight.value.dtype; }
 
  private:

@@ -18,6 +18,9 @@ struct Rope {
   float magnitude = 1;
   double score_gain = 1;  // what DeepSeek's attention multiplies its scale by
   int64_t context = 0;    // the positions that the model, with its scaling, is made for
+
+  // 0 for a sliding window that is never filled.
+  int64_t effective_window(int64_t window) const { return window < context ? window : 0; }
 };
 
 // From the old keys (rope_theta, rope_scaling) or the new (rope_parameters). Other scalings than linear,

@@ -18,6 +18,7 @@ struct MixerState {
   int64_t head_dim = 0;  // elements that share a scale in a quantized cache; 0 if it has no such form
   int64_t window = 0;    // the keys that a query sees, its own included
   size_t layer = 0;
+  size_t last_layer = 0;  // later than `layer` if other layers share the state
 
   // With a `window` of 0, every token is kept.
   static MixerState per_token(int64_t width, int64_t head_dim = 0, int64_t window = 0) {

@@ -4,14 +4,14 @@
 
 namespace ferrule::ops {
 
-Var swiglu(Context& context, const Var& gate_up) {
+Var activate(Context& context, const Var& gate_up, const kernel::Activation& activation) {
   const Tensor& in = gate_up.value;
-  const Tensor out = context.result(in.dtype, in.rows, in.cols / 2);
-  check_shape("the input of SwiGLU", in, in.dtype, in.rows, 2 * out.cols);
-  context.launch(kernel::Activate{in, out});
-  return context.output(out, gate_up.needs_grad(), [&context, gate_up](const Tensor& dout) {
+  const Tensor out = context.result(in.dtype, in.rows, in.cols / activation.parts());
+  check_shape("the input of an activation", in, in.dtype, in.rows, activation.parts() * out.cols);
+  context.launch(kernel::Activate{in, out, activation});
+  return context.output(out, gate_up.needs_grad(), [&context, gate_up, activation](const Tensor& dout) {
     const Tensor din = context.temporary_like(gate_up.value);
-    context.launch(kernel::ActivateBackward{gate_up.value, dout, din});
+    context.launch(kernel::ActivateBackward{gate_up.value, dout, din, activation});
     context.add_gradient(gate_up, din);
   });
 }

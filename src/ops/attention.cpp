@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <utility>
 
 #include "ops/activation.h"
 #include "ops/columns.h"
@@ -28,13 +29,14 @@ void attend_paged(Context& context, const kernel::AttentionInputs& all, const Pa
 }
 
 kernel::Attention launch_attention(Context& context, const Tensor& q, const Tensor& k, const Tensor& v,
-                                   const AttentionShape& shape, const Batch& batch, size_t state) {
+                                   const AttentionLayer& layer, const Batch& batch) {
+  const AttentionShape& shape = layer.shape;
   const float scale =
       shape.scale != 0 ? shape.scale : static_cast<float>(1 / std::sqrt(static_cast<double>(shape.head_dim)));
-  kernel::Attention call{{q, k, v, batch.positions, shape.head_dim, scale, shape.window},
+  kernel::Attention call{{q, k, v, batch.positions, shape.head_dim, scale, shape.window, layer.sinks.value},
                          context.result(q.dtype, q.rows, q.cols)};
   if (const PagedLayout* paged = batch.paged) {
-    attend_paged(context, call.in, *paged, state, call.out);
+    attend_paged(context, call.in, *paged, layer.state, call.out);
   } else {
     call.log_sum_exp = context.result(DType::F32, shape.heads, q.rows);
     context.launch(call);
@@ -42,30 +44,55 @@ kernel::Attention launch_attention(Context& context, const Tensor& q, const Tens
   return call;
 }
 
-// `rotated` is [q | k] as attention sees them. `unrotate` turns their gradient, in place, into that of qkv's.
-template <class Unrotate>
-Var attend(Context& context, const Var& qkv, const Tensor& rotated, const AttentionShape& shape, const Batch& batch,
-           size_t state, bool trained, Unrotate unrotate) {
-  const int64_t q_width = shape.heads * shape.head_dim;
-  const int64_t kv_width = shape.kv_heads * shape.head_dim;
+int64_t query_width(const AttentionShape& shape) { return shape.heads * shape.head_dim; }
+int64_t key_width(const AttentionShape& shape) { return shape.kv_heads * shape.head_dim; }
+
+// `qk` and `v` are what attention sees, and `kv` is their [k | v] if other layers may share that. `unprepare` turns the
+// gradient of [q | k | v], in place, into one that starts with that of `projected`.
+template <class Unprepare>
+Attended attend(Context& context, const Var& projected, const Tensor& qk, const Tensor& v, const Tensor& kv,
+                const AttentionLayer& layer, const Batch& batch, Unprepare unprepare) {
+  const int64_t queries = query_width(layer.shape);
+  const int64_t keys = v.cols;
   const kernel::Attention attention =
-      launch_attention(context, rotated.col_range(0, q_width), rotated.col_range(q_width, kv_width),
-                       qkv.value.col_range(rotated.cols, kv_width), shape, batch, state);
-  return context.output(attention.out, trained, [&context, qkv, attention, unrotate](const Tensor& dout) {
-    const Tensor dqkv = context.temporary_like(qkv.value);
-    const int64_t queries = attention.in.q.cols;
-    const int64_t keys = attention.in.k.cols;
-    context.launch(kernel::AttentionBackward{attention, dout, dqkv.col_range(0, queries), dqkv.col_range(queries, keys),
-                                             dqkv.col_range(queries + keys, keys)});
-    unrotate(dqkv.col_range(0, queries + keys));
-    context.add_gradient(qkv, dqkv);
-  });
+      launch_attention(context, qk.col_range(0, queries), qk.col_range(queries, keys), v, layer, batch);
+  const bool trained = projected.needs_grad() || layer.q_norm.grad || layer.sinks.grad;
+  const Var shared = context.tracked(kv, trained && kv);
+  const auto backward = [=, &context, dsinks = layer.sinks.grad](const Tensor& dout) {
+    const Tensor dqkv = context.temporary(dout.dtype, dout.rows, queries + 2 * keys);
+    const Tensor dkv = dqkv.col_range(queries, 2 * keys);
+    context.launch(kernel::AttentionBackward{attention, dout, dqkv.col_range(0, queries), dkv.col_range(0, keys),
+                                             dkv.col_range(keys, keys), dsinks});
+    if (shared.needs_grad() && *shared.grad) context.launch(kernel::Add{.a = dkv, .b = *shared.grad, .out = dkv});
+    unprepare(dqkv.col_range(0, queries + keys), dkv.col_range(keys, keys));
+    context.add_gradient(projected, dqkv.col_range(0, projected.value.cols));
+  };
+  return {context.output(attention.out, trained, backward), shared};
 }
 
-Tensor queries_and_keys(const Tensor& qkv, const AttentionShape& shape, const Batch& batch) {
-  const int64_t width = (shape.heads + shape.kv_heads) * shape.head_dim;
-  check_shape("the input of attention", qkv, qkv.dtype, batch.positions.cols, width + shape.kv_heads * shape.head_dim);
-  return qkv.col_range(0, width);
+// [q | k] and v.
+std::pair<Tensor, Tensor> split_projected(const Tensor& qkv, const AttentionLayer& layer, const Batch& batch) {
+  const int64_t keys = key_width(layer.shape);
+  const int64_t width = query_width(layer.shape) + keys;
+  check_shape("the input of attention", qkv, qkv.dtype, batch.positions.cols,
+              width + (layer.values_are_keys ? 0 : keys));
+  return {qkv.col_range(0, width), qkv.col_range(qkv.cols - keys, keys)};
+}
+
+// `heads` are the queries, and any keys after them.
+kernel::NormRope norm_rope(const Tensor& heads, const Tensor& out, const AttentionLayer& layer) {
+  const AttentionShape& shape = layer.shape;
+  const Tensor& rotation = layer.rotation;
+  check_shape("the table of rotations", rotation, DType::F32, heads.rows, std::min(rotation.cols, shape.head_dim));
+  return {heads,
+          rotation,
+          shape.heads,
+          layer.q_norm.value,
+          layer.k_norm.value,
+          layer.eps,
+          out,
+          shape.head_dim - rotation.cols,
+          layer.norm_offset};
 }
 
 }  // namespace
@@ -76,31 +103,33 @@ Tensor rope_table(Context& context, const Batch& batch, const Tensor& frequencie
   return rotation;
 }
 
-Var self_attention(Context& context, const Var& qkv, const AttentionShape& shape, const QkNorm& norm,
-                   const Tensor& rotation, const Batch& batch, size_t state) {
-  const Tensor qk = queries_and_keys(qkv.value, shape, batch);
-  check_shape("the table of rotations", rotation, DType::F32, qk.rows, std::min(rotation.cols, shape.head_dim));
+Attended self_attention(Context& context, const Var& qkv, const AttentionLayer& layer, const Batch& batch) {
+  const auto [qk, v] = split_projected(qkv.value, layer, batch);
+  if (!layer.rotation) return attend(context, qkv, qk, v, {}, layer, batch, [](const Tensor&, const Tensor&) {});
 
-  // A norm's backward step needs its input; a bare rotation's does not.
-  const bool trained = qkv.needs_grad() || norm.q.grad;
-  const Tensor rotated = trained && norm.q.value ? context.result(qk.dtype, qk.rows, qk.cols) : qk;
-  const kernel::NormRope rope{qk,
-                              rotation,
-                              shape.heads,
-                              norm.q.value,
-                              norm.k.value,
-                              norm.eps,
-                              rotated,
-                              shape.head_dim - rotation.cols,
-                              norm.weight_offset};
+  kernel::NormRope rope = norm_rope(qk, qk, layer);
+  Tensor kv;
+  if (layer.norms_values) {
+    const Tensor prepared = context.result(qk.dtype, qk.rows, qk.cols + v.cols);
+    rope.out = prepared.col_range(0, qk.cols);
+    rope.v = v;
+    rope.v_out = prepared.col_range(qk.cols, v.cols);
+    kv = prepared.col_range(qk.cols - v.cols, 2 * v.cols);
+  } else if (layer.q_norm.value && (qkv.needs_grad() || layer.q_norm.grad)) {
+    // A norm's backward step needs its input; a bare rotation's does not.
+    rope.out = context.result(qk.dtype, qk.rows, qk.cols);
+  }
   context.launch(rope);
-  return attend(context, qkv, rotated, shape, batch, state, trained, [&context, rope, norm](const Tensor& dqk) {
-    context.launch(kernel::NormRopeBackward{rope, dqk, norm.q.grad, norm.k.grad});
-  });
+  const auto unprepare = [&context, rope, layer](const Tensor& dqk, const Tensor& dv) {
+    context.launch(kernel::NormRopeBackward{rope, dqk, layer.q_norm.grad, layer.k_norm.grad, rope.v ? dv : Tensor{}});
+    const Tensor dk = dqk.col_range(dqk.cols - dv.cols, dv.cols);
+    if (layer.values_are_keys) context.launch(kernel::Add{.a = dk, .b = dv, .out = dk});
+  };
+  return attend(context, qkv, rope.out, rope.v ? rope.v_out : v, kv, layer, batch, unprepare);
 }
 
-Var gated_attention(Context& context, const Var& projected, const AttentionShape& shape, const QkNorm& norm,
-                    const Tensor& rotation, const Batch& batch, size_t state) {
+Attended gated_attention(Context& context, const Var& projected, const AttentionLayer& layer, const Batch& batch) {
+  const AttentionShape& shape = layer.shape;
   const int64_t size = shape.head_dim;
   const int64_t q_width = shape.heads * size;
   const int64_t kv_width = 2 * shape.kv_heads * size;
@@ -108,27 +137,27 @@ Var gated_attention(Context& context, const Var& projected, const AttentionShape
       context, projected,
       {{{0, size, shape.heads, 2 * size}, {2 * q_width, kv_width, 1, 0}, {size, size, shape.heads, 2 * size}}});
   const auto [qkv, gate] = split_columns(context, packed, q_width + kv_width);
-  return sigmoid_gate(context, self_attention(context, qkv, shape, norm, rotation, batch, state), gate);
+  return {sigmoid_gate(context, self_attention(context, qkv, layer, batch).out, gate)};
 }
 
-Var wide_norm_attention(Context& context, const Var& qkv, const AttentionShape& shape, const QkNorm& norm,
-                        const Tensor& rotation, const Batch& batch, size_t state) {
-  const Tensor qk = queries_and_keys(qkv.value, shape, batch);
+Attended wide_norm_attention(Context& context, const Var& qkv, const AttentionLayer& layer, const Batch& batch) {
+  const AttentionShape& shape = layer.shape;
+  const auto [qk, v] = split_projected(qkv.value, layer, batch);
   const int64_t q_width = shape.heads * shape.head_dim;
-  check_shape("the queries' norm", norm.q.value, qk.dtype, 1, q_width);
-  check_shape("the keys' norm", norm.k.value, qk.dtype, 1, qk.cols - q_width);
-  const std::array norms = {std::pair(int64_t{0}, norm.q), std::pair(q_width, norm.k)};
+  check_shape("the queries' norm", layer.q_norm.value, qk.dtype, 1, q_width);
+  check_shape("the keys' norm", layer.k_norm.value, qk.dtype, 1, qk.cols - q_width);
+  const std::array norms = {std::pair(int64_t{0}, layer.q_norm), std::pair(q_width, layer.k_norm)};
   const Tensor rotated = context.result(qk.dtype, qk.rows, qk.cols);
   for (const auto& [first, weight] : norms) {
     context.launch(kernel::AddRmsNorm{.x = qk.col_range(first, weight.cols()),
                                       .weight = weight.value,
-                                      .eps = norm.eps,
+                                      .eps = layer.eps,
                                       .y = rotated.col_range(first, weight.cols())});
   }
-  const kernel::RotateHeads rope{rotated, shape.heads + shape.kv_heads, shape.head_dim, rotation};
+  const kernel::RotateHeads rope{rotated, shape.heads + shape.kv_heads, shape.head_dim, layer.rotation};
   context.launch(rope);
 
-  const auto unrotate = [&context, qk, norms, rope, eps = norm.eps](const Tensor& dqk) {
+  const auto unrotate = [&context, qk, norms, rope, eps = layer.eps](const Tensor& dqk, const Tensor& /*dv*/) {
     kernel::RotateHeads back = rope;
     back.x = context.temporary_like(dqk);
     back.inverse = true;
@@ -139,7 +168,28 @@ Var wide_norm_attention(Context& context, const Var& qkv, const AttentionShape& 
       context.launch(kernel::AddRmsNormBackward{own(qk), weight.value, eps, own(back.x), {}, own(dqk), weight.grad});
     }
   };
-  return attend(context, qkv, rotated, shape, batch, state, qkv.needs_grad() || norm.q.grad, unrotate);
+  return attend(context, qkv, rotated, v, {}, layer, batch, unrotate);
+}
+
+Var shared_attention(Context& context, const Var& q, const Var& keys_values, const AttentionLayer& layer,
+                     const Batch& batch) {
+  const Tensor& kv = keys_values.value;
+  const int64_t keys = key_width(layer.shape);
+  check_shape("the queries", q.value, kv.dtype, batch.positions.cols, query_width(layer.shape));
+  check_shape("the shared keys and values", kv, kv.dtype, batch.positions.cols, 2 * keys);
+  const kernel::NormRope rope = norm_rope(q.value, context.result(kv.dtype, kv.rows, q.value.cols), layer);
+  context.launch(rope);
+  const kernel::Attention call =
+      launch_attention(context, rope.out, kv.col_range(0, keys), kv.col_range(keys, keys), layer, batch);
+  const bool trained = q.needs_grad() || keys_values.needs_grad() || layer.q_norm.grad;
+  return context.output(call.out, trained, [=, &context, dnorm = layer.q_norm.grad](const Tensor& dout) {
+    const Tensor dq = context.temporary_like(q.value);
+    const Tensor dkv = context.temporary_like(kv);
+    context.launch(kernel::AttentionBackward{call, dout, dq, dkv.col_range(0, keys), dkv.col_range(keys, keys)});
+    context.launch(kernel::NormRopeBackward{rope, dq, dnorm});
+    context.add_gradient(q, dq);
+    context.add_gradient(keys_values, dkv);
+  });
 }
 
 Var attention(Context& context, const Var& q, const Var& k, const Var& v, const AttentionShape& shape,
@@ -148,7 +198,8 @@ Var attention(Context& context, const Var& q, const Var& k, const Var& v, const 
   check_shape("the queries", q.value, dtype, batch.positions.cols, shape.heads * shape.head_dim);
   for (const Tensor& own : {k.value, v.value})
     check_shape("the keys or values", own, dtype, batch.positions.cols, shape.kv_heads * shape.head_dim);
-  const kernel::Attention call = launch_attention(context, q.value, k.value, v.value, shape, batch, state);
+  const kernel::Attention call =
+      launch_attention(context, q.value, k.value, v.value, {.shape = shape, .state = state}, batch);
   return context.output(
       call.out, q.needs_grad() || k.needs_grad() || v.needs_grad(), [=, &context](const Tensor& dout) {
         const kernel::AttentionBackward back{call, dout, context.temporary_like(q.value),

@@ -13,26 +13,37 @@ struct AttentionShape {
   float scale = 0;     // of the scores; 0 for 1 / sqrt(head_dim)
 };
 
-struct QkNorm {
-  Weight q;  // both or neither
-  Weight k;
+// One layer's attention, apart from its projections.
+struct AttentionLayer {
+  AttentionShape shape;
+  Tensor rotation;   // a head's first rotation.cols elements are rotated; absent without RoPE, and then without norms
+  size_t state = 0;  // picks the layer's cache
+  Weight q_norm;     // both or neither
+  Weight k_norm;
   float eps = 0;
-  float weight_offset = 0;
+  float norm_offset = 0;
+  bool norms_values = false;     // without a weight; only with the other two
+  bool values_are_keys = false;  // likewise: there is no v, and the values are the keys before their norm
+  Weight sinks;                  // optional, float32
+};
+
+struct Attended {
+  Var out;
+  Var keys_values;  // [k | v] as attention saw them, if the values are normed
 };
 
 // The cosines and sines that all layers of a pass share.
 Tensor rope_table(Context& context, const Batch& batch, const Tensor& frequencies, float magnitude);
 
-// QK-norm, RoPE and causal attention on [q | k | v], which it may overwrite. A head's first rotation.cols elements are
-// rotated. `state` picks the layer's cache.
-Var self_attention(Context& context, const Var& qkv, const AttentionShape& shape, const QkNorm& norm,
-                   const Tensor& rotation, const Batch& batch, size_t state);
+// QK-norm, RoPE and causal attention on [q | k | v], which it may overwrite.
+Attended self_attention(Context& context, const Var& qkv, const AttentionLayer& layer, const Batch& batch);
 // The same, where each query head is followed by a gate of its size, and the output is multiplied by sigmoid(gate).
-Var gated_attention(Context& context, const Var& projected, const AttentionShape& shape, const QkNorm& norm,
-                    const Tensor& rotation, const Batch& batch, size_t state);
+Attended gated_attention(Context& context, const Var& projected, const AttentionLayer& layer, const Batch& batch);
 // As self_attention(), where the norms span all of q and all of k.
-Var wide_norm_attention(Context& context, const Var& qkv, const AttentionShape& shape, const QkNorm& norm,
-                        const Tensor& rotation, const Batch& batch, size_t state);
+Attended wide_norm_attention(Context& context, const Var& qkv, const AttentionLayer& layer, const Batch& batch);
+// Of a layer that has only queries, on another's Attended::keys_values.
+Var shared_attention(Context& context, const Var& q, const Var& keys_values, const AttentionLayer& layer,
+                     const Batch& batch);
 
 // For layers that make their queries and keys in other ways.
 Var attention(Context& context, const Var& q, const Var& k, const Var& v, const AttentionShape& shape,

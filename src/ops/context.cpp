@@ -13,6 +13,10 @@ namespace {
 // Indices that pass between blocks have no gradient, and are made to last for the pass.
 bool is_index(const Var& var) { return var.value.dtype == DType::I32; }
 
+bool passes_through(const Var& output, const Bundle& inputs) {
+  return output.lasts && std::ranges::count(inputs, output.value, &Var::value) > 0;
+}
+
 }  // namespace
 
 Context::Context(Workspace& workspace, Compile compile) : workspace_(workspace), stream_(workspace, compile) {}
@@ -54,6 +58,7 @@ Var Context::tracked(const Tensor& value, bool trained) const {
 
 void Context::add_gradient(const Var& var, const Tensor& gradient) {
   if (!var.needs_grad()) return;
+  if (var.lasts) return add_in_room(var, 0, gradient);
   if (!*var.grad) {
     *var.grad = gradient;
     return;
@@ -61,6 +66,28 @@ void Context::add_gradient(const Var& var, const Tensor& gradient) {
   const Tensor sum = temporary_like(gradient);
   launch(kernel::Add{.a = *var.grad, .b = gradient, .out = sum});
   *var.grad = sum;
+}
+
+void Context::add_in_room(const Var& lasting, int64_t first_column, const Tensor& gradient) {
+  if (!*lasting.grad) launch(kernel::Zero{lasting.grad_room});
+  *lasting.grad = lasting.grad_room;
+  const Tensor own = lasting.grad_room.col_range(first_column, gradient.cols);
+  launch(kernel::Add{.a = own, .b = gradient, .out = own});
+}
+
+Var Context::make_lasting(const Var& x) {
+  const auto take = [&] { return lasting(x.value.dtype, x.value.rows, x.value.cols); };
+  Var copy = output(take(), x.needs_grad(), [this, x](const Tensor& gradient) { add_gradient(x, gradient); });
+  launch(kernel::Copy{.x = x.value, .out = copy.value});
+  copy.lasts = true;
+  // A block that will be recomputed does not record, but its outputs get gradients.
+  if (copy.needs_grad() || (options_.gradients && !recording_)) copy.grad_room = take();
+  return copy;
+}
+
+Var Context::lasting_columns(const Var& lasting, int64_t first, int64_t count) {
+  return output(lasting.value.col_range(first, count), lasting.needs_grad(),
+                [this, lasting, first](const Tensor& gradient) { add_in_room(lasting, first, gradient); });
 }
 
 void Context::next_block() {
@@ -79,7 +106,7 @@ Bundle Context::block(const Bundle& inputs, const std::function<Bundle(const Bun
 Bundle Context::recomputed_block(const Bundle& inputs, const std::function<Bundle(const Bundle&)>& layer) {
   Bundle kept = inputs;
   for (Var& input : kept) {
-    if (!input.value || is_index(input)) continue;
+    if (!input.value || input.lasts || is_index(input)) continue;
     const Tensor copy = lasting(input.value.dtype, input.value.rows, input.value.cols);
     launch(kernel::Copy{.x = input.value, .out = copy});
     input.value = copy;
@@ -87,13 +114,17 @@ Bundle Context::recomputed_block(const Bundle& inputs, const std::function<Bundl
   recording_ = false;
   Bundle outputs = layer(kept);
   recording_ = true;
-  for (Var& output : outputs) output = tracked(output.value, !is_index(output));
+  // A lasting value that only passes through keeps its gradient, which its readers add to.
+  for (Var& output : outputs) {
+    if (!passes_through(output, kept)) output.grad = tracked(output.value, output.value && !is_index(output)).grad;
+  }
 
   tape_.emplace_back([this, kept, outputs, layer] {
     next_block_backward();
     const StackScope scope(*this);
     const Bundle again = layer(kept);
     for (size_t i = 0; i < again.size(); ++i) {
+      if (passes_through(outputs[i], kept)) continue;
       if (outputs[i].needs_grad() && *outputs[i].grad) add_gradient(again[i], *outputs[i].grad);
     }
     unwind_tape();

@@ -15,6 +15,8 @@ namespace ferrule {
 struct Var {
   Tensor value;
   std::shared_ptr<Tensor> grad;
+  bool lasts = false;  // see Context::make_lasting()
+  Tensor grad_room;    // where the gradient of a lasting value is summed
 
   bool needs_grad() const { return grad != nullptr; }
 };
@@ -97,6 +99,11 @@ class Context {
   // Gradients are never changed once added, so two variables may share one.
   void add_gradient(const Var& var, const Tensor& gradient);
 
+  // A copy that any later block of the pass may read, and send a gradient to.
+  Var make_lasting(const Var& x);
+  // Some columns of such a copy.
+  Var lasting_columns(const Var& lasting, int64_t first, int64_t count);
+
   // Runs one layer. `layer` must stay callable until backward().
   Bundle block(const Bundle& inputs, const std::function<Bundle(const Bundle&)>& layer);
   // `before_block` is called for each, from the last on, when the gradients of all that follows it have been launched.
@@ -115,6 +122,7 @@ class Context {
  private:
   using Tape = std::vector<std::function<void()>>;
 
+  void add_in_room(const Var& lasting, int64_t first_column, const Tensor& gradient);
   void next_block();
   void next_block_backward();
   void unwind_tape();

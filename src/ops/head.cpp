@@ -12,9 +12,10 @@ constexpr auto kHeadDropoutSite = static_cast<uint32_t>(random_key(0, "lm_head")
 
 }  // namespace
 
-void target_log_probs(Context& context, const Var& hidden, const Weight& head, const HeadTargets& targets,
-                      int64_t chunk_rows, const Tensor& log_probs, const Teacher* teacher,
-                      const TableAdapter& adapter) {
+void target_log_probs(Context& context, const Var& hidden, const OutputHead& output, const HeadTargets& targets,
+                      int64_t chunk_rows, const Tensor& log_probs, const Teacher* teacher) {
+  const Weight& head = output.weight;
+  const TableAdapter& adapter = output.adapter;
   const DType dtype = hidden.value.dtype;
   const int64_t vocab = head.rows();
   const int64_t width = head.cols();
@@ -66,12 +67,15 @@ void target_log_probs(Context& context, const Var& hidden, const Weight& head, c
     }
     multiply(context, picked, head, logits);
     adapted.forward(picked, lora_input, logits);
+    // The temperature comes after the cap, but has already divided these logits.
     const kernel::TokenLogProbs call{logits, targets.ids.col_range(first, length),
                                      targets.weights ? targets.weights.col_range(first, length) : Tensor{},
-                                     log_probs.col_range(first, length)};
+                                     log_probs.col_range(first, length), output.soft_cap / targets.temperature};
     if (teacher != nullptr) {
-      multiply(context, teacher->hidden.row_range(first, length), teacher->head, teacher_rows.row_range(0, length));
-      context.launch(kernel::DistilledScores{call, teacher_rows.row_range(0, length), teacher->rule});
+      multiply(context, teacher->hidden.row_range(first, length), teacher->head.weight,
+               teacher_rows.row_range(0, length));
+      context.launch(
+          kernel::DistilledScores{call, teacher_rows.row_range(0, length), teacher->rule, teacher->head.soft_cap});
     } else {
       context.launch(call);
     }
@@ -100,12 +104,14 @@ void target_log_probs(Context& context, const Var& hidden, const Weight& head, c
   if (dhidden) context.add_gradient(hidden, dhidden);
 }
 
-Tensor logits(Context& context, const Tensor& hidden, const Weight& head, const TableAdapter& adapter) {
+Tensor logits(Context& context, const Tensor& hidden, const OutputHead& output) {
+  const Weight& head = output.weight;
   check_shape("the head's input", hidden, hidden.dtype, hidden.rows, head.cols());
   const Tensor out = context.lasting(DType::F32, hidden.rows, head.rows());
   multiply(context, hidden, head, out);
   StackScope stack(context);
-  AdaptedHead(context, stack, adapter, hidden.dtype, out.dtype, hidden.rows).forward(hidden, hidden, out);
+  AdaptedHead(context, stack, output.adapter, hidden.dtype, out.dtype, hidden.rows).forward(hidden, hidden, out);
+  if (output.soft_cap != 0) context.launch(kernel::Map{kernel::Map::Function::SoftCap, out, {}, out, output.soft_cap});
   return out;
 }
 

@@ -14,4 +14,8 @@ struct Normed {
 Normed add_rms_norm(Context& context, const Var& x, const Var& update, const Weight& weight, float eps,
                     float weight_offset = 0);
 
+// scale * (x + the normed update). The scale is optional, and not trained.
+Var add_normed(Context& context, const Var& x, const Var& update, const Weight& weight, float eps, float weight_offset,
+               const Tensor& scale);
+
 }  // namespace ferrule::ops

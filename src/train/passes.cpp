@@ -206,7 +206,7 @@ void Passes::launch(MicroBatch& batch, const Request& request, const std::functi
     const ops::HeadTargets targets{in.column(kTargetRows, 0, batch.targets), in.column(kTargetIds, 0, batch.targets),
                                    weights, request.temperature};
     ops::target_log_probs(context_, hidden, model_.head(), targets, plan_.head_rows, scores,
-                          teacher ? &*teacher : nullptr, model_.table_adapters().head());
+                          teacher ? &*teacher : nullptr);
     stream.flush();
   };
   const Tensor weights = in.column(kTargetWeights, 0, batch.targets, DType::F32);

@@ -3,29 +3,23 @@
 import json
 import shutil
 
+import family_checks
 import program
 import pytest
 import reference
 import torch
-from conversions import edit_config, logits_of, weights_of
+from conversions import edit_config, logits_of
+from family_checks import loss_of, reference_loss
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file
 from test_expert_models import with_weights
 from test_models import PROMPT, assert_agrees, assert_as_close_as_transformers, generate
-from test_training import WEIGHTS, assert_gradients_as_close_as_peft, first_gradients, train
-from tiny_models import HYBRID_SHAPES, records
+from test_training import WEIGHTS, assert_gradients_as_close_as_peft
+from tiny_models import HYBRID_SHAPES
 from transformers import AutoModelForImageTextToText
 
 FAMILIES = ["qwen3_5", "qwen3_5_moe", "qwen3_next"]
 DELTA_NET = ["in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a", "out_proj"]
-
-
-def loss_of(folder, dataset, device="cpu", **flags):
-    return program.result("eval", model=folder, dataset=dataset, device=device, dtype="float32", **flags)["loss"]
-
-
-def reference_loss(model, folder):
-    return pytest.approx(reference.mean_loss(model, reference.examples(folder, records(30))).item(), abs=1e-4)
 
 
 @pytest.mark.parametrize("name", HYBRID_SHAPES)
@@ -44,47 +38,25 @@ def test_a_prompt_of_several_chunks(tiny, device):
 
 @pytest.mark.parametrize("name", HYBRID_SHAPES)
 def test_packed_records_never_see_each_other(tiny, device, dataset, name):
-    """transformers gives each record a row of its own."""
     assert loss_of(tiny(name), dataset, device) == reference_loss(reference.load(tiny(name)), tiny(name))
 
 
 @pytest.mark.parametrize("name", ["qwen3_5-odd", "qwen3_5-wide", "qwen3_next"])
 def test_gradients_of_all_weights(tiny, dataset, tmp_path, device, name):
-    ours = first_gradients(tiny(name), dataset, tmp_path, device, fine_tune_type="full")
-    theirs = reference.gradients(reference.load(tiny(name)), reference.examples(tiny(name), records(4)))
-    shared = [tensor for tensor in theirs if ".experts." not in tensor]  # full fine-tuning compares the experts
-    assert sorted(shared) == sorted(tensor for tensor in ours if ".switch_mlp." not in tensor)
-    for tensor in shared:
-        assert reference.relative_error({tensor: ours[tensor]}, {tensor: theirs[tensor]}) < 1e-4, tensor
+    family_checks.check_gradients_of_all_weights(tiny(name), dataset, tmp_path, device)
 
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_full_fine_tuning_resumes_and_transformers_loads_it(tiny, dataset, tmp_path, device, name):
-    flags = {"fine_tune_type": "full", "max_steps": 3, "weight_decay": 0.5, "save_steps": 2}
-    train(tiny(name), dataset, tmp_path, device, **flags)
-    model = reference.load(tiny(name))
-    pairs = reference.examples(tiny(name), records(30))
-    losses, norms = reference.train(model, pairs, steps=3, batch_size=4, learning_rate=1e-3, weight_decay=0.5)
-    assert program.metrics(tmp_path) == pytest.approx(losses, abs=1e-4)
-    assert program.metrics(tmp_path, "grad_norm") == pytest.approx(norms, rel=1e-3)
-    assert reference.relative_error(reference.load(tmp_path).state_dict(), model.state_dict()) < 1e-4
-
-    unbroken = weights_of(tmp_path)
-    shutil.rmtree(tmp_path / "checkpoints" / "step_3")
-    (tmp_path / "model.safetensors").unlink()
-    train(tiny(name), dataset, tmp_path, device, resume=True, **flags)
-    assert reference.relative_error(weights_of(tmp_path), unbroken) <= (0 if device == "cpu" else 1e-5)
+    family_checks.check_full_fine_tuning(tiny(name), dataset, tmp_path, device)
 
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_peft_loads_the_default_adapter(tiny, dataset, tmp_path, device, name):
-    train(tiny(name), dataset, tmp_path, device, max_steps=4, learning_rate=1e-2)
+    family_checks.check_peft_loads_our_adapter(tiny(name), dataset, tmp_path, device)
     adapted = {key.split(".")[-3] for key in load_file(tmp_path / WEIGHTS)}
     delta_net = ["in_proj_qkvz", "in_proj_ba", "out_proj"] if name == "qwen3_next" else DELTA_NET
     assert adapted == {*reference.PROJECTIONS, *delta_net}
-    tuned = loss_of(tiny(name), dataset, device, lora=tmp_path)
-    assert tuned == reference_loss(reference.load(tiny(name), adapter=tmp_path), tiny(name))
-    assert tuned < program.metrics(tmp_path)[0] - 0.5
 
 
 @pytest.mark.parametrize("recompute", [False, True])
@@ -94,13 +66,9 @@ def test_gradients_of_an_adapter_on_everything(tiny, dataset, tmp_path, device, 
     adapter = reference.make_adapter(
         tiny(name), tmp_path / "start", target_modules="all-linear", target_parameters=experts
     )
-    ours = first_gradients(
-        tiny(name), dataset, tmp_path / "out", device, lora=adapter, gradient_checkpointing=recompute
+    family_checks.check_adapter_gradients(
+        tiny(name), adapter, dataset, tmp_path / "out", device, gradient_checkpointing=recompute
     )
-    theirs = reference.gradients(
-        reference.load(tiny(name), adapter=adapter), reference.examples(tiny(name), records(4))
-    )
-    assert reference.relative_error(ours, theirs) < 1e-4
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
@@ -135,10 +103,8 @@ def test_fusing(tiny, tmp_path, name):
     adapter = reference.make_adapter(
         tiny(name), tmp_path / "adapter", target_modules="all-linear", target_parameters=experts
     )
-    done = program.run("fuse", model=tiny(name), lora=adapter, output=tmp_path / "fused", max_shard_size="200KB")
-    assert ("vision tower" in done.stderr) == name.startswith("qwen3_5")
-    expected = logits_of(reference.load(tiny(name), adapter=adapter))
-    torch.testing.assert_close(logits_of(reference.load(tmp_path / "fused")), expected, rtol=0, atol=1e-4)
+    printed = family_checks.check_fusing(tiny(name), adapter, tmp_path / "fused")
+    assert ("vision tower" in printed) == name.startswith("qwen3_5")
 
 
 def test_the_published_layout(tiny, dataset, tmp_path):

@@ -191,6 +191,11 @@ HYBRID_SHAPES = {
     "qwen3_5_moe": ("qwen3_5_moe", {**HYBRID, **SHARED_EXPERT, "num_hidden_layers": 2}),
     "qwen3_next": ("qwen3_next", {**HYBRID, **SHARED_EXPERT, "mlp_only_layers": [1], "norm_topk_prob": False}),
 }
+GPT_OSS_SHAPES = {}
+# LFM2 and Nemotron-H.
+CONVOLUTION_SHAPES = {}
+# Gemma 3 and 4.
+GEMMA_SHAPES = {}
 VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "num_position_embeddings": 4}
 
 
@@ -226,8 +231,11 @@ def make_tokenizer():
     return PreTrainedTokenizerFast(tokenizer_object=bpe, eos_token="<|close|>", chat_template=TEMPLATE)
 
 
+ALL_SHAPES = SHAPES | EXPERT_SHAPES | HYBRID_SHAPES | GEMMA_SHAPES | GPT_OSS_SHAPES | CONVOLUTION_SHAPES
+
+
 def make_model(name, folder, dtype=torch.float32, shard_size="1GB", **changes):
-    family, shape = (SHAPES | EXPERT_SHAPES | HYBRID_SHAPES)[name]
+    family, shape = ALL_SHAPES[name]
     torch.manual_seed(0)
     settings = copy.deepcopy({**BASE, "eos_token_id": 2, **shape, **changes})
     if family in ("qwen3_5", "qwen3_5_moe"):
@@ -238,17 +246,19 @@ def make_model(name, folder, dtype=torch.float32, shard_size="1GB", **changes):
     else:
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **settings))
     with torch.no_grad():  # ones and zeros would hide a norm or bias that is left out
-        for parameter in model.parameters():
-            if parameter.ndim == 1:
+        for key, parameter in model.named_parameters():
+            if parameter.ndim == 1 or key.endswith("bias"):
                 parameter.add_(0.2 * torch.randn_like(parameter))
         for key, parameter in model.named_parameters():
             if key.endswith("dt_bias"):  # a fast decay would hide a state that is lost
                 parameter.sub_(6)
-            if key.endswith("conv1d.weight"):
+            if key.endswith(("conv1d.weight", "conv.weight")):
                 parameter.normal_(std=0.5)
         for key, buffer in model.named_buffers():
-            if key.endswith("e_score_correction_bias"):
+            if key.endswith(("e_score_correction_bias", "expert_bias")):
                 buffer.normal_(std=0.1)
+            if key.endswith("layer_scalar"):
+                buffer.uniform_(0.5, 1.2)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
     make_tokenizer().save_pretrained(folder)
     return folder

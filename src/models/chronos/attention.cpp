@@ -14,8 +14,8 @@ Attention::Attention(Model& model, size_t layer, const Settings& settings, int64
   const bool is_latent = settings.latent > 0 && layer % 2 == 0;
   if (is_latent) shape_.window = 0;
   for (int64_t pass = 0; pass < passes; ++pass)
-    model.declare_state(MixerState::per_token(2 * kv_heads * head_dim, head_dim,
-                                              shape_.window < settings.rope.context ? shape_.window : 0));
+    model.declare_state(
+        MixerState::per_token(2 * kv_heads * head_dim, head_dim, settings.rope.effective_window(shape_.window)));
   if (is_latent) {
     rotated_ = 2 * std::ssize(settings.latent_frequencies[0]);
     const int64_t plain = head_dim - rotated_;

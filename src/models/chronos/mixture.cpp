@@ -32,7 +32,7 @@ Mixture::Mixture(Model& model, size_t layer, const ExpertSettings& settings, int
       router_(model, layer, settings.routed, passes) {
   for (int64_t index = 0; index < settings.shared_experts; ++index) {
     shared_.push_back(
-        make_mlp(model, format_text("{}mlp.shared_experts.{}.", layer_prefix(layer), index), settings.routed.inner));
+        make_mlp(model, format_text("{}mlp.shared_experts.{}.", layer_prefix(layer), index), {settings.routed.inner}));
   }
   experts_ = declare_experts(model, layer, settings.routed);
   model.routing().has_stand_in = !shared_.empty();
