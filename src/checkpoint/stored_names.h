@@ -23,7 +23,8 @@ class StoredNames {
   constexpr StoredNames() : StoredNames(kBody, kHead) {}
   // The usual names, but for these modules. The list must outlive the result.
   constexpr explicit StoredNames(std::span<const Renamed> modules) : StoredNames(kBody, kHead, modules) {}
-  // As mlx-lm names the decoder of a multimodal family.
+  // As transformers and mlx-lm name the decoder of a multimodal family.
+  static constexpr StoredNames nested_for_transformers() { return {"model.language_model.", kHead}; }
   static constexpr StoredNames nested_for_mlx() { return {"language_model.model.", "language_model.lm_head"}; }
   // As models that descend from Mamba's code do: "backbone.embeddings.weight" and "backbone.layers.0...".
   static constexpr StoredNames backbone() { return {"backbone.", kHead, kEmbeddings}; }
@@ -53,7 +54,6 @@ class StoredNames {
 
   constexpr StoredNames(std::string_view body, std::string_view head, std::span<const Renamed> modules = {})
       : body_(body), head_(head), modules_(modules) {}
-  static constexpr StoredNames nested_for_transformers() { return {"model.language_model.", kHead}; }
 
   std::string_view body_;
   std::string_view head_;
