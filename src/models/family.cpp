@@ -43,6 +43,12 @@ std::vector<bool> layers_of_type(const Config& config, const char* key, const st
   return layers;
 }
 
+std::vector<bool> every_nth_layer(const Config& config, size_t interval) {
+  std::vector<bool> layers(read_layer_count(config));
+  for (size_t layer = interval - 1; layer < layers.size(); layer += interval) layers[layer] = true;
+  return layers;
+}
+
 void complete_rotated_share(const Config& config, double usual, Json& completed) {
   constexpr const char* kKey = "partial_rotary_factor";
   if (!config.has(kKey))

@@ -5,6 +5,7 @@
 #include <string_view>
 #include <vector>
 
+#include "checkpoint/stored_names.h"
 #include "nn/grouped_attention.h"
 
 namespace ferrule {
@@ -29,18 +30,27 @@ struct Family {
   // The model_type of checkpoints that nest this decoder in text_config, and transformers' class for the decoder alone.
   std::string_view multimodal_type;
   std::string_view text_class;
+  // Transformers and mlx-lm open a multimodal checkpoint as such even for text, and the decoder alone as that. So what
+  // is written for them is nested where its source is.
+  bool keeps_nesting = false;
 
   // What it can be exported to; null where it cannot. The first adds to `written` what mlx-lm reads otherwise than
   // transformers. Both throw InputError for a setting that the other program lacks.
   void (*spell_out_for_mlx)(const Config& config, Json& written) = nullptr;
   GgufForm (*gguf_form)(const Config& config) = nullptr;
   bool mlx_folds_norm_offsets = false;  // MLX's checkpoints hold 1 + weight for a zero-centred norm
+
+  StoredNames stored_names;  // in its makers' checkpoints, and in those that we write for transformers
+  StoredNames mlx_names;     // in MLX's, unless it is multimodal
 };
 
 // Whether each layer is of the `wanted` type or the `other`. A list may be longer than the model, so that a config can
 // be cut by num_hidden_layers alone.
 std::vector<bool> layers_of_type(const Config& config, const char* key, const std::vector<std::string>& types,
                                  std::string_view wanted, std::string_view other);
+
+// True for the last layer of each run of `interval`.
+std::vector<bool> every_nth_layer(const Config& config, size_t interval);
 
 // Sets partial_rotary_factor at the top level: to its value in the RoPE settings, or else to the family's.
 void complete_rotated_share(const Config& config, double usual, Json& completed);

@@ -18,12 +18,6 @@ constexpr float kZeroCentred = 1;
 bool is_next(const Config& config) { return config.text("model_type") == "qwen3_next"; }
 bool is_dense(const Config& config) { return config.text("model_type") == "qwen3_5_text"; }
 
-std::vector<bool> every_nth_layer(const Config& config, size_t interval) {
-  std::vector<bool> layers(read_layer_count(config));
-  for (size_t layer = interval - 1; layer < layers.size(); layer += interval) layers[layer] = true;
-  return layers;
-}
-
 std::vector<bool> read_attention_layers(const Config& config) {
   if (!config.has("layer_types")) return every_nth_layer(config, config.size("full_attention_interval", 4));
   std::vector<bool> layers =

@@ -85,6 +85,8 @@ Config decoder_config(const Config& config) {
   }
   // Transformers writes this at one level, and its default at the other.
   if (config.flag("tie_word_embeddings", false)) flat["tie_word_embeddings"] = true;
+  // Gemma's inner config lacks the token that ends a turn.
+  if (config.has("eos_token_id")) flat["eos_token_id"] = config.json()["eos_token_id"];
   flat["model_type"] = family->model_type;
   flat["architectures"] = Json::array({family->text_class});
   return {flat, config.origin()};

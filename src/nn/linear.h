@@ -27,7 +27,8 @@ struct LinearTraits {
   enum class Kind : uint8_t {
     Projection,  // all
     Minor,       // only those for "all-linear"
-    Router,      // likewise; in transformers it is a parameter and no module
+    Unlisted,    // none: PEFT refuses it
+    Router,      // as Minor; in transformers it is a parameter and no module
     Auxiliary,   // none: it does not shape the output
     Frozen,      // none, also if it is named: no gradient reaches it
   };
