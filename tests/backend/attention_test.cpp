@@ -2,6 +2,7 @@
 #include <numeric>
 
 #include "backend/estimates.h"
+#include "backend/finite_differences.h"
 #include "backend/rig.h"
 #include "core/error.h"
 
@@ -18,14 +19,20 @@ int64_t key_column(const kernel::AttentionInputs& in, int64_t head) {
   return head / (in.q.cols / in.k.cols) * in.head_dim;
 }
 
+Matrix sinks_of(const kernel::AttentionInputs& in, const Reader& read) {
+  return in.sinks ? read(in.sinks) : Matrix(0, 0);
+}
+
 // One query head's attention over the given rows of keys and values, which a device may hold with a relative error.
 // Returns the log of its divisor.
-Estimate attend(const kernel::AttentionInputs& in, const Matrix& q, const Matrix& k, const Matrix& v, int64_t token,
-                int64_t head, const std::vector<int64_t>& rows, Outcome& out, double error = 0) {
+Estimate attend(const kernel::AttentionInputs& in, const Matrix& q, const Matrix& k, const Matrix& v,
+                const Matrix& sinks, int64_t token, int64_t head, const std::vector<int64_t>& rows, Outcome& out,
+                double error = 0) {
   const int64_t size = in.head_dim;
   std::vector<Estimate> products;
   for (const int64_t row : rows)
     products.push_back(dot(q[token] + head * size, k[row] + key_column(in, head), size, error));
+  if (in.sinks) products.push_back({sinks[0][head] / in.scale, 0});
   const SoftmaxEstimate softmax(products, in.scale, in.q.dtype, error);
   for (size_t i = 0; i < rows.size(); ++i) {
     add_scaled(out, token, head * size, softmax.shares[i], v[rows[i]] + key_column(in, head), size);
@@ -104,17 +111,18 @@ Outcomes twin(const kernel::Attention& call, const Reader& read) {
   const Matrix q = read(call.in.q);
   const Matrix k = read(call.in.k);
   const Matrix v = read(call.in.v);
+  const Matrix sinks = sinks_of(call.in, read);
   const Matrix positions = read(call.in.positions);
   Outcome out("out", call.out);
   Outcome log_sum_exp("log_sum_exp", call.log_sum_exp);
   for (int64_t head = 0; head < q.cols / call.in.head_dim; ++head) {
     for (int64_t token = 0; token < q.rows; ++token) {
       const auto rows = visible_rows(token, positions[0][token], call.in.window);
-      const Estimate divisor = attend(call.in, q, k, v, token, head, rows, out);
+      const Estimate divisor = attend(call.in, q, k, v, sinks, token, head, rows, out);
       log_sum_exp.set(head, token, divisor.value, divisor.slack);
     }
   }
-  return {out, log_sum_exp};
+  return {log_sum_exp, out};
 }
 
 // It starts from the forward call's stored results, as the devices do.
@@ -131,12 +139,21 @@ Outcomes twin(const kernel::AttentionBackward& call, const Reader& read) {
   Outcome dq("dq", call.dq);
   Outcome dk("dk", call.dk);
   Outcome dv("dv", call.dv);
+  const Matrix sinks = sinks_of(in, read);
+  Outcomes outcomes;
+  if (call.dsinks) outcomes.push_back(added_to("dsinks", call.dsinks, q.rows, read));
   for (int64_t head = 0; head < q.cols / size; ++head) {
     const int64_t q_col = head * size;
     const int64_t k_col = key_column(in, head);
     for (int64_t token = 0; token < q.rows; ++token) {
       const Estimate mean = dot(dout[token] + q_col, out[token] + q_col, size);
       const double divisor = log_sum_exp[head][token];
+      if (call.dsinks) {
+        const double share = std::exp(sinks[0][head] - divisor);
+        const double error = exp_error(sinks[0][head]) + exp_error(divisor) + sum_error(q.rows);
+        outcomes[0].value[0][head] -= share * mean.value;
+        outcomes[0].slack[0][head] += share * (mean.slack + error * std::abs(mean.value));
+      }
       for (const int64_t row : visible_rows(token, positions[0][token], in.window)) {
         const ScoreGradient gradient(dot(q[token] + q_col, k[row] + k_col, size), in.scale, divisor,
                                      dot(dout[token] + q_col, v[row] + k_col, size), mean, in.q.dtype, q.rows);
@@ -146,7 +163,8 @@ Outcomes twin(const kernel::AttentionBackward& call, const Reader& read) {
       }
     }
   }
-  return {dq, dk, dv};
+  outcomes.insert(outcomes.end(), {dq, dk, dv});
+  return outcomes;
 }
 
 Outcomes twin(const kernel::PagedAttention& call, const Reader& read) {
@@ -157,6 +175,7 @@ Outcomes twin(const kernel::PagedAttention& call, const Reader& read) {
   const Matrix blocks = read(call.block_table);
   const Matrix k = read(in.k);
   const Matrix v = read(in.v);
+  const Matrix sinks = sinks_of(in, read);
   PlainCache cache(call, read);
   const double error = cache.is_quantized() ? roundoff(in.q.dtype) + kFormulaError : 0;
   Outcomes outcomes;
@@ -175,7 +194,7 @@ Outcomes twin(const kernel::PagedAttention& call, const Reader& read) {
       std::vector<int64_t> rows;
       for (int64_t seen = first_visible(position, in.window); seen <= position; ++seen) rows.push_back(cache_row(seen));
       for (int64_t head = 0; head < q.cols / in.head_dim; ++head) {
-        attend(in, q, cache.halves[0], cache.halves[1], token, head, rows, out, error);
+        attend(in, q, cache.halves[0], cache.halves[1], sinks, token, head, rows, out, error);
       }
     }
   }
@@ -191,6 +210,7 @@ struct Heads {
   int64_t size;
   int64_t window = 0;
   Layout layout = Layout::Dense;
+  bool sinks = false;
 
   int64_t joined_cols() const { return (queries + 2 * keys) * size; }
   Tensor q(const Tensor& qkv) const { return qkv.col_range(0, queries * size); }
@@ -198,11 +218,16 @@ struct Heads {
   Tensor v(const Tensor& qkv) const { return qkv.col_range((queries + keys) * size, keys * size); }
 
   // Scores spread by 2, so that a few keys matter much and an error in any of them shows.
-  kernel::AttentionInputs inputs(const Tensor& qkv, const Tensor& positions) const {
-    return {q(qkv), k(qkv), v(qkv), positions, size, 2 / std::sqrt(static_cast<float>(size)), window};
+  kernel::AttentionInputs inputs(const Tensor& qkv, const Tensor& positions, const Tensor& sink_scores = {}) const {
+    return {q(qkv), k(qkv), v(qkv), positions, size, 2 / std::sqrt(static_cast<float>(size)), window, sink_scores};
   }
-  std::string describe() const { return format_text("{}/{} heads of {}, window {}", queries, keys, size, window); }
+  std::string describe() const {
+    return format_text("{}/{} heads of {}, window {}, sinks: {}", queries, keys, size, window, sinks);
+  }
 };
+
+// So widely spread that some sinks take most of their softmax, and some almost nothing.
+constexpr double kSinkDeviation = 4;
 
 std::vector<int32_t> packed_positions(const std::vector<int32_t>& lengths) {
   std::vector<int32_t> positions;
@@ -232,20 +257,65 @@ TEST_P(KernelTest, AttentionForwardAndBackward) {
       {{3, 1, 136}, {17, 130}},
       {{1, 1, 8}, {1100, 30}},
       {{1, 1, 8, 600}, {7, 1100}},
+      {{2, 1, 512}, {5, 150, 1}},
+      {{8, 2, 512, 20, Layout::Padded}, {33, 2}},
+      {{3, 1, 264, 70}, {140}},
+      {{1, 1, 510, 0, Layout::Ragged}, {18, 3}},
+      {{3, 1, 7, 4, Layout::Ragged, true}, {70, 2}},
+      {{8, 1, 64, 128, Layout::Dense, true}, {1, 170}},
+      {{4, 2, 128, 0, Layout::Padded, true}, {40, 1, 30}},
+      {{2, 1, 256, 0, Layout::Dense, true}, {40}},
+      {{2, 1, 512, 0, Layout::Dense, true}, {40}},
+      {{2, 1, 8, 9, Layout::Dense, true}, {1100}},
   };
   for (const auto& [heads, lengths] : cases) {
     const std::vector<int32_t> positions = packed_positions(lengths);
     const int64_t tokens = std::ssize(positions);
     SCOPED_TRACE(format_text("{}, {} tokens", heads.describe(), tokens));
     start_case(heads.layout);
-    const kernel::Attention forward = {heads.inputs(random(tokens, heads.joined_cols()), integers(positions)),
-                                       output(tokens, heads.queries * heads.size),
-                                       output(1, heads.queries * tokens, DType::F32).reshaped(heads.queries, tokens)};
+    const auto per_head = [&] { return heads.sinks ? random(1, heads.queries, kSinkDeviation, DType::F32) : Tensor(); };
+    const kernel::Attention forward = {
+        heads.inputs(random(tokens, heads.joined_cols()), integers(positions), per_head()),
+        output(tokens, heads.queries * heads.size),
+        output(1, heads.queries * tokens, DType::F32).reshaped(heads.queries, tokens)};
     check(forward);
     const Tensor dqkv = output(tokens, heads.joined_cols());
     check(kernel::AttentionBackward{forward, random(tokens, forward.out.cols), heads.q(dqkv), heads.k(dqkv),
-                                    heads.v(dqkv)});
+                                    heads.v(dqkv), per_head()});
   }
+}
+
+TEST_P(KernelTest, AttentionTwinsMatchFiniteDifferences) {
+  start_case(Layout::Dense);
+  const kernel::Attention forward = {{random(5, 6), random(5, 3), random(5, 3), integers(packed_positions({4, 1})), 3,
+                                      0.5F, 3, random(1, 2, 1, DType::F32)},
+                                     output(5, 6),
+                                     output(2, 5, DType::F32)};
+  const kernel::AttentionBackward backward = {forward,      random(5, 6), output(5, 6),
+                                              output(5, 3), output(5, 3), random(1, 2, 0, DType::F32)};
+  const Outcomes results = twin(forward, [this](const Tensor& tensor) { return read(tensor); });
+  const Reader with_exact_results = [&](const Tensor& tensor) {
+    const auto result = std::ranges::find(results, tensor, &Outcome::tensor);
+    return result == results.end() ? read(tensor) : result->value;
+  };
+  const kernel::AttentionInputs& in = forward.in;
+  expect_twins_agree(backward, backward.dout,
+                     {{in.q, backward.dq}, {in.k, backward.dk}, {in.v, backward.dv}, {in.sinks, backward.dsinks}},
+                     with_exact_results);
+}
+
+// The exponential of the first sink overflows, and that of the second underflows. Both are frozen, as under LoRA.
+TEST_P(KernelTest, AttentionWithExtremeSinks) {
+  const Heads heads = {2, 1, 64};
+  start_case(Layout::Dense);
+  const Tensor sinks = output(1, 2, DType::F32);
+  write(sinks, [](int64_t, int64_t head) { return head == 0 ? 120 : -120; });
+  const kernel::Attention forward = {
+      heads.inputs(random(20, heads.joined_cols()), integers(packed_positions({20})), sinks), output(20, 128),
+      output(2, 20, DType::F32)};
+  check(forward);
+  const Tensor dqkv = output(20, heads.joined_cols());
+  check(kernel::AttentionBackward{forward, random(20, 128), heads.q(dqkv), heads.k(dqkv), heads.v(dqkv)});
 }
 
 TEST_P(KernelTest, AttentionTakesItsSequencesFromDeviceMemory) {
@@ -280,6 +350,7 @@ struct PagedCase {
   Heads heads;
   std::vector<int32_t> cached;              // tokens that each sequence starts with
   std::vector<std::vector<int32_t>> steps;  // its new tokens in each call
+  bool shared = false;                      // a second layer attends over the same keys and values
 };
 
 // Gives each sequence the blocks that it will need, out of order, and -1 past those. The last block stays free.
@@ -318,6 +389,17 @@ std::vector<PagedCase> paged_cases() {
        {5, 900, 0, 64, 31, 300, 17, 16, 127, 2, 1, 77, 200, 15, 63, 640, 33, 9},
        {std::vector<int32_t>(18, 1), {1, 1, 40, 1, 0, 1, 2, 1, 1, 1, 0, 1, 1, 1, 1, 1, 1, 3}}},
       {{6, 3, 5, 40}, {3, 500, 39, 40, 41}, {{1, 1, 1, 1, 1}, {1, 30, 1, 0, 1}}},
+      {{8, 1, 512}, {0, 15, 330}, {{19, 1, 2}, {1, 1, 1}, {1, 0, 1}}},
+      {{4, 2, 512, 40, Layout::Padded}, {130}, {{1}, {70}, {1}}},
+      {{17, 1, 264}, {47}, {{1}, {5}}},
+      {{2, 1, 510, 0, Layout::Ragged}, {20}, {{3}, {1}}},
+      {{3, 1, 7, 5, Layout::Ragged, true}, {0, 130}, {{9, 2}, {1, 1}}},
+      {{16, 2, 64, 128, Layout::Dense, true}, {0, 200, 63}, {{1, 1, 1}, {20, 3, 0}, {1, 1, 1}}},
+      {{8, 1, 64, 0, Layout::Padded, true}, {1100, 0}, {{1, 1}, {5, 2}}},
+      {{2, 1, 256, 0, Layout::Dense, true}, {300}, {{1}, {3}}},
+      {{2, 1, 512, 0, Layout::Dense, true}, {300, 0}, {{1, 1}, {3, 1}}},
+      {{4, 2, 64, 70}, {0, 260}, {{66, 2}, {1, 1}}, true},
+      {{4, 1, 512}, {70}, {{3}, {1}}, true},
   };
 }
 
@@ -360,9 +442,21 @@ class PagedTest : public KernelTest {
       const Tensor qkv = random(tokens, heads.joined_cols());
       if (quantized) avoid_ties(qkv, heads.size);
       if (quantized && tokens > 2) write(heads.k(qkv).row_range(1, 1), [](int64_t, int64_t) { return 0; });
-      check(kernel::PagedAttention{heads.inputs(qkv, integers(positions)), cache, integers(offsets), block_table,
-                                   std::ranges::max(step), std::ranges::max(lengths),
-                                   output(tokens, heads.queries * heads.size)});
+      const Tensor sinks = heads.sinks ? random(1, heads.queries, kSinkDeviation, DType::F32) : Tensor();
+      const kernel::PagedAttention call{heads.inputs(qkv, integers(positions), sinks),
+                                        cache,
+                                        integers(offsets),
+                                        block_table,
+                                        std::ranges::max(step),
+                                        std::ranges::max(lengths),
+                                        output(tokens, heads.queries * heads.size)};
+      check(call);
+      if (!test.shared) continue;
+      kernel::PagedAttention second = call;
+      second.in.q = random(tokens, call.out.cols);
+      second.out = output(tokens, call.out.cols);
+      check(second);
+      check_as_list({call, second});
     }
   }
 

@@ -195,7 +195,18 @@ Outcomes twin(const kernel::NormRope& call, const Reader& read) {
       }
     }
   }
-  return {out};
+  if (!call.v) return {out};
+  const Matrix v = read(call.v);
+  Outcome v_out("v_out", call.v_out);
+  for (int64_t token = 0; token < v.rows; ++token) {
+    for (int64_t first = 0; first < v.cols; first += size) {
+      const double scale = inverse_rms(v[token] + first, size, call.eps);
+      for (int64_t col = first; col < first + size; ++col) {
+        v_out.set(token, col, v[token][col] * scale, norm_error(size) * std::abs(v[token][col] * scale));
+      }
+    }
+  }
+  return {out, v_out};
 }
 
 Outcomes twin(const kernel::NormRopeBackward& call, const Reader& read) {
@@ -207,10 +218,8 @@ Outcomes twin(const kernel::NormRopeBackward& call, const Reader& read) {
   const int64_t half = rotation.cols / 2;
   const int64_t vectors = call.dqk.count() / size;
   Outcomes outcomes = {Outcome("dqk", call.dqk)};
-  if (call.dq_weight) {
-    outcomes.push_back(added_to("dq_weight", call.dq_weight, vectors, read));
-    outcomes.push_back(added_to("dk_weight", call.dk_weight, vectors, read));
-  }
+  if (call.dq_weight) outcomes.push_back(added_to("dq_weight", call.dq_weight, vectors, read));
+  if (call.dk_weight) outcomes.push_back(added_to("dk_weight", call.dk_weight, vectors, read));
   std::vector<double> dy(size);
   std::vector<double> dy_size(size);
   for (int64_t first = 0; first < dout.cols; first += size) {
@@ -235,7 +244,20 @@ Outcomes twin(const kernel::NormRopeBackward& call, const Reader& read) {
       }
       const NormGradient gradient = {qk[token] + first, weight[0], dy.data(), dy_size.data(), size, forward.eps};
       gradient.add_to_input(outcomes[0].value[token] + first, outcomes[0].slack[token] + first);
-      if (call.dq_weight) gradient.add_to_weight(outcomes[is_query ? 1 : 2], vectors);
+      if (is_query ? call.dq_weight : call.dk_weight)
+        gradient.add_to_weight(is_query ? outcomes[1] : outcomes.back(), vectors);
+    }
+  }
+  if (!forward.v) return outcomes;
+  const Matrix v = read(forward.v);
+  const Matrix dv_out = read(call.dv);
+  const std::vector<double> ones(size, 1);
+  Outcome& dv = outcomes.emplace_back("dv", call.dv);
+  for (int64_t token = 0; token < v.rows; ++token) {
+    for (int64_t first = 0; first < v.cols; first += size) {
+      const double* d = dv_out[token] + first;
+      const NormGradient gradient = {v[token] + first, ones.data(), d, d, size, forward.eps};
+      gradient.add_to_input(dv.value[token] + first, dv.slack[token] + first);
     }
   }
   return outcomes;
@@ -337,6 +359,11 @@ TEST_P(KernelTest, NormTwinsMatchFiniteDifferences) {
   expect_twins_agree(partial, partial.dqk,
                      {{rope.qk, partial.dqk}, {rope.q_weight, partial.dq_weight}, {rope.k_weight, partial.dk_weight}},
                      reader);
+  kernel::NormRopeBackward with_values = partial;
+  with_values.forward.v = random(3, 12);
+  with_values.forward.v_out = output(3, 12);
+  with_values.dv = random(3, 12);
+  expect_twins_agree(with_values, with_values.dv, {{with_values.forward.v, with_values.dv}}, reader);
 }
 
 TEST_P(KernelTest, RopeTable) {
@@ -375,7 +402,12 @@ TEST_P(KernelTest, NormRopeForwardAndBackward) {
         {7, 3, 1, 37, Layout::Ragged, 31, 1},
         {5, 2, 2, 64, Layout::Padded, 32, 0},
         {1, 16, 4, 256, Layout::Dense, 192, 1},
-        {20, 8, 2, 256, Layout::Padded, 192, 1}}) {
+        {20, 8, 2, 256, Layout::Padded, 192, 1},
+        {9, 8, 1, 512, Layout::Padded},
+        {3, 2, 1, 510, Layout::Ragged},
+        {5, 3, 0, 38, Layout::Ragged},
+        {40, 8, 0, 256, Layout::Dense},
+        {1, 8, 0, 512, Layout::Dense}}) {
     for (const bool normed : {false, true}) {
       SCOPED_TRACE(format_text("{} tokens, heads of {}, normed: {}", tokens, head_dim, normed));
       start_case(layout);
@@ -384,7 +416,7 @@ TEST_P(KernelTest, NormRopeForwardAndBackward) {
                                   .rotation = random(tokens, head_dim - unrotated, 0.7, DType::F32),
                                   .query_heads = query_heads,
                                   .q_weight = normed ? random(1, head_dim) : Tensor(),
-                                  .k_weight = normed ? random(1, head_dim) : Tensor(),
+                                  .k_weight = normed && key_heads > 0 ? random(1, head_dim) : Tensor(),
                                   .eps = kEps,
                                   .out = output(tokens, cols),
                                   .unrotated = unrotated,
@@ -393,9 +425,61 @@ TEST_P(KernelTest, NormRopeForwardAndBackward) {
       check(kernel::NormRopeBackward{forward, random(tokens, cols)});
       if (normed) {
         check(kernel::NormRopeBackward{forward, random(tokens, cols), random(1, head_dim, 1, DType::F32),
-                                       random(1, head_dim, 1, DType::F32)});
+                                       key_heads > 0 ? random(1, head_dim, 1, DType::F32) : Tensor()});
       }
       forward.out = forward.qk;
+      check(forward);
+    }
+  }
+}
+
+TEST_P(KernelTest, NormRopeWithNormedValues) {
+  struct Size {
+    int64_t tokens;
+    int64_t query_heads;
+    int64_t key_heads;
+    int64_t head_dim;
+    Layout layout;
+    int64_t unrotated = 0;
+    float weight_offset = 0;
+    bool normed = true;
+  };
+  for (const auto [tokens, query_heads, key_heads, head_dim, layout, unrotated, weight_offset, normed] :
+       {Size{1, 1, 1, 2, Layout::Dense},
+        {7, 3, 1, 37, Layout::Ragged, 31, 1},
+        {70, 4, 2, 64, Layout::Padded, 32, 1},
+        {5, 2, 2, 128, Layout::Dense, 0, 0, false},
+        {1, 32, 16, 256, Layout::Dense},
+        {9, 8, 2, 512, Layout::Padded}}) {
+    for (const bool keys_are_values : {false, true}) {
+      SCOPED_TRACE(format_text("{} tokens, heads of {}, keys are values: {}", tokens, head_dim, keys_are_values));
+      start_case(layout);
+      const int64_t q_cols = query_heads * head_dim;
+      const int64_t v_cols = key_heads * head_dim;
+      const int64_t cols = q_cols + v_cols;
+      const Tensor qkv = random(tokens, cols + v_cols);
+      const Tensor results = output(tokens, qkv.cols);
+      kernel::NormRope forward = {.qk = qkv.col_range(0, cols),
+                                  .rotation = random(tokens, head_dim - unrotated, 0.7, DType::F32),
+                                  .query_heads = query_heads,
+                                  .q_weight = normed ? random(1, head_dim) : Tensor(),
+                                  .k_weight = normed ? random(1, head_dim) : Tensor(),
+                                  .eps = kEps,
+                                  .out = results.col_range(0, cols),
+                                  .unrotated = unrotated,
+                                  .weight_offset = weight_offset,
+                                  .v = qkv.col_range(keys_are_values ? q_cols : cols, v_cols),
+                                  .v_out = results.col_range(cols, v_cols)};
+      check(forward);
+      for (const bool trains_weights : {false, true}) {
+        const Tensor dqkv = random(tokens, qkv.cols);
+        const auto dweight = [&] { return normed && trains_weights ? random(1, head_dim, 1, DType::F32) : Tensor(); };
+        check(kernel::NormRopeBackward{forward, dqkv.col_range(0, cols), dweight(), dweight(),
+                                       dqkv.col_range(cols, v_cols)});
+      }
+      if (keys_are_values) continue;
+      forward.out = forward.qk;
+      forward.v_out = forward.v;
       check(forward);
     }
   }
