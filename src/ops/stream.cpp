@@ -73,7 +73,10 @@ void Stream::download(void* target, const Tensor& source) {
 
 std::span<std::byte> Stream::scratch_for(const std::vector<Kernel>& calls) {
   size_t bytes = 0;
-  for (const Kernel& call : calls) bytes = std::max(bytes, workspace_.device().scratch_bytes(call));
+  for (const Kernel& call : calls) {
+    bytes = std::max(bytes, workspace_.device().scratch_bytes(call));
+    if (workspace_.counting()) workspace_.count_temporary_bytes(workspace_.device().temporary_bytes(call));
+  }
   // Taking it counts the peak while planning, and checks the plan afterwards.
   Arena& scratch = workspace_[Region::Scratch];
   scratch.take(DType::F32, 1, static_cast<int64_t>(ceil_div(bytes, sizeof(float))));
