@@ -1,19 +1,9 @@
 #include "backend/finite_differences.h"
-#include "backend/rig.h"
+#include "backend/recurrent_fixture.h"
 #include "core/error.h"
 
 namespace ferrule::testing {
 namespace {
-
-using Lengths = std::vector<int32_t>;
-
-// One sequence of a call with states.
-struct Turn {
-  int32_t position;
-  int32_t length;
-  int32_t source;
-  int32_t target;
-};
 
 struct DeltaShape {
   int64_t key_heads;
@@ -31,41 +21,8 @@ constexpr DeltaShape kPublished = {16, 32, 128, 128};
 // Heads of the published size, which tuned kernels take, but few of them.
 constexpr DeltaShape kFewHeads = {1, 2, 128, 128};
 
-class RecurrentTest : public KernelTest {
+class RecurrentTest : public SequencesTest {
  protected:
-  static std::vector<int32_t> positions_of(const Lengths& lengths) {
-    std::vector<int32_t> positions;
-    for (const int32_t length : lengths) {
-      for (int32_t i = 0; i < length; ++i) positions.push_back(i);
-    }
-    return positions;
-  }
-
-  kernel::Recurrence packed(const Lengths& lengths) { return {.positions = integers(positions_of(lengths))}; }
-
-  // Every slot is full of NaN, except those that a sequence goes on from.
-  kernel::Recurrence with_states(const std::vector<Turn>& turns, int64_t state_size) {
-    constexpr int64_t kSlots = 9;
-    const Tensor states =
-        dense_output(kSlots, round_up<int64_t>(state_size + 1, 4), DType::F32).col_range(0, state_size);
-    std::vector<int32_t> positions;
-    std::vector<int32_t> offsets = {0};
-    std::vector<int32_t> sources;
-    std::vector<int32_t> targets;
-    int64_t longest = 0;
-    for (const Turn& turn : turns) {
-      for (int32_t i = 0; i < turn.length; ++i) positions.push_back(turn.position + i);
-      offsets.push_back(offsets.back() + turn.length);
-      sources.push_back(turn.source);
-      targets.push_back(turn.target);
-      longest = std::max<int64_t>(longest, turn.length);
-      if (turn.position == 0) continue;
-      write(states.row_range(turn.source, 1),
-            [&](int64_t, int64_t i) { return random_uniform(turn.source + 7, i) - 0.5; });
-    }
-    return {integers(positions), states, integers(offsets), integers(sources), integers(targets), longest};
-  }
-
   // x is some columns of a wider tensor, as in a model.
   kernel::CausalConv conv(const kernel::Recurrence& sequences, int64_t channels, int64_t taps) {
     const int64_t tokens = sequences.positions.cols;
@@ -112,10 +69,6 @@ class RecurrentTest : public KernelTest {
             total()};
   }
 
-  void fill(const Tensor& tensor, double value) {
-    write(tensor, [&](int64_t, int64_t) { return value; });
-  }
-
   // Errors in da may add up over the tokens, which makes the twin's slack for these sums wide. They are far closer to
   // the sums of the device's own da.
   void check_both_ways(const kernel::GatedDelta& forward) {
@@ -142,18 +95,9 @@ class RecurrentTest : public KernelTest {
       }
     }
   }
-
-  Reader reader() const {
-    return [this](const Tensor& tensor) { return read(tensor); };
-  }
 };
 
 INSTANTIATE_TEST_SUITE_P(On, RecurrentTest, ::testing::ValuesIn(platforms()), ::testing::PrintToStringParamName());
-
-// In place, into another slot, two from one source, fresh over NaN, and at positions off every chunk's edge.
-const std::vector<Turn> kPrefill = {{0, 65, 3, 3}, {64, 2, 0, 0}, {7, 1, 1, 6},
-                                    {7, 63, 1, 2}, {1, 70, 5, 5}, {0, 1, 8, 4}};
-const std::vector<Turn> kDecode = {{5, 1, 2, 2}, {0, 1, 8, 0}, {64, 1, 4, 7}, {1, 1, 1, 1}};
 
 TEST_P(RecurrentTest, CausalConvOnPackedSequences) {
   struct Case {
@@ -193,6 +137,31 @@ TEST_P(RecurrentTest, CausalConvGoesOnFromStates) {
   }
   start_case(Layout::Dense);
   check(conv(with_states(kDecode, 3 * 8192), 8192, 4));
+}
+
+TEST_P(RecurrentTest, CausalConvWithABiasOrWithoutActivation) {
+  for (const auto& [silu, has_bias] : {std::pair{true, true}, {false, true}, {false, false}}) {
+    for (const auto& [channels, taps, layout] :
+         {std::tuple{37, 5, Layout::Ragged}, {328, 4, Layout::Padded}, {520, 3, Layout::Dense}}) {
+      SCOPED_TRACE(format_text("{} channels, {} taps, silu {}, bias {}", channels, taps, silu, has_bias));
+      start_case(layout);
+      kernel::CausalConv call = conv(packed({1, 2, 40, 17}), channels, taps);
+      call.silu = silu;
+      if (has_bias) call.bias = random(1, channels);
+      check(call);
+      kernel::CausalConvBackward backward{call, random(60, channels), output(60, channels)};
+      check(backward);
+      backward.dweight = random(1, channels * taps, 1, DType::F32);
+      if (has_bias) backward.dbias = random(1, channels, 1, DType::F32);
+      check(backward);
+      for (const auto& turns : {kPrefill, kDecode}) {
+        kernel::CausalConv onward = conv(with_states(turns, (taps - 1) * channels), channels, taps);
+        onward.silu = silu;
+        onward.bias = call.bias;
+        check(onward);
+      }
+    }
+  }
 }
 
 TEST_P(RecurrentTest, GatedDeltaOnPackedSequences) {
@@ -405,13 +374,19 @@ TEST_P(RecurrentTest, ScratchGrowsWithTokens) {
 TEST_P(RecurrentTest, BackwardTwinsMatchFiniteDifferences) {
   start_case(Layout::Dense);
   const kernel::Recurrence sequences = packed({6, 1, 3});
-  const kernel::CausalConvBackward convolution = {conv(sequences, 3, 4), random(10, 3), output(10, 3),
-                                                  output(1, 12, DType::F32)};
+  kernel::CausalConvBackward convolution = {conv(sequences, 3, 4), random(10, 3), output(10, 3),
+                                            output(1, 12, DType::F32), output(1, 3, DType::F32)};
+  convolution.forward.bias = random(1, 3);
   const kernel::GatedDeltaBackward rule = backward_of(delta(sequences, {2, 4, 3, 2}));
-  for (const Tensor& total : {convolution.dweight, rule.da_log, rule.ddt_bias}) fill(total, 0);
-  expect_twins_agree(convolution, convolution.dy,
-                     {{convolution.forward.x, convolution.dx}, {convolution.forward.weight, convolution.dweight}},
-                     reader());
+  for (const Tensor& total : {convolution.dweight, convolution.dbias, rule.da_log, rule.ddt_bias}) fill(total, 0);
+  for (const bool silu : {true, false}) {
+    convolution.forward.silu = silu;
+    expect_twins_agree(convolution, convolution.dy,
+                       {{convolution.forward.x, convolution.dx},
+                        {convolution.forward.weight, convolution.dweight},
+                        {convolution.forward.bias, convolution.dbias}},
+                       reader());
+  }
   const kernel::GatedDelta& in = rule.forward;
   expect_twins_agree(rule, rule.dout,
                      {{in.q, rule.dq},

@@ -8,6 +8,7 @@ namespace ferrule::testing {
 namespace {
 
 constexpr int64_t kDim = 128;
+const std::vector<int32_t> kOffsets = {0, 45, 46, 116, 117};
 
 class CudaRecurrentTest : public KernelTest {
  protected:
@@ -31,6 +32,53 @@ class CudaRecurrentTest : public KernelTest {
             random(1, heads, 0.5, DType::F32),
             kDim,
             output(qkv.rows, heads * kDim)};
+  }
+
+  kernel::SelectiveScan scan(const kernel::Recurrence& sequences, const Tensor& xbc, int64_t groups, int64_t heads) {
+    const int64_t keys = groups * kDim;
+    const int64_t width = xbc.cols - 2 * keys;
+    const Tensor a_log = output(1, heads, DType::F32);
+    write(a_log, [](int64_t, int64_t head) { return -1.0 - static_cast<double>(head % 5); });
+    return {sequences,
+            xbc.col_range(0, width),
+            xbc.col_range(width, keys),
+            xbc.col_range(width + keys, keys),
+            random(xbc.rows, heads),
+            a_log,
+            random(1, heads, 0.5, DType::F32),
+            random(1, heads, 1, DType::F32),
+            kDim,
+            output(xbc.rows, width)};
+  }
+
+  // About 750 tokens, in sequences of up to 90.
+  Tensor many_sequences() {
+    std::vector<int32_t> positions;
+    for (int sequence = 0; positions.size() < 750; ++sequence) {
+      const auto length = static_cast<int32_t>(1 + random_bits(3, sequence) % 90);
+      for (int32_t i = 0; i < length; ++i) positions.push_back(i);
+    }
+    return integers(positions);
+  }
+
+  // The call must give each sequence the bits that a call of its own does. `by_token` are its tensors with a row each.
+  template <class Call>
+  void expect_same_alone(const Call& batch, std::initializer_list<Tensor Call::*> by_token) {
+    std::vector<Kernel> alone;
+    for (int32_t sequence = 0; sequence < 4; ++sequence) {
+      const int32_t first = kOffsets[sequence];
+      const int32_t rows = kOffsets[sequence + 1] - first;
+      Call call = batch;
+      call.sequences = {batch.sequences.positions.col_range(first, rows),
+                        batch.sequences.states,
+                        integers({0, rows}),
+                        integers({sequence}),
+                        integers({4 + sequence}),
+                        rows};
+      for (const auto tensor : by_token) call.*tensor = (call.*tensor).row_range(first, rows);
+      alone.emplace_back(call);
+    }
+    expect_same_bits({batch}, alone);
   }
 };
 
@@ -75,15 +123,11 @@ TEST_P(CudaRecurrentTest, FusedDecodingStepGivesTheBitsOfItsCalls) {
 TEST_P(CudaRecurrentTest, PersistentKernelsTakeSeveralTurns) {
   constexpr int64_t kHeads = 12;
   start_case(Layout::Dense);
-  std::vector<int32_t> positions;
-  for (int sequence = 0; positions.size() < 750; ++sequence) {
-    const auto length = static_cast<int32_t>(1 + random_bits(3, sequence) % 90);
-    for (int32_t i = 0; i < length; ++i) positions.push_back(i);
-  }
-  const int64_t tokens = std::ssize(positions);
+  const Tensor positions = many_sequences();
+  const int64_t tokens = positions.cols;
   const auto heads = [&] { return output(tokens, kHeads * kDim); };
   const auto total = [&] { return random(1, kHeads, 1, DType::F32); };
-  const kernel::GatedDelta forward = delta({integers(positions)}, random(tokens, 3 * kHeads * kDim), kHeads, kHeads);
+  const kernel::GatedDelta forward = delta({positions}, random(tokens, 3 * kHeads * kDim), kHeads, kHeads);
   const kernel::GatedDeltaBackward backward{forward,
                                             random(tokens, kHeads * kDim),
                                             heads(),
@@ -98,31 +142,81 @@ TEST_P(CudaRecurrentTest, PersistentKernelsTakeSeveralTurns) {
   check(backward);
 }
 
+TEST_P(CudaRecurrentTest, SelectiveScansTakeSeveralTurns) {
+  constexpr int64_t kHeads = 18;
+  start_case(Layout::Dense);
+  const Tensor positions = many_sequences();
+  const int64_t tokens = positions.cols;
+  const auto total = [&] { return random(1, kHeads, 1, DType::F32); };
+  const kernel::SelectiveScan forward = scan({positions}, random(tokens, kHeads * 64 + 4 * kDim), 2, kHeads);
+  const kernel::SelectiveScanBackward backward{forward,
+                                               random(tokens, kHeads * 64),
+                                               output(tokens, kHeads * 64),
+                                               output(tokens, 2 * kDim),
+                                               output(tokens, 2 * kDim),
+                                               output(tokens, kHeads),
+                                               total(),
+                                               total(),
+                                               total()};
+  check_as_list({forward, backward});
+  check(forward);
+  check(backward);
+}
+
+// These kernels read their states before their predecessors are done, unless a second token writes them too.
+TEST_P(CudaRecurrentTest, DecodingStepsOfMambaAndOfGatedConvolutionsGiveTheBitsOfTheirCalls) {
+  constexpr int64_t kWidth = 4 * 64;
+  constexpr int64_t kChannels = kWidth + 2 * kDim;
+  constexpr auto kProduct = kernel::Map::Function::Product;
+  for (const int64_t tokens : {1, 2}) {
+    start_case(Layout::Dense);
+    const Tensor slots = random(4, 3 * kChannels + (kDim + 2) * kWidth, 0.3, DType::F32);
+    const kernel::Recurrence tables{integers({7, 0, 1}), {}, integers({0, 1, 2, 3}), integers({1, 0, 2}),
+                                    integers({1, 0, 3}), 1};
+    const auto in_columns = [&](int64_t first, int64_t count) {
+      kernel::Recurrence sequences = tables;
+      sequences.states = slots.col_range(first, count);
+      return sequences;
+    };
+    std::vector<Kernel> calls;
+    for (int64_t token = 0; token < tokens; ++token) {
+      const kernel::CausalConv conv{in_columns(0, 3 * kChannels), random(3, kChannels), random(1, 4 * kChannels),
+                                    output(3, kChannels), random(1, kChannels)};
+      const kernel::SelectiveScan rule = scan(in_columns(3 * kChannels, kDim * kWidth), conv.y, 1, 4);
+      const kernel::GatedGroupNorm norm{rule.out, random(3, kWidth), random(1, kWidth), kWidth,
+                                        1e-5F,    output(3, kWidth)};
+      const kernel::Map before{kProduct, norm.y, random(3, kWidth), output(3, kWidth)};
+      const kernel::CausalConv gated{in_columns(3 * kChannels + kDim * kWidth, 2 * kWidth),
+                                     before.out,
+                                     random(1, 3 * kWidth),
+                                     output(3, kWidth),
+                                     {},
+                                     false};
+      calls.insert(calls.end(), {conv, rule, norm, before, gated,
+                                 kernel::Map{kProduct, gated.y, random(3, kWidth), output(3, kWidth)}});
+    }
+    check_as_list(calls);
+  }
+}
+
 TEST_P(CudaRecurrentTest, SequenceHasTheSameBitsAloneAndInABatch) {
   start_case(Layout::Dense);
-  const std::vector<int32_t> offsets = {0, 45, 46, 116, 117};
-  std::vector<int32_t> positions(offsets.back());
+  const int64_t tokens = kOffsets.back();
+  std::vector<int32_t> positions(tokens);
   std::iota(positions.begin(), positions.end(), 3);
-  const Tensor states = random(8, 2 * kDim * kDim, 0.3, DType::F32);
-  const kernel::GatedDelta batch =
-      delta({integers(positions), states, integers(offsets), integers({0, 1, 2, 3}), integers({4, 5, 6, 7}), 70},
-            random(offsets.back(), 4 * kDim), 1, 2);
-  std::vector<Kernel> alone;
-  for (int32_t sequence = 0; sequence < 4; ++sequence) {
-    const int32_t first = offsets[sequence];
-    const int32_t rows = offsets[sequence + 1] - first;
-    kernel::GatedDelta call = batch;
-    call.sequences = {batch.sequences.positions.col_range(first, rows),
-                      states,
-                      integers({0, rows}),
-                      integers({sequence}),
-                      integers({4 + sequence}),
-                      rows};
-    for (Tensor* tensor : {&call.q, &call.k, &call.v, &call.b, &call.a, &call.out})
-      *tensor = tensor->row_range(first, rows);
-    alone.emplace_back(call);
-  }
-  expect_same_bits({batch}, alone);
+  const kernel::Recurrence sequences{integers(positions),    random(8, 2 * kDim * kDim, 0.3, DType::F32),
+                                     integers(kOffsets),     integers({0, 1, 2, 3}),
+                                     integers({4, 5, 6, 7}), 70};
+  using Delta = kernel::GatedDelta;
+  expect_same_alone(delta(sequences, random(tokens, 4 * kDim), 1, 2),
+                    {&Delta::q, &Delta::k, &Delta::v, &Delta::b, &Delta::a, &Delta::out});
+  using Scan = kernel::SelectiveScan;
+  expect_same_alone(scan(sequences, random(tokens, 4 * kDim), 1, 4),
+                    {&Scan::x, &Scan::b, &Scan::c, &Scan::dt, &Scan::out});
+  using Conv = kernel::CausalConv;
+  Conv conv{sequences, random(tokens, 64), random(1, 4 * 64), output(tokens, 64), random(1, 64)};
+  conv.sequences.states = sequences.states.col_range(0, 3 * 64);
+  expect_same_alone(conv, {&Conv::x, &Conv::y});
 }
 
 TEST_P(CudaRecurrentTest, PlainKernelsAreNamed) {
@@ -136,6 +230,14 @@ TEST_P(CudaRecurrentTest, PlainKernelsAreNamed) {
     return device().slow_path(
         kernel::CausalConv{.x = shape(64, 256), .weight = shape(1, 256 * taps), .y = shape(64, 256)});
   };
+  const auto mamba = [&](int64_t dim) {
+    const Tensor x = shape(64, 64 * dim);
+    const Tensor keys = shape(64, 8 * kDim);
+    return device().slow_path(
+        kernel::SelectiveScan{.x = x, .b = keys, .c = keys, .dt = shape(64, 64), .state_dim = kDim, .out = x});
+  };
+  EXPECT_EQ(mamba(64) + mamba(80), "");
+  EXPECT_TRUE(mamba(96).ends_with("heads of 64 or 80 and a state of 128, and this model has 96 and 128")) << mamba(96);
   EXPECT_EQ(rule(kDim), "");
   EXPECT_TRUE(rule(96).ends_with("need heads of 128, and this model's keys have 96 and its values 96")) << rule(96);
   EXPECT_EQ(convolution(4), "");

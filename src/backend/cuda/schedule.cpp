@@ -28,7 +28,8 @@ bool may_overtake_postponed(const Context& context, const Kernel& call) {
     if (context.is_postponed_operand(add->a) || context.is_postponed_operand(add->b)) return false;
   } else if (!is_one_of<kernel::AddRmsNormBackward, kernel::ActivateBackward, kernel::AttentionBackward,
                         kernel::NormRopeBackward, kernel::GatedRmsNormBackward, kernel::GatedDeltaBackward,
-                        kernel::CausalConvBackward>(call)) {
+                        kernel::CausalConvBackward, kernel::GatedGroupNormBackward, kernel::SelectiveScanBackward>(
+                 call)) {
     return false;
   }
   Tensors written = outputs_of(call);
@@ -59,6 +60,7 @@ size_t enqueue_together(Context& context, std::span<const Kernel> calls) {
   if (const size_t done = enqueue_sibling_products(context, calls); done > 0) return done;
   if (enqueue_triple<kernel::Matmul, kernel::Lora, kernel::Activate>(context, calls) ||
       enqueue_triple<kernel::CausalConv, kernel::GatedDelta, kernel::GatedRmsNorm>(context, calls) ||
+      enqueue_triple<kernel::Map, kernel::CausalConv, kernel::Map>(context, calls) ||
       enqueue_triple<kernel::ActivateBackward, kernel::Matmul, kernel::LoraBackward>(context, calls)) {
     return 3;
   }

@@ -76,9 +76,16 @@ HWY_INLINE Row strip_row(const Tensor& tensor, int64_t row, Range channels) {
   return {tensor, row, channels.first, channels.size()};
 }
 
+// The strip's bias, as a single tap. It stays zero if the call has none.
+void load_bias(const kernel::CausalConv& call, Range channels, const Taps& bias) {
+  const Row source(call.bias, 0, channels.first, channels.size());
+  for (int64_t col = 0; source && col < source.size(); col += kLanes) bias.store(0, col, source.load(col));
+}
+
 // Makes x the newest input, and returns the weighted sum.
-HWY_INLINE Floats convolve(const Taps& weights, const Taps& inputs, int64_t taps, int64_t col, Floats x) {
-  Floats sum = hn::Mul(weights.load(taps - 1, col), x);
+HWY_INLINE Floats convolve(const Taps& weights, const Taps& bias, const Taps& inputs, int64_t taps, int64_t col,
+                           Floats x) {
+  Floats sum = hn::MulAdd(weights.load(taps - 1, col), x, bias.load(0, col));
   for (int64_t tap = 0; tap < taps - 1; ++tap) sum = hn::MulAdd(weights.load(tap, col), inputs.load(tap, col), sum);
   inputs.store(taps - 1, col, x);
   return sum;
@@ -88,6 +95,8 @@ void convolve_strip(const kernel::CausalConv& call, Range channels) {
   const int64_t taps = call.taps();
   const Taps weights(taps);
   load_weights(call, channels, weights);
+  const Taps bias(1);
+  load_bias(call, channels, bias);
   Taps inputs(taps);
   for_each_sequence(call.sequences, [&](const Sequence& sequence) HWY_ATTR {
     if (sequence.source == nullptr) inputs.clear();
@@ -98,8 +107,8 @@ void convolve_strip(const kernel::CausalConv& call, Range channels) {
       const Row x = strip_row(call.x, row, channels);
       const Row y = strip_row(call.y, row, channels);
       for (int64_t col = 0; col < x.size(); col += kLanes) {
-        const Floats sum = convolve(weights, inputs, taps, col, x.load(col));
-        y.store(col, hn::Mul(sum, sigmoid(sum)));
+        const Floats sum = convolve(weights, bias, inputs, taps, col, x.load(col));
+        y.store(col, call.silu ? hn::Mul(sum, sigmoid(sum)) : sum);
       }
       inputs.rotate();
     }
@@ -114,7 +123,10 @@ void convolve_strip_backward(const kernel::CausalConvBackward& call, Range chann
   const int64_t taps = forward.taps();
   const Taps weights(taps);
   load_weights(forward, channels, weights);
+  const Taps bias(1);
+  load_bias(forward, channels, bias);
   const Taps dweights(taps);
+  const Taps dbias(1);
   Taps inputs(taps);
   Taps dinputs(taps);
   for_each_sequence(forward.sequences, [&](const Sequence& sequence) HWY_ATTR {
@@ -126,8 +138,9 @@ void convolve_strip_backward(const kernel::CausalConvBackward& call, Range chann
         const Row x = strip_row(forward.x, row, channels);
         const Row dy = strip_row(call.dy, row, channels);
         for (int64_t col = 0; col < x.size(); col += kLanes) {
-          const Floats sum = convolve(weights, inputs, taps, col, x.load(col));
-          const Floats dsum = hn::Mul(dy.load(col), silu_slope(sum, sigmoid(sum)));
+          const Floats sum = convolve(weights, bias, inputs, taps, col, x.load(col));
+          const Floats dsum = forward.silu ? hn::Mul(dy.load(col), silu_slope(sum, sigmoid(sum))) : dy.load(col);
+          if (call.dbias) dbias.store(0, col, hn::Add(dbias.load(0, col), dsum));
           dinputs.store(taps - 1, col, hn::Mul(dsum, weights.load(taps - 1, col)));
           for (int64_t tap = 0; tap < taps - 1; ++tap) {
             dinputs.store(tap, col, hn::MulAdd(dsum, weights.load(tap, col), dinputs.load(tap, col)));
@@ -148,6 +161,7 @@ void convolve_strip_backward(const kernel::CausalConvBackward& call, Range chann
   for (int64_t col = 0; call.dweight && col < channels.size(); ++col) {
     float* total = call.dweight.as<float>() + (channels.first + col) * taps;
     for (int64_t tap = 0; tap < taps; ++tap) total[tap] += dweights[tap][col];
+    if (call.dbias) call.dbias.as<float>()[channels.first + col] += dbias[0][col];
   }
 }
 

@@ -10,57 +10,6 @@ HWY_BEFORE_NAMESPACE();
 namespace ferrule::cpu::HWY_NAMESPACE {
 namespace {
 
-// Smaller decays count as zero. Their products would be subnormal, which is very slow on some processors.
-constexpr float kLeastDecay = 0x1p-60F;
-
-template <DType kSource, DType kTarget>
-HWY_INLINE void scale_rows_typed(const Tensor source, const float* factors, const Tensor target) {
-  const int64_t whole = source.cols - source.cols % kLanes;
-  for (int64_t row = 0; row < source.rows; ++row) {
-    const Floats factor = splat(factors == nullptr ? 1 : factors[row]);
-    const std::byte* from = source.data + row * source.stride * size_of(kSource);
-    std::byte* to = target.data + row * target.stride * size_of(kTarget);
-    for (int64_t col = 0; col < whole; col += kLanes) {
-      const Floats values = load_vector(from + col * size_of(kSource), kSource);
-      store_vector(hn::Mul(values, factor), to + col * size_of(kTarget), kTarget);
-    }
-    if (whole < source.cols) Row(target, row).store(whole, hn::Mul(Row(source, row).load(whole), factor));
-  }
-}
-
-void scale_any_rows(const Tensor& source, const float* factors, const Tensor& target) {
-  if (source.dtype == DType::F32 && target.dtype == DType::BF16) {
-    return scale_rows_typed<DType::F32, DType::BF16>(source, factors, target);
-  }
-  if (source.dtype == DType::F32 && target.dtype == DType::F32) {
-    return scale_rows_typed<DType::F32, DType::F32>(source, factors, target);
-  }
-  for (int64_t row = 0; row < source.rows; ++row) {
-    const Floats factor = splat(factors == nullptr ? 1 : factors[row]);
-    const Row from(source, row);
-    const Row to(target, row);
-    for (int64_t col = 0; col < from.size(); col += kLanes) to.store(col, hn::Mul(from.load(col), factor));
-  }
-}
-
-template <DType kType>
-HWY_INLINE void snapshot_typed(const Tensor matrix, const Tensor snapshot, float factor) {
-  for (int64_t row = 0; row < matrix.rows; ++row) {
-    float* values = matrix.as<float>() + row * matrix.stride;
-    std::byte* copy = snapshot.data + row * snapshot.stride * size_of(kType);
-    for (int64_t col = 0; col < matrix.cols; col += kLanes) {
-      const Floats before = hn::Load(kFloats, values + col);
-      store_vector(before, copy + col * size_of(kType), kType);
-      hn::Store(hn::Mul(before, splat(factor)), kFloats, values + col);
-    }
-  }
-}
-
-void snapshot_any(const Tensor& matrix, const Tensor& snapshot, float factor) {
-  if (snapshot.dtype == DType::BF16) return snapshot_typed<DType::BF16>(matrix, snapshot, factor);
-  snapshot_typed<DType::F32>(matrix, snapshot, factor);
-}
-
 // Also sets scales[i] = factor / |source[i]|.
 void copy_and_measure(const Tensor source, const Tensor target, float factor, float* scales) {
   for (int64_t row = 0; row < source.rows; ++row) {
@@ -106,19 +55,6 @@ void weigh_grams(DeltaChunk& chunk) {
   chunk.whole_decay = from_start;
 }
 
-// out[i] = base[i] + factors[i] * reads[i]. Only `reads` must be float32.
-void add_reads(const Tensor base, const float* factors, const Tensor reads, const Tensor out) {
-  for (int64_t row = 0; row < out.rows; ++row) {
-    const Row from(base, row);
-    const Row to(out, row);
-    const float* read = reads.as<float>(row);
-    const Floats factor = splat(factors[row]);
-    for (int64_t col = 0; col < to.size(); col += kLanes) {
-      to.store(col, hn::MulAdd(hn::Load(kFloats, read + col), factor, from.load(col)));
-    }
-  }
-}
-
 void substitute_rows(const DeltaChunk& chunk, const Tensor totals, const Tensor solved, bool transposed) {
   constexpr int kVectors = 4;
   static_assert(kPanelStep % (kVectors * kLanes) == 0);
@@ -159,35 +95,16 @@ namespace ferrule::cpu {
 
 namespace {
 
-HWY_EXPORT(scale_any_rows);
-HWY_EXPORT(snapshot_any);
 HWY_EXPORT(copy_and_measure);
 HWY_EXPORT(weigh_grams);
-HWY_EXPORT(add_reads);
 HWY_EXPORT(substitute_rows);
 
-float element_of(const Tensor& tensor, int64_t row, int64_t col) {
-  if (tensor.dtype == DType::BF16) return hwy::F32FromBF16(tensor.as<hwy::bfloat16_t>(row)[col]);
-  if (tensor.dtype == DType::F32) return tensor.as<float>(row)[col];
-  float value = 0;
-  convert_floats(tensor.address(row, col), tensor.dtype, &value, DType::F32, 1);
-  return value;
-}
-
 }  // namespace
-
-void scale_rows(const Tensor& source, const float* factors, const Tensor& target) {
-  HWY_DYNAMIC_DISPATCH(scale_any_rows)(source, factors, target);
-}
-
-void snapshot_and_scale(const Tensor& matrix, const Tensor& snapshot, float factor) {
-  HWY_DYNAMIC_DISPATCH(snapshot_any)(matrix, snapshot, factor);
-}
 
 DeltaGates::DeltaGates(const kernel::GatedDelta& call, int64_t row, int64_t head, float rate)
     : beta(1 / (1 + std::exp(-element_of(call.b, row, head)))),
       step_input(element_of(call.a, row, head) + call.dt_bias.as<float>()[head]) {
-  log_decay = -rate * (std::max(step_input, 0.0F) + std::log1p(std::exp(-std::abs(step_input))));
+  log_decay = -rate * softplus(step_input);
 }
 
 DeltaChunk::DeltaChunk(Carver& carver, const kernel::GatedDelta& call)
@@ -234,7 +151,7 @@ void DeltaChunk::solve(const kernel::GatedDelta& call, const Tensor& state, cons
                        const Tensor& residuals, const Lookahead& ahead) const {
   snapshot_and_scale(state, snapshot, whole_decay);
   gemm(x, snapshot, reads, false, ahead);
-  HWY_DYNAMIC_DISPATCH(add_reads)(head_of(call.v), read_scales.data(), reads, residuals.row_range(0, size()));
+  add_reads(head_of(call.v), read_scales.data(), reads, residuals.row_range(0, size()));
   substitute(residuals, writes, /*transposed=*/false);
 }
 
@@ -243,7 +160,7 @@ void DeltaChunk::store_output(const kernel::GatedDelta& call) const {
   scale_rows(mix.row_range(size(), size()), nullptr, query_mix);
   scale_rows(writes, nullptr, value_operand);
   gemm(query_mix, value_operand, mixed);
-  HWY_DYNAMIC_DISPATCH(add_reads)(mixed, &read_scales[size()], reads.row_range(size(), size()), head_of(call.out));
+  add_reads(mixed, &read_scales[size()], reads.row_range(size(), size()), head_of(call.out));
 }
 
 void DeltaChunk::add_writes(const Tensor& state, const Lookahead& ahead) const {

@@ -1,9 +1,8 @@
 #pragma once
 
 #include <array>
-#include <cmath>
 
-#include "backend/cpu/matmul/tiles.h"
+#include "backend/cpu/recurrent/chunk_matrices.h"
 #include "backend/cpu/recurrent/recurrence.h"
 
 // The gated delta rule in its chunked form, which turns the recurrence over a chunk's tokens into GEMMs.
@@ -32,56 +31,6 @@ struct DeltaGates {
 };
 
 inline float decay_rate(const kernel::GatedDelta& call, int64_t head) { return std::exp(call.a_log.as<float>()[head]); }
-
-// Float32, with whole panels in each row, so that loops need no special case for a row's end.
-inline Tensor take_matrix(Carver& carver, int64_t rows, int64_t cols) {
-  return carver.take(DType::F32, rows, round_up(cols, kPanelStep)).col_range(0, cols);
-}
-
-// The same memory as a GEMM's operand: bfloat16 if the processor multiplies pairs of the call's type.
-inline Tensor as_operand(Tensor matrix, bool pairs) {
-  if (pairs) matrix.dtype = DType::BF16;
-  return matrix;
-}
-
-struct Transposed {
-  Tensor matrix;
-};
-
-// GEMMs of operands with at most `size` rows and columns, into float32 sums.
-class SmallGemm {
- public:
-  SmallGemm(Carver& carver, int64_t size)
-      : lines_(carver.take<float>(padded(size) * padded(size))),
-        panels_(carver.take<float>(padded(size) * padded(size))) {}
-
-  template <class Left, class Right>
-  void operator()(const Left& left, const Right& right, const Tensor& sums, bool accumulate = false,
-                  const Lookahead& ahead = {}) const {
-    const Panels panels = packed(right);
-    multiply(lines(left, panels.pairs), panels, panels.words, sums, accumulate, ahead);
-  }
-
- private:
-  Panels panels_for(int64_t depth, int64_t cols, DType dtype) const {
-    return {panels_, cols, words_in(depth, dtype == DType::BF16), dtype == DType::BF16};
-  }
-  Panels packed(const Tensor& right) const {
-    const Panels panels = panels_for(right.rows, right.cols, right.dtype);
-    pack(right, panels);
-    return panels;
-  }
-  Panels packed(const Transposed& right) const {
-    const Panels panels = panels_for(right.matrix.cols, right.matrix.rows, right.matrix.dtype);
-    pack_transposed(right.matrix, panels);
-    return panels;
-  }
-  Lines lines(const Tensor& left, bool pairs) const { return lines_of(left, pairs, lines_); }
-  Lines lines(const Transposed& left, bool pairs) const { return lines_of_transposed(left.matrix, pairs, lines_); }
-
-  float* lines_;
-  float* panels_;
-};
 
 // One thread's chunk of one key head, and of one of its value heads at a time. The forward and backward passes share
 // these steps. Matrices have the current chunk's size.
@@ -131,11 +80,5 @@ struct DeltaChunk {
   std::array<float, kDeltaChunk> to_end{};
   float whole_decay = 1;
 };
-
-// target[i] = factors[i] * source[i] for each row, in any float types. Null factors stand for ones.
-void scale_rows(const Tensor& source, const float* factors, const Tensor& target);
-
-// Copies a float32 matrix to an operand, and then multiplies it by `factor`.
-void snapshot_and_scale(const Tensor& matrix, const Tensor& snapshot, float factor);
 
 }  // namespace ferrule::cpu

@@ -140,10 +140,7 @@ void run_chunks(const kernel::GatedDelta& call, const Sequence& sequence, Range 
   const int64_t width = call.value_dim();
   const Tensor states = buffers.states.row_range(0, heads.size() * call.key_dim);
   const int64_t offset = heads.first * call.key_dim * width;
-  std::fill_n(states.as<float>(), states.rows * states.stride, 0.0F);
-  for (int64_t row = 0; sequence.source != nullptr && row < states.rows; ++row) {
-    std::copy_n(sequence.source + offset + row * width, width, states.as<float>(row));
-  }
+  read_state(sequence.source != nullptr ? sequence.source + offset : nullptr, states);
   DeltaChunk& chunk = buffers.chunk;
   const int64_t last = sequence.rows.end;
   for (int64_t first = sequence.rows.first, end = first - sequence.position % kDeltaChunk; first < last; first = end) {
@@ -163,9 +160,7 @@ void run_chunks(const kernel::GatedDelta& call, const Sequence& sequence, Range 
       if (end < last || sequence.target != nullptr) chunk.add_writes(state, next);
     }
   }
-  for (int64_t row = 0; sequence.target != nullptr && row < states.rows; ++row) {
-    std::copy_n(states.as<float>(row), width, sequence.target + offset + row * width);
-  }
+  if (sequence.target != nullptr) write_state(states, sequence.target + offset);
 }
 
 }  // namespace

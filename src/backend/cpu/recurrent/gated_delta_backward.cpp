@@ -21,28 +21,6 @@ HWY_BEFORE_NAMESPACE();
 namespace ferrule::cpu::HWY_NAMESPACE {
 namespace {
 
-// dots[i] = a[i] . b[i], and total[i] += b[i] if there is a total.
-void dot_rows(const Tensor a, const Tensor b, float* dots, const Tensor total) {
-  for (int64_t row = 0; row < a.rows; ++row) {
-    const Row part(b, row);
-    dots[row] = dot(Row(a, row), part);
-    const Row sum(total, row);
-    for (int64_t col = 0; sum && col < part.size(); col += kLanes) sum.add(col, part.load(col));
-  }
-}
-
-float dot_matrices(const Tensor a, const Tensor b) {
-  Floats total = zeros();
-  for (int64_t row = 0; row < a.rows; ++row) {
-    const Row left(a, row);
-    const Row right(b, row);
-    Floats sum = zeros();
-    for (int64_t col = 0; col < a.cols; col += kLanes) sum = hn::MulAdd(left.load(col), right.load(col), sum);
-    total = hn::Add(total, sum);
-  }
-  return sum_of(total);
-}
-
 // Adds to dgrams. Token t's decay is a factor of mix[i][j] for j < t <= i, so dlog_decays[t] sums over that block. The
 // usual difference of row sums and column sums would leave only rounding errors where the decay is strong.
 void mix_backward(const DeltaChunk& chunk, const Tensor dmix, const Tensor dgrams, float* dlog_decays) {
@@ -84,14 +62,10 @@ HWY_AFTER_NAMESPACE();
 namespace ferrule::cpu {
 namespace {
 
-HWY_EXPORT(dot_rows);
-HWY_EXPORT(dot_matrices);
 HWY_EXPORT(mix_backward);
 HWY_EXPORT(store_through_norm);
 
 constexpr int64_t kSegmentTokens = 16 * kDeltaChunk;
-
-void clear(const Tensor& matrix) { std::fill_n(matrix.as<float>(), matrix.rows * matrix.stride, 0.0F); }
 
 // What all tasks share. Each sequence has a row of [da_log | ddt_bias], so that they are added up in a fixed order.
 struct SharedBuffers {
@@ -226,7 +200,7 @@ class BackwardTask {
     now.add(residuals);
     now.add(snapshot);
     chunk.gemm(chunk.keys(), dsnapshot_, dwrites_, false, now);
-    terms.through_state = HWY_DYNAMIC_DISPATCH(dot_matrices)(dstate, snapshot);
+    terms.through_state = dot_matrices(dstate, snapshot);
     scale_rows(dwrites_, chunk.to_end.data(), dwrites_);
     const Tensor query_mix = chunk.square_operand.row_range(0, size);
     scale_rows(chunk.mix.row_range(size, size), nullptr, query_mix);
@@ -234,7 +208,7 @@ class BackwardTask {
     chunk.gemm(Transposed{query_mix}, dout, dwrites_, true);
     chunk.substitute(dwrites_, dv, /*transposed=*/true);
     scale_rows(dv, nullptr, chunk.head_of(call_.dv));
-    HWY_DYNAMIC_DISPATCH(dot_rows)(dwrites_, residuals, terms.dstrengths.data(), Tensor());
+    dot_rows(dwrites_, residuals, terms.dstrengths.data());
 
     scale_rows(dv, nullptr, g_);
     scale_rows(residuals, chunk.strengths.data(), chunk.value_operand);
@@ -245,12 +219,12 @@ class BackwardTask {
     for (int64_t i = 0; i < size; ++i) lasting[i] = chunk.strengths[i] * chunk.to_end[i];
     scale_rows(residuals, lasting.data(), chunk.value_operand);
     chunk.gemm(chunk.value_operand, Transposed{dsnapshot_}, dx_part_.row_range(0, size));
-    HWY_DYNAMIC_DISPATCH(dot_rows)(chunk.keys(), dx_part_, terms.through_writes.data(), dx_);
+    dot_rows(chunk.keys(), dx_part_, terms.through_writes.data(), dx_);
 
     scale_rows(dv, chunk.read_scales.data(), g_);
     scale_rows(dout, &chunk.read_scales[size], dout);
     chunk.gemm(g_, Transposed{snapshot}, dx_part_);
-    HWY_DYNAMIC_DISPATCH(dot_rows)(chunk.x, dx_part_, terms.through_reads.data(), dx_);
+    dot_rows(chunk.x, dx_part_, terms.through_reads.data(), dx_);
     chunk.gemm(Transposed{chunk.x}, g_, dstate, true, next);
     store_gates(terms);
   }
@@ -278,10 +252,8 @@ class BackwardTask {
       da_log += dlog_decay * gates.log_decay;
       ddt_bias += da[i];
     }
-    for (const auto& [values, target] : {std::pair{da.data(), call_.da}, {db.data(), call_.db}}) {
-      scale_rows({reinterpret_cast<std::byte*>(values), DType::F32, size, 1, 1}, nullptr,
-                 target.row_range(chunk_.rows.first, size).col_range(head, 1));
-    }
+    store_column(da.data(), call_.da.row_range(chunk_.rows.first, size).col_range(head, 1));
+    store_column(db.data(), call_.db.row_range(chunk_.rows.first, size).col_range(head, 1));
     dgates_[head] += da_log;
     dgates_[forward_.value_heads() + head] += ddt_bias;
   }

@@ -1,7 +1,6 @@
 #include "backend/cuda/column_sums.cuh"
 #include "backend/cuda/recurrent/conv.cuh"
 #include "backend/cuda/recurrent/recurrent.h"
-#include "backend/cuda/recurrent/sequences.cuh"
 
 // CausalConv and its backward call. A thread takes N channels of one piece of rows: it loads them all at once, and then
 // slides a window over them in registers.
@@ -61,7 +60,7 @@ __global__ void __launch_bounds__(kThreads) causal_conv_kernel(kernel::CausalCon
   read_rows(x, call.x, piece.first, col, piece.rows);
   Filter<Taps> filters[N];
 #pragma unroll
-  for (int c = 0; c < N; ++c) filters[c] = Filter<Taps>::template read<T>(call.weight, taps, col + c);
+  for (int c = 0; c < N; ++c) filters[c] = Filter<Taps>::template read<T>(call, taps, col + c);
 
   // Any row from taps - 1 before the piece on, which may lie in the state or before position 0.
   const int position = int_at(sequences.positions, piece.first);
@@ -94,14 +93,17 @@ __global__ void __launch_bounds__(kThreads) causal_conv_kernel(kernel::CausalCon
       windows.push(x[i].floats(), has_edges && (starts >> i & 1) != 0);
       Floats<N> y;
 #pragma unroll
-      for (int c = 0; c < N; ++c) y[c] = silu_for<T>(filters[c].apply(windows.values[c]));
+      for (int c = 0; c < N; ++c) {
+        const float sum = filters[c].apply(windows.values[c]);
+        y[c] = sum * activation_factor<T>(call, sum);
+      }
       store(target, y);
     }
   });
 }
 
 // A row's gradient comes from the Taps - 1 rows after it too. Row blockIdx.x of `parts` gets this piece's share of the
-// weight's gradient.
+// gradients of the weight and then of the bias.
 template <class T, int N, int Taps, bool MayTrain>
 __global__ void __launch_bounds__(kThreads, MayTrain ? 3 : 4)
     causal_conv_backward_kernel(kernel::CausalConvBackward call, int taps, Tensor parts) {
@@ -120,7 +122,7 @@ __global__ void __launch_bounds__(kThreads, MayTrain ? 3 : 4)
   read_rows(dy, call.dy, first, col, rows);
   Filter<Taps> filters[N];
 #pragma unroll
-  for (int c = 0; c < N; ++c) filters[c] = Filter<Taps>::template read<T>(forward.weight, taps, col + c);
+  for (int c = 0; c < N; ++c) filters[c] = Filter<Taps>::template read<T>(forward, taps, col + c);
   int reach = min(int_at(forward.sequences.positions, first), taps - 1);  // how many earlier rows the current one sees
   Windows<N, Taps> windows;
 #pragma unroll
@@ -128,6 +130,7 @@ __global__ void __launch_bounds__(kThreads, MayTrain ? 3 : 4)
     windows.push(Words<T, N>::read(at<T>(forward.x, first + i, col), -i <= reach).floats());
 
   float dweight[N][Taps] = {};
+  float dbias[N] = {};
   with_edges<N>(starts % (1U << kSeen) != 0 || rows < kSeen, [&](auto has_edges) {
     Windows<N, Taps> dx;  // of the rows in the window
     T* target = at<T>(call.dx, first, col);
@@ -142,8 +145,9 @@ __global__ void __launch_bounds__(kThreads, MayTrain ? 3 : 4)
 #pragma unroll
       for (int c = 0; c < N; ++c) {
         const float sum = filters[c].apply(windows.values[c]);
-        const float sigmoid = quick_sigmoid_for<T>(sum);
-        const float dsum = gradients[c] * sigmoid * (1 + sum * (1 - sigmoid));
+        const float factor = activation_factor<T>(forward, sum);
+        const float dsum = gradients[c] * factor * (1 + sum * (1 - factor));
+        if (MayTrain && i < kRows) dbias[c] += dsum;
 #pragma unroll
         for (int tap = 0; tap < Taps; ++tap) {
           if (!has_edges || Taps - 1 - tap <= reach) dx.values[c][tap] += filters[c].weights[tap] * dsum;
@@ -165,12 +169,77 @@ __global__ void __launch_bounds__(kThreads, MayTrain ? 3 : 4)
       if (MayTrain && i >= Taps - taps)
         *at<float>(parts, blockIdx.x, (col + c) * taps + i - (Taps - taps)) = dweight[c][i];
     }
+    if (MayTrain && call.dbias.data != nullptr) *at<float>(parts, blockIdx.x, call.dweight.cols + col + c) = dbias[c];
   }
+}
+
+// One token of each sequence, perhaps between two products with gates.
+struct Step {
+  kernel::Map before;  // optional; its result is the convolution's input
+  kernel::CausalConv conv;
+  kernel::Map after;  // with `before`; its first factor is the convolution's result
+  int taps = 0;
+  bool loads_early = false;
+};
+
+template <class T>
+__device__ Floats<kChannels> put_product(const kernel::Map& call, int row, int col, const Floats<kChannels>& a,
+                                         const Floats<kChannels>& b) {
+  Pack<T, kChannels> product;
+  for (int c = 0; c < kChannels; ++c) product[c] = static_cast<T>(a[c] * b[c]);
+  *reinterpret_cast<Pack<T, kChannels>*>(at<T>(call.out, row, col)) = product;
+  return widened(product);
+}
+
+// Decoding waits mostly for chains of loads, so this reads its weights and state while earlier kernels still run.
+template <class T>
+__global__ void __launch_bounds__(kThreads) conv_step_kernel(Step step) {
+  release_successor();
+  if (!step.loads_early) wait_for_predecessor();
+  const kernel::CausalConv& call = step.conv;
+  const int row = blockIdx.x;
+  const int col = (blockIdx.y * kThreads + threadIdx.x) * kChannels;
+  if (col >= call.x.cols) return wait_for_predecessor();
+  ConvStep<T, kChannels> convolution;
+  convolution.read(call, step.taps, row, col, int_at(call.sequences.positions, row) != 0);
+  float* target = target_state(call.sequences, row) + col;
+  if (step.loads_early) wait_for_predecessor();
+
+  const auto own = [&](const Tensor& tensor) { return load<T, kChannels>(tensor, row, col); };
+  const bool is_gated = step.before.out.data != nullptr;
+  const Floats<kChannels> gate = is_gated ? own(step.after.b) : Floats<kChannels>{};
+  const auto y = convolution.apply(
+      call, is_gated ? put_product<T>(step.before, row, col, own(step.before.a), own(step.before.b)) : own(call.x));
+  *reinterpret_cast<Pack<T, kChannels>*>(at<T>(call.y, row, col)) = y;
+  if (is_gated) put_product<T>(step.after, row, col, widened(y), gate);
+  convolution.write(call, step.taps, target);
 }
 
 bool is_tuned(const kernel::CausalConv& call) {
   return is_half(call.x.dtype) && call.taps() <= kUsualTaps && packed(call.x, call.weight, call.y) &&
          has_aligned_states(call.sequences);
+}
+
+// Whether row i is the one token of sequence i.
+bool is_step(const kernel::CausalConv& call) {
+  const kernel::Recurrence& sequences = call.sequences;
+  return is_tuned(call) && sequences.states && sequences.max_queries == 1 && sequences.sources.cols == call.x.rows;
+}
+
+bool is_plain_product(const kernel::Map& call, const Tensor& like) {
+  const auto fits = [&](const Tensor& tensor) {
+    return tensor && tensor.dtype == like.dtype && tensor.rows == like.rows && tensor.cols == like.cols &&
+           packed(tensor);
+  };
+  return call.function == kernel::Map::Function::Product && call.alpha == 1 && fits(call.a) && fits(call.b) &&
+         fits(call.out);
+}
+
+void enqueue_step(Context& context, const kernel::Map& before, const kernel::CausalConv& call,
+                  const kernel::Map& after) {
+  const Step step{before, call, after, static_cast<int>(call.taps()), may_load_early(context, call)};
+  const Grid grid{blocks(call.x.rows, ceil_div<int64_t>(call.x.cols, kThreads * kChannels)), kThreads};
+  with_half(call.x.dtype, [&]<class T>(T) { launch(context, conv_step_kernel<T>, grid, step); });
 }
 
 // Calls `body` with a value of the type, the channels of a thread and the taps as constants, and the grid.
@@ -197,19 +266,35 @@ std::string slow_path(const kernel::CausalConv& call) {
 }
 
 void enqueue(Context& context, const kernel::CausalConv& call) {
+  if (is_step(call)) return enqueue_step(context, {}, call, {});
   with_instance(call, is_tuned(call), [&]<class T>(T, auto channels, auto taps, const Grid& grid) {
     launch(context, causal_conv_kernel<T, channels(), taps()>, grid, call, static_cast<int>(call.taps()));
   });
 }
 
+bool enqueue_fused(Context& context, const kernel::Map& first, const kernel::CausalConv& second,
+                   const kernel::Map& third) {
+  if (!is_step(second) || !is_plain_product(first, second.x) || !is_plain_product(third, second.x) ||
+      first.out != second.x || third.a != second.y) {
+    return false;
+  }
+  for (const Tensor& input : {first.a, first.b, third.b}) {
+    if (overlap(input, first.out) || overlap(input, second.y) || overlap(input, third.out)) return false;
+  }
+  enqueue_step(context, first, second, third);
+  return true;
+}
+
 size_t scratch_bytes(const kernel::CausalConvBackward& call) {
-  return call.dweight ? ceil_div<int64_t>(call.dy.rows, kRows) * call.dweight.cols * sizeof(float) : 0;
+  return ceil_div<int64_t>(call.dy.rows, kRows) * (call.dweight.cols + call.dbias.cols) * sizeof(float);
 }
 
 void enqueue(Context& context, const kernel::CausalConvBackward& call) {
   const kernel::CausalConv& forward = call.forward;
   const int64_t pieces = ceil_div<int64_t>(call.dy.rows, kRows);
-  const Tensor parts = call.dweight ? Tensor{context.scratch.data()}.reshaped(pieces, call.dweight.cols) : Tensor{};
+  const int64_t weights = call.dweight.cols;
+  const Tensor parts =
+      call.dweight ? Tensor{context.scratch.data()}.reshaped(pieces, weights + call.dbias.cols) : Tensor{};
   with_instance(forward, is_tuned(forward) && packed(call.dy, call.dx),
                 [&]<class T>(T, auto channels, auto taps, const Grid& grid) {
                   const auto function = call.dweight
@@ -217,7 +302,8 @@ void enqueue(Context& context, const kernel::CausalConvBackward& call) {
                                             : causal_conv_backward_kernel<T, channels(), taps(), channels() == 1>;
                   launch(context, function, grid, call, static_cast<int>(forward.taps()), parts);
                 });
-  if (call.dweight) add_parts(context, parts, call.dweight);
+  if (call.dweight) add_parts(context, parts.col_range(0, weights), call.dweight);
+  if (call.dbias) add_parts(context, parts.col_range(weights, call.dbias.cols), call.dbias);
 }
 
 }  // namespace ferrule::cuda

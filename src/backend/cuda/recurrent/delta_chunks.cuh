@@ -1,8 +1,7 @@
 #pragma once
 
+#include "backend/cuda/recurrent/chunks.cuh"
 #include "backend/cuda/recurrent/delta.cuh"
-#include "backend/cuda/recurrent/quick_math.cuh"
-#include "backend/cuda/tiles.cuh"
 
 // Gated DeltaNet in chunks on tensor cores (the chunkwise form of the delta rule), for 16-bit types and heads of 128.
 //
@@ -24,93 +23,7 @@
 // independent (delta_gradients.cu, delta_gates.cu).
 namespace ferrule::cuda {
 
-constexpr int kDim = kTunedDeltaDim;
-constexpr int kDimFragments = kDim / kFragment;
-constexpr int kChunk = kWarp;
-constexpr int kChunkFragments = kChunk / kFragment;
-constexpr int kSpan = 2 * kChunk;
-
-// Both factors of a product hold the same four quarters of 8 x 8, in different orders.
-__device__ inline Right as_right(const Left& left) {
-  return {left.pairs[0], left.pairs[2], left.pairs[1], left.pairs[3]};
-}
-
-// Reads four quarters from shared memory, each perhaps transposed. Lane i names row i % 8 of quarter i / 8.
-template <class Factor, bool Transposed>
-__device__ Factor read_quarters(const void* row) {
-  Factor factor;
-  uint32_t* out = factor.pairs;
-  if constexpr (Transposed) {
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(out[0]), "=r"(out[1]), "=r"(out[2]), "=r"(out[3])
-                 : "r"(shared_address(row))
-                 : "memory");
-  } else {
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(out[0]), "=r"(out[1]), "=r"(out[2]), "=r"(out[3])
-                 : "r"(shared_address(row))
-                 : "memory");
-  }
-  return factor;
-}
-
-// The reverse of Sums::rounded().
-template <class T>
-__device__ Sums unpacked(const Left& left) {
-  Sums sums;
-#pragma unroll
-  for (int i = 0; i < Sums::kCount; ++i) sums[i] = half_of<T>(left.pairs[i / 2], i % 2);
-  return sums;
-}
-
-// The same as warp_index(), but the compiler knows that it is the same in all lanes.
-__device__ inline int uniform_warp_index() { return __shfl_sync(kAllLanes, warp_index(), 0); }
-
-// How many buffers take turns in a kernel's pipeline. Consumer GPUs have shared memory for two.
-constexpr int kDeepStages = 3;
-inline int stages_for(const Gpu& gpu) { return gpu.hopper ? kDeepStages : 2; }
-
-// Waits for this thread's fetches of the next stage, when it has committed those of stages - 1.
-__device__ inline void await_own_stage(int stages) {
-  stages == kDeepStages ? await_own_fetches<kDeepStages - 2>() : await_own_fetches<0>();
-}
-
-// `Threads`, of which this is number `thread`, start to copy a struct to shared memory.
-template <int Threads, class Struct>
-__device__ void fetch_struct(Struct& target, const Struct* source, int thread = threadIdx.x) {
-  constexpr int kPacks = sizeof(Struct) / sizeof(uint4);
-#pragma unroll
-  for (int first = 0; first < kPacks; first += Threads) {
-    const int pack = first + thread;
-    if (first + Threads > kPacks && pack >= kPacks) break;
-    fetch_pack(shared_address(&target) + pack * sizeof(uint4), reinterpret_cast<const uint4*>(source) + pack, true);
-  }
-}
-
-// A lower triangular matrix over a chunk's tokens, as its quarters on and below the diagonal. With `ByColumns` each
-// quarter is stored transposed.
-template <bool ByColumns>
-struct Triangle {
-  static constexpr int kSide = kChunk / 8;
-  uint4 lines[kSide * (kSide + 1) / 2][8];
-
-  __device__ static int quarter(int row, int col) { return row * (row + 1) / 2 + col; }
-
-  // Fragment (row, col), where col <= row, and its transpose.
-  __device__ Left left(int row, int col) const { return read<Left, ByColumns>(row, col); }
-  __device__ Right right_transposed(int row, int col) const { return read<Right, !ByColumns>(row, col); }
-
- private:
-  template <class Factor, bool Transposed>
-  __device__ Factor read(int row, int col) const {
-    const int lane = lane_index();
-    // On the diagonal the third quarter does not exist, and another is read in its place.
-    auto factor =
-        read_quarters<Factor, Transposed>(&lines[quarter(2 * row + lane / 8 % 2, 2 * col + lane / 16)][lane % 8]);
-    if (row == col) factor.pairs[2] = 0;
-    return factor;
-  }
-};
+static_assert(kDim == kTunedDeltaDim);
 
 // What the scans need of one chunk and value head. They multiply by q and k as they are, so the factors here include
 // the inverse norms.
@@ -123,37 +36,9 @@ struct ChunkFactors {
   float carry;
 };
 
-// A warp's 16 columns of a state or of its gradient, transposed and rounded: the registers of each fragment in turn.
-struct alignas(16) StateStrip {
-  uint32_t pairs[kDimFragments][4][kWarp];
-};
-
-// Packed sequences are scanned in independent runs. A run begins at the first sequence start in each chunk that has
-// one.
-struct Runs {
-  int* count;
-  int* begins;  // and then the number of tokens
-};
-
-struct ForwardScratch {
-  int64_t chunks;
-  ChunkFactors* factors;  // [chunks, value heads]
-  Runs runs;
-  int* claimed;  // counts the scans that were taken from the queue
-
+struct ForwardScratch : ScanScratch<ChunkFactors> {
   ForwardScratch(ScratchParts& scratch, const kernel::GatedDelta& call)
-      : chunks(piece_count<kChunk>(call.sequences)),
-        factors(scratch.take<ChunkFactors>(chunks * call.value_heads())),
-        runs{scratch.take<int>(1), scratch.take<int>(chunks + 1)},
-        claimed(scratch.take<int>(1)) {}
-};
-
-// The decays of one span and value head.
-struct alignas(16) SpanDecays {
-  float log2_decay[kSpan];  // as in DecaySum, from the span's first token
-  int start[kSpan];
-  float read[kSpan];
-  float write[kSpan];
+      : ScanScratch(scratch, call.sequences, call.value_heads()) {}
 };
 
 // What one span and value head gives to the gradients of a and b. A term is a path from a token's write to a later
@@ -184,44 +69,6 @@ struct BackwardScratch {
         decays(scratch.take<SpanDecays>(spans * call.value_heads())),
         terms(scratch.take<SpanTerms>(spans * call.value_heads())),
         parts(scratch, spans, call.value_heads()) {}
-};
-
-// The decay up to a token, for 32 tokens that each have a lane.
-struct DecaySum {
-  float log2_decay;  // since the first token, or since `start`
-  int start;         // the last token up to this one that starts a sequence, or -1
-
-  // Lanes past `rows` get no decay of their own.
-  template <class T>
-  __device__ static DecaySum of(const kernel::GatedDelta& call, int head, int first, int rows) {
-    // A smaller decay is as good as 0, and would only cost the differences of these sums their precision.
-    constexpr float kLeastLog2 = -40;
-
-    const int lane = lane_index();
-    const bool present = lane < rows;
-    const float a = present ? load<T, 1>(call.a, first + lane, head)[0] : 0;
-    const bool starts = present && int_at(call.sequences.positions, first + lane) == 0;
-    const float own = DecayRule(call, head).log_decay(a) * kLog2E;
-    DecaySum sum{.log2_decay = !present || starts ? 0
-                               : own < kLeastLog2 ? kLeastLog2
-                                                  : own,
-                 .start = kWarp - 1 - __clz(__ballot_sync(kAllLanes, starts) & kAllLanes >> (kWarp - 1 - lane))};
-    for (int distance = 1; distance < kWarp; distance *= 2) {
-      const float before = __shfl_up_sync(kAllLanes, sum.log2_decay, distance);
-      if (lane - distance >= max(sum.start, 0)) sum.log2_decay += before;
-    }
-    return sum;
-  }
-
-  __device__ DecaySum of_lane(int lane) const {
-    return {__shfl_sync(kAllLanes, log2_decay, lane), __shfl_sync(kAllLanes, start, lane)};
-  }
-
-  __device__ float since_beginning() const { return start < 0 ? quick_exp2(log2_decay) : 0; }
-  // From after an earlier token, or this one.
-  __device__ float since(int token, float its_log2_decay) const {
-    return token >= start ? quick_exp2(log2_decay - its_log2_decay) : 0;
-  }
 };
 
 // Fills the scratch memory, for all sequences but those that have a state and only one row. `decays` is optional.

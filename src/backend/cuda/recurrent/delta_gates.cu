@@ -1,9 +1,6 @@
 #include "backend/cuda/recurrent/delta_chunks.cuh"
 
 // The gradients of a, b, a_log and dt_bias, with a warp for each span and value head, and two tokens in each lane.
-//
-// The gradient of a token's log decay is the sum of the SpanTerms that pass it. The shorter formula, a running sum of
-// out . dout - v . dv, would subtract rounded numbers that are far larger than the result where the decay is strong.
 namespace ferrule::cuda {
 namespace {
 
@@ -42,28 +39,14 @@ __global__ void __launch_bounds__(kWarps* kWarp)
   const float carried = terms.carried * decays.read[kSpan - 1];
   const DecayRule rule(forward, head);
 
-  // Sums of `net` from a token to the end of its sequence, and of `written` up to a token.
-  float from_first = net[0] + (start[1] == start[0] ? net[1] : 0);
-  float through_second = written[0] + written[1];
-  for (int distance = 1; distance < kWarp; distance *= 2) {
-    const float after = __shfl_down_sync(kAllLanes, from_first, distance);
-    const bool same = __shfl_down_sync(kAllLanes, start[0], distance) == start[0];
-    const float before = __shfl_up_sync(kAllLanes, through_second, distance);
-    if (lane + distance < kWarp && same) from_first += after;
-    if (lane >= distance) through_second += before;
-  }
-  const float next = __shfl_down_sync(kAllLanes, from_first, 1);
-  const bool continues = __shfl_down_sync(kAllLanes, start[0], 1) == start[1] && lane + 1 < kWarp;
-  const float previous = __shfl_up_sync(kAllLanes, through_second, 1);
-  const float passing = carried + (lane > 0 ? previous : 0);
-  const float dlog_decays[2] = {passing + from_first, passing + written[0] + net[1] + (continues ? next : 0)};
+  const Floats<2> dlog_decays = log_decay_gradients(net, written, start, carried);
 
   float da_log = 0;
   float ddt_bias = 0;
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
     if (first + i >= forward.v.rows) continue;
-    const float dlog_decay = start[i] == 2 * lane + i ? 0 : dlog_decays[i];
+    const float dlog_decay = dlog_decays[i];
     const float da = dlog_decay * rule.slope(a[i]);
     da_log += dlog_decay * rule.log_decay(a[i]);
     ddt_bias += da;

@@ -1,101 +1,27 @@
 #include "backend/cuda/recurrent/delta.cuh"
+#include "backend/cuda/recurrent/plain.cuh"
 
 // Gated DeltaNet token by token, in float32. Decoding and prefill run the same code, so they give the same bits.
-//
-// The columns of a state do not affect each other, so in the scans a warp keeps a few of them in registers. The
-// backward call scans in both directions, and saves the state and its gradient once a chunk. Then the chunks are
-// independent.
 namespace ferrule::cuda {
 namespace {
 
-constexpr int kScanWarps = 4;
-constexpr int kCols = 4;                                     // of the state, for each warp
-constexpr int kLaneRows = kernel::kMaxDeltaHeadDim / kWarp;  // of the state, for each lane
-constexpr int kChunk = kWarp;
+using namespace plain;
 
-// One instance serves all types, since these kernels are not the fast ones.
-__device__ float get(const Tensor& tensor, int64_t row, int64_t col) {
-  if (tensor.dtype == DType::F32) return *at<float>(tensor, row, col);
-  const uint16_t bits = *at<uint16_t>(tensor, row, col);
-  return tensor.dtype == DType::BF16 ? __uint_as_float(uint32_t{bits} << 16) : __half2float(__ushort_as_half(bits));
-}
-
-__device__ void put(const Tensor& tensor, int64_t row, int64_t col, float value) {
-  if (tensor.dtype == DType::F32) {
-    *at<float>(tensor, row, col) = value;
-  } else {
-    *at<uint16_t>(tensor, row, col) = tensor.dtype == DType::BF16 ? __bfloat16_as_ushort(__float2bfloat16(value))
-                                                                  : __half_as_ushort(__float2half(value));
-  }
-}
-
-struct Shape {
-  int key_dim;
-  int value_dim;
-  int heads;  // of values
-  int group;  // value heads for each key head
+struct DeltaShape : Shape {
   float query_scale;
 };
 
-Shape shape_of(const kernel::GatedDelta& call) {
-  return {static_cast<int>(call.key_dim), static_cast<int>(call.value_dim()), static_cast<int>(call.value_heads()),
-          static_cast<int>(call.value_heads() / call.key_heads()), 1 / std::sqrt(static_cast<float>(call.key_dim))};
+DeltaShape shape_of(const kernel::GatedDelta& call) {
+  return {{static_cast<int>(call.key_dim), static_cast<int>(call.value_dim()), static_cast<int>(call.value_heads()),
+           group_of(call)},
+          1 / std::sqrt(static_cast<float>(call.key_dim))};
 }
 
-// What the scans of the backward call leave for its last kernel.
-struct Saved {
-  int64_t chunks;
-  float* states;   // before each chunk: [chunks, heads, value_dim, key_dim]
-  float* dstates;  // the gradient of the state after each chunk, likewise
-  Tensor u;        // like v, as is its gradient
-  Tensor du;
-  DecayGradientParts parts;
+struct Saved : SavedStates {
+  Tensor u;  // like v
 
   Saved(ScratchParts& scratch, const kernel::GatedDelta& call)
-      : chunks(ceil_div<int64_t>(call.v.rows, kChunk)),
-        states(scratch.take<float>(chunks * call.v.cols * call.key_dim)),
-        dstates(scratch.take<float>(chunks * call.v.cols * call.key_dim)),
-        u(scratch.take_matrix(call.v.rows, call.v.cols)),
-        du(scratch.take_matrix(call.v.rows, call.v.cols)),
-        parts(scratch, chunks, call.value_heads()) {}
-
-  __device__ static int64_t offset(const Shape& shape, int64_t chunk, int head, int col) {
-    return ((chunk * shape.heads + head) * shape.value_dim + col) * shape.key_dim;
-  }
-};
-
-// A vector of key_dim, spread over a warp.
-struct KeyVector {
-  float values[kLaneRows] = {};
-
-  __device__ static int index(int i) { return i * kWarp + threadIdx.x % kWarp; }
-
-  template <class Source>
-  __device__ void fill(int count, Source source) {
-#pragma unroll
-    for (int i = 0; i < kLaneRows; ++i) values[i] = index(i) < count ? source(index(i)) : 0;
-  }
-
-  __device__ void write(float* target, int count, int stride) const {
-#pragma unroll
-    for (int i = 0; i < kLaneRows; ++i) {
-      if (index(i) < count) target[index(i) * stride] = values[i];
-    }
-  }
-
-  __device__ float dot(const KeyVector& other) const {
-    float sum = 0;
-    for (int i = 0; i < kLaneRows; ++i) sum = fmaf(values[i], other.values[i], sum);
-    return reduce_lanes(sum);
-  }
-
-  __device__ void scale(float factor) {
-    for (float& value : values) value *= factor;
-  }
-
-  __device__ void add(const KeyVector& other, float factor) {
-    for (int i = 0; i < kLaneRows; ++i) values[i] = fmaf(other.values[i], factor, values[i]);
-  }
+      : SavedStates(scratch, shape_of(call), call.v.rows), u(scratch.take_matrix(call.v.rows, call.v.cols)) {}
 };
 
 struct Token {
@@ -105,7 +31,7 @@ struct Token {
   float decay;
   bool starts_sequence;
 
-  __device__ Token(const kernel::GatedDelta& call, const Shape& shape, const DecayRule& rule, int row, int head)
+  __device__ Token(const kernel::GatedDelta& call, const DeltaShape& shape, const DecayRule& rule, int row, int head)
       : beta(sigmoid_for<float>(get(call.b, row, head))),
         decay(expf(rule.log_decay(get(call.a, row, head)))),
         starts_sequence(int_at(call.sequences.positions, row) == 0) {
@@ -126,58 +52,14 @@ struct Token {
   }
 };
 
-// A warp's share of a scan: the rows of sequence blockIdx.x, or of the packed sequences that start in that chunk.
-struct Scan {
-  int head = blockIdx.y;
-  int first_col = (blockIdx.z * kScanWarps + threadIdx.x / kWarp) * kCols;
-  int cols;
-  int begin;
-  int end;
-
-  __device__ Scan(const kernel::Recurrence& sequences, const Shape& shape) : cols(shape.value_dim - first_col) {
-    if (has_states(sequences)) {
-      begin = int_at(sequences.offsets, blockIdx.x);
-      end = int_at(sequences.offsets, blockIdx.x + 1);
-      return;
-    }
-    const int tokens = static_cast<int>(sequences.positions.cols);
-    const auto next_start = [&](int row, int limit) {
-      for (; row < limit; row += kWarp) {
-        const int own = row + threadIdx.x % kWarp;
-        const uint32_t starts = __ballot_sync(kAllLanes, own >= limit || int_at(sequences.positions, own) == 0);
-        if (starts != 0) return row + __ffs(starts) - 1;
-      }
-      return limit;
-    };
-    const int chunk_end = min(static_cast<int>(blockIdx.x + 1) * kChunk, tokens);
-    begin = next_start(blockIdx.x * kChunk, chunk_end);
-    end = begin < chunk_end ? next_start(chunk_end, tokens) : begin;
-  }
-
-  // Calls body(index among the warp's columns, column of the head).
-  template <class Body>
-  __device__ void for_each_col(Body body) const {
-#pragma unroll
-    for (int c = 0; c < kCols; ++c) {
-      if (c < cols) body(c, first_col + c);
-    }
-  }
-};
-
-__global__ void __launch_bounds__(kScanWarps* kWarp) plain_delta_kernel(kernel::GatedDelta call, Shape shape) {
+__global__ void __launch_bounds__(kScanWarps* kWarp) plain_delta_kernel(kernel::GatedDelta call, DeltaShape shape) {
   begin_kernel();
   const kernel::Recurrence& sequences = call.sequences;
   const Scan scan(sequences, shape);
   if (scan.cols <= 0) return;
   const DecayRule rule(call, scan.head);
-  const int head_offset = scan.head * shape.key_dim * shape.value_dim;
   KeyVector state[kCols];
-  if (has_states(sequences) && int_at(sequences.positions, scan.begin) != 0) {
-    const float* source = source_state(sequences, blockIdx.x) + head_offset;
-    scan.for_each_col([&](int c, int col) {
-      state[c].fill(shape.key_dim, [&](int i) { return source[i * shape.value_dim + col]; });
-    });
-  }
+  scan.read_state(sequences, shape, state);
   for (int row = scan.begin; row < scan.end; ++row) {
     const Token token(call, shape, rule, row, scan.head);
     scan.for_each_col([&](int c, int col) {
@@ -186,13 +68,11 @@ __global__ void __launch_bounds__(kScanWarps* kWarp) plain_delta_kernel(kernel::
       if (threadIdx.x % kWarp == 0) put(call.out, row, scan.head * shape.value_dim + col, out);
     });
   }
-  if (!has_states(sequences)) return;
-  float* target = target_state(sequences, blockIdx.x) + head_offset;
-  scan.for_each_col([&](int c, int col) { state[c].write(target + col, shape.key_dim, shape.value_dim); });
+  scan.write_state(sequences, shape, state);
 }
 
 __global__ void __launch_bounds__(kScanWarps* kWarp)
-    plain_delta_scans_kernel(kernel::GatedDeltaBackward call, Shape shape, Saved saved) {
+    plain_delta_scans_kernel(kernel::GatedDeltaBackward call, DeltaShape shape, Saved saved) {
   begin_kernel();
   const kernel::GatedDelta& forward = call.forward;
   const Scan scan(forward.sequences, shape);
@@ -226,21 +106,6 @@ __global__ void __launch_bounds__(kScanWarps* kWarp)
       put(call.dv, row, first + col, token.beta * du);
     });
   }
-}
-
-// Sums each of the values over the block, and returns sum number threadIdx.x % kWarp.
-__device__ float reduce_each(const float (&values)[kChunk]) {
-  __shared__ float of_warp[kLaneRows][kChunk];
-  __syncthreads();
-#pragma unroll
-  for (int t = 0; t < kChunk; ++t) {
-    const float sum = reduce_lanes(values[t]);
-    if (threadIdx.x % kWarp == 0) of_warp[threadIdx.x / kWarp][t] = sum;
-  }
-  __syncthreads();
-  float sum = 0;
-  for (int warp = 0; warp < blockDim.x / kWarp; ++warp) sum += of_warp[warp][threadIdx.x % kWarp];
-  return sum;
 }
 
 // One element of the query or key of each token in a chunk, divided by its norm, and the gradient of that.
@@ -278,7 +143,7 @@ struct UnitElements {
 // A block for each chunk and key head, with a thread for each row of the state. Since U and its gradient are known, an
 // element of the state has a recurrence of its own, which the thread runs forward and then backward.
 __global__ void __launch_bounds__(kernel::kMaxDeltaHeadDim)
-    plain_delta_gradients_kernel(kernel::GatedDeltaBackward call, Shape shape, Saved saved) {
+    plain_delta_gradients_kernel(kernel::GatedDeltaBackward call, DeltaShape shape, Saved saved) {
   struct alignas(16) Step {
     float u;
     float dv;
@@ -352,17 +217,10 @@ __global__ void __launch_bounds__(kernel::kMaxDeltaHeadDim)
   k.write_gradient(call.dk, first, has_row ? rows : 0, key_col);
 }
 
-Grid scan_grid(const kernel::GatedDelta& call) {
-  const int64_t scans =
-      has_states(call.sequences) ? call.sequences.sources.cols : ceil_div<int64_t>(call.v.rows, kChunk);
-  return {blocks(scans, call.value_heads(), ceil_div<int64_t>(call.value_dim(), kScanWarps * kCols)),
-          kScanWarps * kWarp};
-}
-
 }  // namespace
 
 void enqueue_plain_delta(Context& context, const kernel::GatedDelta& call) {
-  launch(context, plain_delta_kernel, scan_grid(call), call, shape_of(call));
+  launch(context, plain_delta_kernel, scan_grid(call.sequences, shape_of(call)), call, shape_of(call));
 }
 
 size_t plain_delta_bytes(const kernel::GatedDeltaBackward& call) {
@@ -373,10 +231,10 @@ size_t plain_delta_bytes(const kernel::GatedDeltaBackward& call) {
 
 void enqueue_plain_delta(Context& context, const kernel::GatedDeltaBackward& call) {
   const kernel::GatedDelta& forward = call.forward;
-  const Shape shape = shape_of(forward);
+  const DeltaShape shape = shape_of(forward);
   ScratchParts scratch(context.scratch.data());
   const Saved saved(scratch, forward);
-  launch(context, plain_delta_scans_kernel, scan_grid(forward), call, shape, saved);
+  launch(context, plain_delta_scans_kernel, scan_grid(forward.sequences, shape), call, shape, saved);
   launch(context, plain_delta_gradients_kernel,
          {blocks(saved.chunks, forward.key_heads()), round_up(shape.key_dim, kWarp)}, call, shape, saved);
   saved.parts.add_to(context, call);

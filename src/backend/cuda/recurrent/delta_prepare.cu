@@ -6,27 +6,6 @@ namespace {
 
 constexpr int kWarps = 4;
 
-__device__ void list_runs(const Tensor& positions, const Runs& runs) {
-  const int tokens = static_cast<int>(positions.cols);
-  int count = 0;
-  for (int warp_first = 0; warp_first < tokens; warp_first += kWarp * kChunk) {
-    const int first = warp_first + lane_index() * kChunk;
-    const int end = min(first + kChunk, tokens);
-    int begin = end;
-    while (begin > first) {
-      const int earlier = begin - 1 - int_at(positions, begin - 1);
-      if (earlier < first) break;
-      begin = earlier;
-    }
-    const uint32_t found = __ballot_sync(kAllLanes, begin < end);
-    if (begin < end) runs.begins[count + __popc(found & ((1U << lane_index()) - 1))] = begin;
-    count += __popc(found);
-  }
-  if (lane_index() != 0) return;
-  runs.begins[count] = tokens;
-  *runs.count = count;
-}
-
 // A chunk of one head's queries or keys, straight from global memory. A lane takes whole packs, which permutes the
 // columns in a way that the products of rows with rows do not notice.
 template <class T>
@@ -103,23 +82,10 @@ __device__ void put_solve(Triangle<true>& solve, const WarpMemory& memory, float
   }
 }
 
-// By the warp of a span's first chunk, which has the sums of that one.
 template <class T>
-__device__ void put_span_decays(SpanDecays& decays, const kernel::GatedDelta& call, int head, int first,
-                                const DecaySum& early) {
-  const DecaySum middle = early.of_lane(kWarp - 1);
-  const DecaySum own = DecaySum::of<T>(call, head, first + kChunk, static_cast<int>(call.v.rows) - first - kChunk);
-  const DecaySum late = own.start < 0 ? DecaySum{middle.log2_decay + own.log2_decay, middle.start}
-                                      : DecaySum{own.log2_decay, own.start + kChunk};
-  const DecaySum last = late.of_lane(kWarp - 1);
-  const auto put = [&](int token, const DecaySum& sum) {
-    decays.log2_decay[token] = sum.log2_decay;
-    decays.start[token] = sum.start;
-    decays.read[token] = sum.since_beginning();
-    decays.write[token] = last.since(token, sum.log2_decay);
-  };
-  put(lane_index(), early);
-  put(kChunk + lane_index(), late);
+__device__ DecaySum decay_sum(const kernel::GatedDelta& call, int head, int first, int rows) {
+  return DecaySum::of(DecayRule(call, head).log_decay(input_of_lane<T>(call.a, head, first, rows)),
+                      call.sequences.positions, first, rows);
 }
 
 // Block 0 sets up the queue of scans instead.
@@ -128,11 +94,7 @@ __global__ void __launch_bounds__(kWarps* kWarp, 4)
     prepare_chunks_kernel(kernel::GatedDelta call, ForwardScratch scratch, SpanDecays* decays, int heads, int group) {
   __shared__ WarpMemory of_warp[kWarps];
   begin_kernel();
-  if (blockIdx.x == 0) {
-    if (threadIdx.x == 0) *scratch.claimed = 0;
-    if (warp_index() == 0 && !has_states(call.sequences)) list_runs(call.sequences.positions, scratch.runs);
-    return;
-  }
+  if (blockIdx.x == 0) return scratch.set_up_queue(call.sequences);
   const int index = (blockIdx.x - 1) * kWarps + uniform_warp_index();
   const int head = index % heads;
   if (index / heads >= scratch.chunks) return;
@@ -144,7 +106,7 @@ __global__ void __launch_bounds__(kWarps* kWarp, 4)
 
   const HeadRows<T> k(call.k, piece, head / group);
   const float beta = lane < piece.rows ? sigmoid_for<T>(load<T, 1>(call.b, piece.first + lane, head)[0]) : 0;
-  const DecaySum decay = DecaySum::of<T>(call, head, piece.first, piece.rows);
+  const DecaySum decay = decay_sum<T>(call, head, piece.first, piece.rows);
   const HeadRows<T> q(call.q, piece, head / group);
   Sums kk[kChunkFragments][kChunkFragments];
   Sums qk[kChunkFragments][kChunkFragments];
@@ -190,8 +152,10 @@ __global__ void __launch_bounds__(kWarps* kWarp, 4)
   }
   __syncwarp();
   put_solve<T>(factors.solve, memory, beta);
-  if (decays != nullptr && piece.first % kSpan == 0)
-    put_span_decays<T>(decays[piece.first / kSpan * heads + head], call, head, piece.first, decay);
+  if (const int next = piece.first + kChunk; decays != nullptr && piece.first % kSpan == 0) {
+    put_span_decays(decays[piece.first / kSpan * heads + head], decay,
+                    decay_sum<T>(call, head, next, static_cast<int>(call.v.rows) - next));
+  }
 }
 
 }  // namespace

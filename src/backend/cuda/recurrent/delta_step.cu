@@ -39,44 +39,6 @@ __device__ void wait_for_cluster() {
 #endif
 }
 
-// The convolution of a thread's channels.
-template <class T>
-struct Convolution {
-  Filter<kUsualTaps> filters[kInputs];
-  float windows[kInputs][kUsualTaps] = {};
-
-  __device__ void read(const Step& step, int sequence, int channel, bool has_past) {
-    const float* state = source_state(step.conv.sequences, sequence) + channel;
-#pragma unroll
-    for (int c = 0; c < kInputs; ++c) {
-      filters[c] = Filter<kUsualTaps>::read<T>(step.conv.weight, step.taps, channel + c);
-#pragma unroll
-      for (int i = 0; i < kUsualTaps - 1; ++i) {
-        if (const int row = i - (kUsualTaps - step.taps); has_past && row >= 0)
-          windows[c][i] = state[row * step.conv.x.cols + c];
-      }
-    }
-  }
-
-  __device__ Pack<T, kInputs> apply(const Floats<kInputs>& x) {
-    Pack<T, kInputs> y;
-#pragma unroll
-    for (int c = 0; c < kInputs; ++c) {
-      windows[c][kUsualTaps - 1] = x[c];
-      y[c] = static_cast<T>(silu_for<T>(filters[c].apply(windows[c])));
-    }
-    return y;
-  }
-
-  __device__ void write(const Step& step, float* state) const {
-#pragma unroll
-    for (int i = 1; i < kUsualTaps; ++i) {
-      const int row = i - 1 - (kUsualTaps - step.taps);
-      if (row >= 0) store(state + row * step.conv.x.cols, Floats<kInputs>{windows[0][i], windows[1][i]});
-    }
-  }
-};
-
 template <class T>
 __global__ void __launch_bounds__(kWarps* kWarp, 2) delta_step_kernel(Step step) {
   __shared__ alignas(16) float inputs[3][kDim];        // q, k and v
@@ -111,8 +73,8 @@ __global__ void __launch_bounds__(kWarps* kWarp, 2) delta_step_kernel(Step step)
                          : at<T>(delta.v, row, head * kDim + element);
   const bool convolves = step.conv.x.data != nullptr;
   const int channel = convolves ? static_cast<int>(input - at<T>(step.conv.y, row)) : 0;
-  Convolution<T> convolution;
-  if (convolves && has_input) convolution.read(step, sequence, channel, has_past);
+  ConvStep<T, kInputs> convolution;
+  if (convolves && has_input) convolution.read(step.conv, step.taps, sequence, channel, has_past);
   float* conv_target = convolves ? target_state(step.conv.sequences, sequence) + channel : nullptr;
   const bool in_cluster = convolves && step.group > 1;
   if (in_cluster) arrive_in_cluster();
@@ -126,8 +88,8 @@ __global__ void __launch_bounds__(kWarps* kWarp, 2) delta_step_kernel(Step step)
   const T b = *at<T>(delta.b, row, head);
   const auto gate = norms ? read_pack<kPack>(at<T>(step.norm.gate, row, head * kDim + norm_col)) : Pack<T, kPack>{};
   if (has_input) {
-    const auto values =
-        convolves ? convolution.apply(load<T, kInputs>(step.conv.x, row, channel)) : read_pack<kInputs>(input);
+    const auto values = convolves ? convolution.apply(step.conv, load<T, kInputs>(step.conv.x, row, channel))
+                                  : read_pack<kInputs>(input);
     if (convolves && owns_input) *reinterpret_cast<Pack<T, kInputs>*>(input) = values;
     store(&inputs[part][element], widened(values));
   }
@@ -188,28 +150,7 @@ __global__ void __launch_bounds__(kWarps* kWarp, 2) delta_step_kernel(Step step)
     if (lane < kDim / kPack) store<T>(step.norm.y, row, head * kDim + norm_col, y);
   }
   if (in_cluster) wait_for_cluster();
-  if (convolves && owns_input) convolution.write(step, conv_target);
-}
-
-// Whether only one call of the list writes the states. Those of other layers may lie in the gaps between their rows.
-bool has_one_writer(const Context& context, const Tensor& states) {
-  const auto bytes = [](const Tensor& tensor, int64_t count) {
-    return count * static_cast<int64_t>(size_of(tensor.dtype));
-  };
-  const int64_t pitch = bytes(states, states.stride);
-  return 1 == std::ranges::count_if(context.outputs, [&](const Tensor& other) {
-           if (!overlap(other, states)) return false;
-           if (pitch == 0 || bytes(other, other.stride) != pitch) return true;
-           const int64_t shift = ((other.data - states.data) % pitch + pitch) % pitch;
-           return shift < bytes(states, states.cols) || shift + bytes(other, other.cols) > pitch;
-         });
-}
-
-bool may_load_early(const Context& context, const kernel::Recurrence& sequences) {
-  return !has_states(sequences) ||
-         (has_one_writer(context, sequences.states) && context.is_constant(sequences.positions) &&
-          context.is_constant(sequences.offsets) && context.is_constant(sequences.sources) &&
-          context.is_constant(sequences.targets));
+  if (convolves && owns_input) convolution.write(step.conv, step.taps, conv_target);
 }
 
 bool reads_all_of(const kernel::GatedDelta& delta, const Tensor& y) {
@@ -247,9 +188,9 @@ void enqueue_delta_step(Context& context, const kernel::CausalConv& conv, const 
                   .norm = norm,
                   .group = group_of(delta),
                   .taps = conv.x ? static_cast<int>(conv.taps()) : 0,
-                  .loads_early = may_load_early(context, delta.sequences) && may_load_early(context, conv.sequences) &&
-                                 context.is_constant(conv.weight) && context.is_constant(norm.weight) &&
-                                 context.is_constant(delta.a_log) && context.is_constant(delta.dt_bias)};
+                  .loads_early = may_load_early(context, delta.sequences) && may_load_early(context, conv) &&
+                                 context.is_constant(norm.weight) && context.is_constant(delta.a_log) &&
+                                 context.is_constant(delta.dt_bias)};
   const Grid grid{.blocks = blocks(delta.value_heads() * delta.sequences.sources.cols),
                   .threads = kWarps * kWarp,
                   .cluster = conv.x && step.group > 1 ? step.group : 0};
