@@ -54,4 +54,8 @@ std::string frozen_table_name(const std::string& module, bool has_token_rows, bo
   return std::string(kPeftPrefix).append(module).append(wrapper).append(".weight");
 }
 
+std::string stored_for_peft(const StoredNames& names, const std::string& tensor) {
+  return std::string(kPeftPrefix) + names.stored(std::string_view(tensor).substr(kPeftPrefix.size()));
+}
+
 }  // namespace ferrule

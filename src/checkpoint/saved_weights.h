@@ -30,5 +30,7 @@ struct SavedWeights {
 // PEFT's names for the token rows of the embedding or head, and for its frozen table, which depends on what wraps it.
 std::string token_rows_name(const std::string& module);
 std::string frozen_table_name(const std::string& module, bool has_token_rows, bool has_lora);
+// Turns the declared name within the name of a PEFT adapter's tensor into the one that `names` give it.
+std::string stored_for_peft(const StoredNames& names, const std::string& tensor);
 
 }  // namespace ferrule

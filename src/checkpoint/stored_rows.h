@@ -15,24 +15,27 @@ class StoredRows {
   // As StoredMatrix::open.
   static StoredRows open(const TensorFiles& files, const Json& config, const std::string& name,
                          std::span<const int64_t> shape, std::string_view origin);
-  // For experts of the shape [experts, outputs, inputs] that are not stored as one stack.
+  // For experts that are not stored as one stack. Of their biases, each expert's are a row.
   static StoredRows open_experts(const TensorFiles& files, const Json& config, const StoredNames& names,
-                                 const ExpertLayout& layout, std::span<const int64_t> shape, std::string_view origin);
+                                 const ExpertLayout& layout, std::string_view origin);
 
   // Adds a constant to every value that is read.
   void shift_by(float shift) { shift_ = shift; }
 
   const WeightFormat& format() const { return matrices_.front().format; }
   const std::vector<StoredMatrix>& matrices() const { return matrices_; }
+  int64_t cols() const { return layout_.is_bias ? layout_.outputs : matrices_.front().cols; }
+  // Then a row takes many reads, too many to read it for every use.
+  bool is_transposed() const { return matrices_.front().transposed; }
   // As StoredMatrix::read.
   void read(int64_t first_row, const WeightMatrix& target) const;
 
  private:
-  // Rows come in runs. Each has its own matrix, or else run i starts at row first_ + i * step_ of the only one.
-  std::vector<StoredMatrix> matrices_;
-  int64_t run_rows_ = 0;
-  int64_t first_ = 0;
-  int64_t step_ = 0;
+  void read_biases(int64_t first_expert, const WeightMatrix& target) const;
+
+  std::vector<StoredMatrix> matrices_;  // one, or one for each expert
+  ExpertLayout layout_;                 // empty for a tensor that is stored as it is held
+  bool is_fused_ = false;
   float shift_ = 0;
 };
 

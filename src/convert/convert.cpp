@@ -92,19 +92,20 @@ fs::path model_folder(const ConvertOptions& options, ModelFiles wanted) {
   return folder;
 }
 
-// mlx-lm passes over an adapter's tensors without a word if their names lack the prefix of a multimodal family.
-StoredNames names_in_mlx(const ConvertOptions& options, const StoredAdapter& adapter, const fs::path& model_folder) {
-  if (options.format == "peft") return {};
-  if (adapter.is_nested()) return StoredNames::nested_for_mlx();
+// mlx-lm and PEFT pass over an adapter's tensors without a word if their names are not those of the base's modules.
+WrittenNames names_of_base(const ConvertOptions& options, const StoredAdapter& adapter, const fs::path& model_folder) {
   fs::path base = options.model.empty() ? fs::path(adapter.config().base_model) : model_folder;
   if (!fs::exists(base / "config.json")) {
     const auto cached = cached_models();
     if (const auto found = cached.find(adapter.config().base_model); found != cached.end()) base = found->second;
   }
-  if (!base.empty() && fs::exists(base / "config.json"))
-    return is_multimodal_family(Config::read(base / "config.json")) ? StoredNames::nested_for_mlx() : StoredNames();
-  notice("The adapter's base is not at hand. If it is multimodal, mlx-lm needs other names; give it as --model");
-  return {};
+  if (!base.empty() && fs::exists(base / "config.json")) {
+    const Config config = Config::read(base / "config.json");
+    if (is_known_family(config)) return WrittenNames::of_model(config);
+  } else if (options.format != "peft" && adapter.names().is_plain()) {
+    notice("The adapter's base is not at hand. If it is multimodal, mlx-lm needs other names; give it as --model");
+  }
+  return WrittenNames::of_adapter(adapter.names());
 }
 
 ConvertResult convert_adapter(const ConvertOptions& options, const OutputTarget& target) {
@@ -125,10 +126,11 @@ ConvertResult convert_adapter(const ConvertOptions& options, const OutputTarget&
   }
   target.check(inputs);
   ConvertResult result{.path = target.path(), .format = options.format};
+  const WrittenNames names = names_of_base(options, adapter, text.model);
   result.bytes =
       export_adapter(adapter, options.format == "peft" ? AdapterFormat::Peft : AdapterFormat::Mlx, options.dtype,
                      options.model, target, text_files(text, load_text_to_copy(text), TextOutput::Adapter, config),
-                     names_in_mlx(options, adapter, text.model));
+                     options.format == "peft" ? names.peft : names.mlx);
   for (const StoredAdapter::Module& module : adapter.modules()) {
     result.parameters += static_cast<uint64_t>(module.a_rows() * module.inputs + module.b_rows() * module.rank);
     result.matrices[std::string(name_of(options.dtype.value_or(DType::F32)))] += 2;
@@ -172,7 +174,8 @@ void refuse_lost_update(const MergeQuality& quality, const ConvertOptions& optio
 }
 
 std::string implied_format(const ConvertSource& source, const ConvertOptions& options) {
-  const bool from_mlx = std::ranges::any_of(source.tensors(), &SourceTensor::is_quantized_by_mlx);
+  const bool from_mlx = !has_mxfp4_experts(source.config().json()) &&
+                        std::ranges::any_of(source.tensors(), &SourceTensor::is_quantized_by_mlx);
   return from_mlx && options.quantize != "none" ? "mlx" : "hf";
 }
 
@@ -200,7 +203,8 @@ ConvertResult convert_model(ConvertOptions options, const OutputTarget& target) 
   for (const PlannedFile& file : plan.files) result.bytes += file.size;
   for (const OutputTensor& tensor : plan.tensors) {
     result.parameters += static_cast<uint64_t>(tensor.source->count());
-    if (tensor.source->is_matrix()) ++result.matrices[name_of(tensor.encoding)];
+    if (tensor.source->is_matrix() && tensor.source->role != Parameter::Role::Bias)
+      ++result.matrices[name_of(tensor.encoding)];
   }
   StagedOutput output(target, plan.files);
   const int threads = options.threads > 0 ? static_cast<int>(options.threads) : os::usable_cores();

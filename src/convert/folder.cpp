@@ -73,25 +73,26 @@ struct FileForm {
   StoredNames names;
 };
 
-const ExpertLayout* unstacked_layout(const OutputTensor& output) {
-  return output.unstacked ? &output.source->parameter->expert_layout : nullptr;
+std::vector<TensorToWrite> planes_of_experts(const ExpertLayout& layout, const WeightFormat& format,
+                                             const StoredNames& names) {
+  std::vector<TensorToWrite> planes;
+  if (layout.published_fused.empty()) {
+    for (int64_t expert = 0; expert < layout.experts; ++expert)
+      planes.push_back({names.stored(layout.of_expert(expert)), format.dtype, {layout.outputs, layout.inputs}});
+    return planes;
+  }
+  if (layout.part > 0) return {};
+  if (!format.quantized()) return {{names.stored(layout.published_fused), format.dtype, layout.fused_shape()}};
+  const int64_t rows = layout.parts * layout.outputs;
+  const int64_t blocks = layout.inputs / format.group;
+  return {{names.stored(layout.mxfp4_blocks()), DType::U8, {layout.experts, rows, blocks, format.group / 2}},
+          {names.stored(layout.mxfp4_scales()), DType::U8, {layout.experts, rows, blocks}}};
 }
 
 std::vector<TensorToWrite> planes_of(const OutputTensor& output, const FileForm& form) {
   const SourceTensor& tensor = *output.source;
   const auto& format = std::get<WeightFormat>(output.encoding);
-  if (const ExpertLayout* layout = unstacked_layout(output)) {
-    if (!layout->published_fused.empty()) {
-      if (layout->part > 0) return {};
-      return {{layout->published_fused,
-               format.dtype,
-               {tensor.matrices(), layout->parts * tensor.matrix_rows(), tensor.cols()}}};
-    }
-    std::vector<TensorToWrite> experts;
-    for (int64_t expert = 0; expert < tensor.matrices(); ++expert)
-      experts.push_back({layout->of_expert(expert), format.dtype, {tensor.matrix_rows(), tensor.cols()}});
-    return experts;
-  }
+  if (output.unstacked != nullptr) return planes_of_experts(*output.unstacked, format, form.names);
   const std::string name = form.names.stored(tensor.name);
   if (tensor.role == Parameter::Role::Convolution) {
     const Parameter& filter = *tensor.parameter;
@@ -110,34 +111,48 @@ std::vector<TensorToWrite> planes_of(const OutputTensor& output, const FileForm&
 
 std::vector<FilePlace> places_of(const OutputTensor& output, const FileForm& form, const TensorPlaces& places) {
   std::vector<FilePlace> own;
-  const ExpertLayout* layout = unstacked_layout(output);
-  if (layout == nullptr || layout->published_fused.empty()) {
+  const ExpertLayout* layout = output.unstacked;
+  if (layout == nullptr || layout->published_fused.empty() || layout->is_reordered()) {
     for (const TensorToWrite& plane : planes_of(output, form)) own.push_back(places.at(plane.name));
     return own;
   }
-  const SourceTensor& tensor = *output.source;
-  const auto [file, start] = places.at(layout->published_fused);
-  const uint64_t each = tensor.matrix_rows() * row_bytes(std::get<WeightFormat>(output.encoding), tensor.cols());
-  for (int64_t expert = 0; expert < tensor.matrices(); ++expert)
-    own.push_back({file, start + (expert * layout->parts + layout->part) * each});
+  const auto [file, start] = places.at(form.names.stored(layout->published_fused));
+  const uint64_t each = row_bytes(std::get<WeightFormat>(output.encoding), layout->inputs);
+  for (int64_t expert = 0; expert < layout->experts; ++expert)
+    own.push_back({file, start + layout->fused_row(expert * layout->outputs) * each});
   return own;
 }
 
-// Experts that share a tensor share its type too.
-void unstack_experts(std::vector<OutputTensor>& tensors) {
+// Transformers reads MXFP4 for all of a model's experts or for none.
+bool keeps_mxfp4_experts(const ConvertSource& source, const ConvertOptions& options) {
+  const auto can_keep = [](const SourceTensor& tensor) {
+    return tensor.role != Parameter::Role::Experts ||
+           (tensor.expert_layout()->may_be_mxfp4 && tensor.format.mode == Quantization::MxFp4 && !tensor.is_adapted());
+  };
+  return options.quantize != "none" && source.routing().experts > 0 && std::ranges::all_of(source.tensors(), can_keep);
+}
+
+// The source's own also lists the modules that stay as they are, which some readers want.
+Json mxfp4_settings(const Json& source) {
+  return has_mxfp4_experts(source) && source.contains("quantization_config") ? source["quantization_config"]
+                                                                             : Json{{"quant_method", "mxfp4"}};
+}
+
+void unstack_experts(std::vector<OutputTensor>& tensors, bool keeps_mxfp4) {
   for (size_t index = 0; index < tensors.size(); ++index) {
     OutputTensor& tensor = tensors[index];
-    tensor.unstacked = tensor.source->role == Parameter::Role::Experts;
-    const ExpertLayout* layout = unstacked_layout(tensor);
-    if (layout != nullptr && layout->part > 0 && !layout->published_fused.empty())
-      tensor.encoding = tensors[index - 1].encoding;
+    const ExpertLayout* layout = tensor.unstacked = tensor.source->expert_layout();
+    if (layout == nullptr || layout->published_fused.empty()) continue;
+    if (keeps_mxfp4 && !layout->is_bias) tensor.encoding = tensor.source->format;
+    // Experts that share a tensor share its type too.
+    if (layout->part > 0) tensor.encoding = tensors[index - 1].encoding;
   }
 }
 
 // mlx-lm knows a multimodal family's decoder only by the outer model_type.
 Json nested_for_mlx(const Family& family, Json text) {
   Json outer = {{"model_type", family.multimodal_type}};
-  for (const char* key : {"tie_word_embeddings", "eos_token_id", "dtype"}) {
+  for (const char* key : {"tie_word_embeddings", "eos_token_id", "vocab_size", "dtype"}) {
     if (text.contains(key)) outer[key] = text[key];
   }
   text.erase("architectures");
@@ -172,8 +187,8 @@ void describe_quantization(const std::vector<OutputTensor>& tensors, const Store
 ConversionPlan plan_folder(const ConvertSource& source, const ConvertOptions& options, const TextOptions& text) {
   const bool for_mlx = options.format == "mlx";
   const Family& family = family_of(source.config());
-  const bool nests = for_mlx && !family.multimodal_type.empty();
-  const FileForm form{for_mlx, nests ? StoredNames::nested_for_mlx() : StoredNames()};
+  const WrittenNames& names = source.model_source().written_names();
+  const FileForm form{for_mlx, for_mlx ? names.mlx : names.transformers};
   const Config settings = for_mlx ? with_family_defaults(source.config()) : source.config();
   Json config = settings.json();
   drop_unwritten_parts(config);
@@ -186,9 +201,13 @@ ConversionPlan plan_folder(const ConvertSource& source, const ConvertOptions& op
 
   ConversionPlan plan{text_files(text, load_text_to_copy(text), TextOutput::Model, config),
                       choose_formats(source, options)};
-  if (!for_mlx) unstack_experts(plan.tensors);
-  if (nests) config = nested_for_mlx(family, std::move(config));
-  describe_quantization(plan.tensors, form.names, config);
+  if (!for_mlx) {
+    const bool keeps_mxfp4 = keeps_mxfp4_experts(source, options);
+    unstack_experts(plan.tensors, keeps_mxfp4);
+    if (keeps_mxfp4) config["quantization_config"] = mxfp4_settings(settings.json());
+  }
+  if (form.names.is_nested()) config = nested_for_mlx(family, std::move(config));
+  if (for_mlx) describe_quantization(plan.tensors, form.names, config);
   std::vector<TensorToWrite> planes;
   for (const OutputTensor& tensor : plan.tensors)
     std::ranges::move(planes_of(tensor, form), std::back_inserter(planes));

@@ -119,10 +119,9 @@ void ConvertSource::adapt_projections() {
   if (std::ranges::any_of(adapter()->modules(), is_latent_expansion, &StoredAdapter::Module::name))
     join_latent_halves();
   for (SourceTensor& tensor : tensors_) {
-    if (!tensor.is_matrix()) continue;
+    if (!tensor.is_matrix() || tensor.role == Role::Bias) continue;
     if (tensor.role == Role::Experts) {
       tensor.update = adapter()->find(tensor.parameter->expert_layout.fused);
-      tensor.update_part = tensor.parameter->expert_layout.part;
     } else {
       const std::string& name = tensor.slice != nullptr ? tensor.slice->transformers_name() : tensor.name;
       tensor.update = adapter()->find(name.substr(0, name.rfind('.')));

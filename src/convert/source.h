@@ -20,7 +20,6 @@ struct SourceTensor {
   const Parameter* parameter = nullptr;  // null for a tensor that the model has only in another form
   const Parameter::Slice* slice = nullptr;
   const StoredAdapter::Module* update = nullptr;
-  int64_t update_part = 0;
   // Set if `read` gives values that the adapter trained. It turns such rows back into the base's, where that has them.
   std::function<void(int64_t first_row, std::vector<float>& values)> restore;
 
@@ -28,6 +27,10 @@ struct SourceTensor {
   bool is_float32() const { return parameter != nullptr && parameter->float32; }
   bool is_adapted() const { return update != nullptr || restore; }
   bool is_matrix() const { return shape.size() > 1; }
+  // Null unless it is a stack of experts' matrices or biases.
+  const ExpertLayout* expert_layout() const {
+    return parameter != nullptr && !parameter->expert_layout.empty() ? &parameter->expert_layout : nullptr;
+  }
   // Experts and heads stack several.
   int64_t matrices() const { return shape.size() == 3 ? shape[0] : 1; }
   int64_t matrix_rows() const { return is_matrix() ? shape[shape.size() - 2] : 1; }

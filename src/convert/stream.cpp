@@ -48,8 +48,11 @@ class Update {
     }
     if (transposed) {
       adapter.read_a_columns(module, 0, tensor.rows(), b_.data());
+    } else if (const ExpertLayout* layout = tensor.expert_layout()) {
+      adapter.read_b_rows(module.for_model(layout->interleaved), layout->part * tensor.rows(), tensor.rows(),
+                          b_.data());
     } else {
-      adapter.read_b_rows(module, tensor.update_part * tensor.rows(), tensor.rows(), b_.data());
+      adapter.read_b(module, b_.data());
     }
     for (float& value : b_) value = static_cast<float>(value * module.scale);
     require_finite(b_, module.b->name);
@@ -201,13 +204,58 @@ MergeSums write_tensor(const ConvertSource& source, const OutputTensor& output, 
     Planes planes = make_piece(tensor, output.encoding, update ? &*update : nullptr, first, rows, sums[piece]);
     if (head > 0) planes[0] = interleave_heads(planes[0], tensor.is_matrix() ? rows : tensor.cols(), head);
     for (size_t plane = 0; plane < planes.size(); ++plane) {
-      const auto [file, offset] = output.planes.at(output.unstacked ? matrix : plane);
-      files.write_at({file, offset + (output.unstacked ? within : first) * (planes[plane].size() / rows)},
+      const auto [file, offset] = output.planes.at(output.unstacked != nullptr ? matrix : plane);
+      files.write_at({file, offset + (output.unstacked != nullptr ? within : first) * (planes[plane].size() / rows)},
                      planes[plane]);
     }
   });
   MergeSums total;
   for (const MergeSums& piece : sums) total.add(piece);
+  return total;
+}
+
+// The parts of a fused tensor whose order is not that of their rows. One expert at a time is put together in memory.
+MergeSums write_reordered(const ConvertSource& source, std::span<const OutputTensor> parts, const StagedOutput& files,
+                          int threads) {
+  const SourceTensor& like = *parts.front().source;
+  const auto& format = std::get<WeightFormat>(parts.front().encoding);
+  std::vector<std::optional<Update>> updates(parts.size());
+  for (size_t part = 0; part < parts.size(); ++part) {
+    if (parts[part].source->update != nullptr) updates[part].emplace(*source.adapter(), *parts[part].source);
+  }
+  const int64_t step = ceil_div(kPieceValues, like.cols());
+  const auto pieces = static_cast<size_t>(ceil_div(like.matrix_rows(), step));
+  Planes fused;
+  allocate_in(fused, format, std::ssize(parts) * like.matrix_rows(), like.cols());
+
+  MergeSums total;
+  for (int64_t matrix = 0; matrix < like.matrices(); ++matrix) {
+    std::vector<MergeSums> sums(parts.size() * pieces);
+    parallel_tasks(sums.size(), threads, [&](size_t task) {
+      if (os::stop_requested()) throw Interrupted("stopped while converting; nothing was written");
+      const OutputTensor& part = parts[task / pieces];
+      const std::optional<Update>& update = updates[task / pieces];
+      const int64_t within = static_cast<int64_t>(task % pieces) * step;
+      const int64_t rows = std::min(step, like.matrix_rows() - within);
+      const Planes planes = make_piece(*part.source, format, update ? &*update : nullptr,
+                                       matrix * like.matrix_rows() + within, rows, sums[task]);
+      ExpertLayout layout = *part.unstacked;
+      for (size_t plane = 0; plane < planes.size(); ++plane) {
+        // The planes of a quantized matrix are rows of bytes, and never transposed.
+        if (format.quantized()) {
+          layout.inputs = std::ssize(planes[plane]) / rows;
+          layout.transposed = false;
+        }
+        layout.scatter(layout.is_bias ? within * layout.outputs : within, planes[plane], size_of(format.dtype), 0,
+                       fused[plane]);
+      }
+    });
+    for (size_t plane = 0; plane < fused.size(); ++plane) {
+      const auto [file, offset] = parts.front().planes.at(plane);
+      files.write_at({file, offset + matrix * fused[plane].size()}, fused[plane]);
+    }
+    for (const MergeSums& piece : sums) total.add(piece);
+  }
   return total;
 }
 
@@ -224,8 +272,14 @@ MergeQuality write_tensors(const ConvertSource& source, std::span<const OutputTe
   for (const OutputTensor& tensor : tensors) total += static_cast<uint64_t>(tensor.source->count());
   uint64_t done = 0;
   MergeSums sums;
-  for (const OutputTensor& tensor : tensors) {
-    sums.add(write_tensor(source, tensor, output, threads));
+  for (size_t index = 0; index < tensors.size(); ++index) {
+    const OutputTensor& tensor = tensors[index];
+    const ExpertLayout* layout = tensor.unstacked;
+    if (layout == nullptr || !layout->is_reordered()) {
+      sums.add(write_tensor(source, tensor, output, threads));
+    } else if (layout->part == 0) {
+      sums.add(write_reordered(source, tensors.subspan(index, static_cast<size_t>(layout->parts)), output, threads));
+    }
     done += static_cast<uint64_t>(tensor.source->count());
     if (progress) progress(done, total);
   }

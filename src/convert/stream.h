@@ -24,7 +24,9 @@ struct OutputTensor {
   std::vector<FilePlace> planes;  // codes, then any scales and biases
   // If not 0, the two halves of each head of this size are interleaved, for a RoPE that rotates neighbours.
   int64_t interleaved_head = 0;
-  bool unstacked = false;  // each of its matrices has one of `planes`
+  // Of experts that are not written as MLX's stack. Then each expert has one of `planes`, unless the layout is
+  // reordered.
+  const ExpertLayout* unstacked = nullptr;
 };
 
 struct ConversionPlan {

@@ -23,8 +23,9 @@ std::vector<TensorToWrite> frozen_tables(const ModelSource& source) {
     const ReplacedWeights::Replacement* replacement = source.replaced().find(table->module + ".weight");
     if (replacement == nullptr || replacement->trained) continue;
     const StoredTensor* stored = replacement->tensor;
-    entries.push_back({frozen_table_name(table->module, !table->tokens.empty(), table->lora.has_value()),
-                       stored->float_dtype(), stored->shape, [stored](int64_t first, int64_t count, void* target) {
+    const std::string name = frozen_table_name(table->module, !table->tokens.empty(), table->lora.has_value());
+    entries.push_back({stored_for_peft(source.written_names().peft, name), stored->float_dtype(), stored->shape,
+                       [stored](int64_t first, int64_t count, void* target) {
                          stored->read(first, count, target, stored->float_dtype());
                        }});
   }
@@ -36,7 +37,7 @@ std::vector<NamedTensor> copies_for_head(const ModelSource& source, std::span<co
   const bool shares_lora = source.model().table_adapters().choices().shares_lora;
   std::vector<NamedTensor> copies;
   for (const NamedTensor& tensor : tensors) {
-    if (tensor.role == Role::Embedding && source.model().head_is_tied()) {
+    if (source.model().is_embedding(*tensor.parameter) && source.model().head_is_tied()) {
       copies.push_back({std::string(kPeftPrefix) + Model::kHeadName, tensor.shape, tensor.role, tensor.view});
     } else if (shares_lora && tensor.role == Role::LoraColumns) {
       copies.push_back({lora_b_name(kHeadModule), tensor.shape, Role::LoraB, tensor.view});
@@ -47,22 +48,22 @@ std::vector<NamedTensor> copies_for_head(const ModelSource& source, std::span<co
   return copies;
 }
 
-// The stacks that share one of transformers' parameters, as their family's makers store them.
-void add_experts(std::span<const NamedTensor> stacks, std::vector<NamedTensor>& exported) {
-  const std::vector<int64_t>& shape = stacks.front().shape;
-  const int64_t each = shape[1] * shape[2];
-  for (int64_t expert = 0; expert < shape[0]; ++expert) {
-    for (const NamedTensor& stack : stacks) {
-      const ExpertLayout& layout = stack.parameter->expert_layout;
-      NamedTensor piece{
-          layout.of_expert(expert), {shape[1], shape[2]}, stack.role, stack.view.col_range(expert * each, each)};
-      if (!layout.published_fused.empty()) {
-        piece.name = layout.published_fused;
-        piece.shape = {shape[0], layout.parts * shape[1], shape[2]};
-        piece.offset = (expert * layout.parts + layout.part) * each;
-      }
-      exported.push_back(std::move(piece));
-    }
+// A stack of experts, as their family's makers store it.
+void add_experts(NamedTensor stack, std::vector<NamedTensor>& exported) {
+  const ExpertLayout& layout = stack.parameter->expert_layout;
+  if (!layout.published_fused.empty()) {
+    stack.name = layout.published_fused;
+    stack.shape = layout.fused_shape();
+    stack.fused = true;
+    exported.push_back(std::move(stack));
+    return;
+  }
+  const int64_t each = layout.outputs * layout.inputs;
+  for (int64_t expert = 0; expert < layout.experts; ++expert) {
+    exported.push_back({layout.of_expert(expert),
+                        {layout.outputs, layout.inputs},
+                        stack.role,
+                        stack.view.col_range(expert * each, each)});
   }
 }
 
@@ -79,22 +80,22 @@ const char* trained_weights_file(Runtime& runtime) {
   return runtime.source().adapter() ? kPeftAdapterFile : "model.safetensors";
 }
 
-std::vector<NamedTensor> as_exported(std::span<const NamedTensor> tensors) {
+std::vector<NamedTensor> as_exported(const ModelSource& source, std::span<const NamedTensor> tensors) {
   const auto has_prefix = [](const NamedTensor& tensor) { return tensor.name.starts_with(kPeftPrefix); };
-  const bool of_adapter = std::ranges::any_of(tensors, has_prefix);
+  const bool of_adapter = source.adapter().has_value();
   std::vector<NamedTensor> exported;
-  while (!tensors.empty()) {
-    const NamedTensor& tensor = tensors.front();
-    const auto count = static_cast<size_t>(tensor.role == Role::Experts ? tensor.parameter->expert_layout.parts : 1);
-    if (tensor.role == Role::Experts) {
-      add_experts(tensors.first(count), exported);
-    } else {
-      exported.push_back(tensor);
-      if (of_adapter && !has_prefix(tensor))
-        exported.back().name = std::string(kPeftPrefix) + tensor.slice->transformers_name();
+  for (const NamedTensor& tensor : tensors) {
+    if (!tensor.parameter->expert_layout.empty()) {
+      add_experts(tensor, exported);
+      continue;
     }
-    tensors = tensors.subspan(count);
+    exported.push_back(tensor);
+    if (of_adapter && !has_prefix(tensor))
+      exported.back().name = std::string(kPeftPrefix) + tensor.slice->transformers_name();
   }
+  const WrittenNames& names = source.written_names();
+  for (NamedTensor& tensor : exported)
+    tensor.name = of_adapter ? stored_for_peft(names.peft, tensor.name) : names.transformers.stored(tensor.name);
   return exported;
 }
 
@@ -139,10 +140,10 @@ void export_trained(Runtime& runtime, std::span<const NamedTensor> tensors, cons
       write_file(folder / file.name, file.start);
     }
   }
-  std::vector<NamedTensor> exported = as_exported(tensors);
+  std::vector<NamedTensor> exported = as_exported(runtime.source(), tensors);
   std::vector<TensorToWrite> entries;
   if (const auto& adapter = runtime.source().adapter()) {
-    adapter->write(folder / kAdapterConfigFile);
+    adapter->write(folder / kAdapterConfigFile, runtime.source().written_names().peft);
     std::ranges::move(copies_for_head(runtime.source(), tensors), std::back_inserter(exported));
     entries = frozen_tables(runtime.source());
   }

@@ -19,7 +19,7 @@ void export_trained(Runtime& runtime, std::span<const NamedTensor> tensors, cons
 
 // As those files name them: experts are laid out as their family's makers do, and an adapter's tensors have PEFT's
 // prefix.
-std::vector<NamedTensor> as_exported(std::span<const NamedTensor> tensors);
+std::vector<NamedTensor> as_exported(const ModelSource& source, std::span<const NamedTensor> tensors);
 
 // The name of that last file.
 const char* trained_weights_file(Runtime& runtime);

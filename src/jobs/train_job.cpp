@@ -197,7 +197,7 @@ void TrainJob::restore(const ResumedCheckpoint& checkpoint, Trainer& trainer) {
     load_tensors(runtime_.device(), tensors, stored_values(file), runtime_.threads());
   };
   try {
-    load(trained_weights_file(runtime_), as_exported(trainer.optimizer.masters()));
+    load(trained_weights_file(runtime_), as_exported(runtime_.source(), trainer.optimizer.masters()));
     load(CheckpointState::kMomentsFile, trainer.optimizer.moments());
   } catch (const InputError& error) {
     throw InputError("{}. Move {} away to resume from the checkpoint before it", error.what(),

@@ -11,12 +11,13 @@ namespace ferrule {
 
 // The one place where architectures are registered. Each function is defined in its families' file.
 std::span<const Family> llama_families(), qwen_families(), qwen3_5_families(), granite_families(), minimax_families(),
-    deepseek_families(), glm4_families(), chronos_families();
+    deepseek_families(), glm4_families(), gpt_oss_families(), chronos_families();
 
 namespace {
 
-constexpr std::array kRegistry = {llama_families,   qwen_families,     qwen3_5_families, granite_families,
-                                  minimax_families, deepseek_families, glm4_families,    chronos_families};
+constexpr std::array kRegistry = {llama_families,   qwen_families,    qwen3_5_families,
+                                  granite_families, minimax_families, deepseek_families,
+                                  glm4_families,    gpt_oss_families, chronos_families};
 
 const Family* find_family(const Config& config) {
   const std::string type = config.text("model_type", "");
@@ -110,10 +111,7 @@ const Family& family_of(const Config& config) {
   return *family;
 }
 
-bool is_multimodal_family(const Config& config) {
-  const Family* family = find_family(config);
-  return family != nullptr && !family->multimodal_type.empty();
-}
+bool is_known_family(const Config& config) { return find_family(config) != nullptr; }
 
 std::string family_names(bool (*wanted)(const Family& family)) {
   std::string names;

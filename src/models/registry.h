@@ -15,8 +15,7 @@ Config with_family_defaults(const Config& config);
 
 // The family that model_type names. Throws InputError if there is none.
 const Family& family_of(const Config& config);
-// Whether the family has multimodal checkpoints, be this one or not. False for an unknown family.
-bool is_multimodal_family(const Config& config);
+bool is_known_family(const Config& config);
 // The model_types of the families for which `wanted` holds, separated by commas.
 std::string family_names(bool (*wanted)(const Family& family));
 

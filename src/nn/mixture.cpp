@@ -14,15 +14,27 @@ namespace {
 // The rows of all experts of a layer are counted in a kernel's 32 bits.
 constexpr int64_t kMaxStackRows = int64_t{1} << 30;
 
+std::string block_prefix(size_t layer, const std::string& block) {
+  return layer_prefix(layer) + (block.empty() ? "" : block + ".");
+}
+
 class Mixture final : public FeedForward {
  public:
   Mixture(Model& model, size_t layer, const MixtureSettings& settings) : router_(model, layer, settings) {
     const MixtureNames& names = settings.names;
-    const std::string block = layer_prefix(layer) + names.block + ".";
-    if (settings.shared_inner > 0) shared_ = make_mlp(model, block + names.shared + ".", {settings.shared_inner});
+    const std::string block = block_prefix(layer, names.block);
+    if (settings.shared_inner > 0)
+      shared_ =
+          make_mlp(model, block + names.shared + ".", {settings.shared_inner, settings.mlp_bias, settings.activation});
     if (shared_ && !names.shared_gate.empty()) {
       shared_gate_ = model.declare_linear({{block + names.shared_gate, 1}}, model.hidden_size(),
                                           {.kind = LinearTraits::Kind::Minor, .scores = true});
+    }
+    if (settings.latent > 0) {
+      into_latent_ = model.declare_linear({{block + names.into_latent, settings.latent}}, model.hidden_size(),
+                                          {.bias = settings.mlp_bias});
+      out_of_latent_ = model.declare_linear({{block + names.out_of_latent, model.hidden_size()}}, settings.latent,
+                                            {.bias = settings.mlp_bias});
     }
     experts_ = declare_experts(model, layer, settings);
   }
@@ -31,15 +43,22 @@ class Mixture final : public FeedForward {
     // The GEMMs that read x are neighbours, so that a device can fuse them.
     const Var logits = router_.logits(context, x);
     const Var gate = shared_gate_ != nullptr ? (*shared_gate_)(context, x) : Var{};
+    const Var latent = into_latent_ != nullptr ? (*into_latent_)(context, x) : Var{};
     Var shared = shared_ ? (*shared_)(context, x) : Var{};
     if (gate.value) shared = ops::sigmoid_gate(context, shared, gate);
-    return ops::apply_experts(context, x, router_.route(context, logits), experts_->weights(), shared);
+    const ops::Routed routed = router_.route(context, logits);
+    if (!latent.value) return ops::apply_experts(context, x, routed, experts_->weights(), shared);
+    ops::Term sum{&context,
+                  (*out_of_latent_)(context, ops::apply_experts(context, latent, routed, experts_->weights(), {}))};
+    if (shared.value) sum += {&context, shared};
+    return sum.var;
   }
 
  private:
   Router router_;
   std::unique_ptr<FeedForward> shared_;
   const Linear* shared_gate_ = nullptr;
+  const Linear *into_latent_ = nullptr, *out_of_latent_ = nullptr;
   const Experts* experts_;
 };
 
@@ -48,11 +67,12 @@ class Mixture final : public FeedForward {
 Router::Router(Model& model, size_t layer, const MixtureSettings& settings, int64_t passes)
     : rule_(settings.rule), first_call_(model.routing().calls.size()) {
   const MixtureNames& names = settings.names;
-  const std::string block = layer_prefix(layer) + names.block + ".";
-  const std::string stored = layer_prefix(layer) + names.stored_block + ".";
+  const std::string block = block_prefix(layer, names.block);
+  const std::string stored = block_prefix(layer, names.stored_block);
+  const auto kind = is_router(block + names.router) ? LinearTraits::Kind::Router : LinearTraits::Kind::Minor;
   linear_ = model.declare_linear(
       {{block + names.router, settings.experts}}, model.hidden_size(),
-      {.kind = LinearTraits::Kind::Router, .scores = true, .stored_as = stored + names.stored_router});
+      {.kind = kind, .bias = settings.router_bias, .scores = true, .stored_as = stored + names.stored_router});
   if (!names.choice_bias.empty()) {
     bias_ = model.declare(
         {.role = Parameter::Role::Bias,
@@ -79,20 +99,23 @@ ops::Routed Router::route(Context& context, const Var& logits) const {
 
 const Experts* declare_experts(Model& model, size_t layer, const MixtureSettings& settings) {
   const MixtureNames& names = settings.names;
-  return model.declare_experts({layer_prefix(layer) + names.block + ".", layer_prefix(layer) + names.stored_block + ".",
-                                names.experts, settings.experts, model.hidden_size(), settings.inner});
+  return model.declare_experts({block_prefix(layer, names.block), block_prefix(layer, names.stored_block),
+                                names.experts, settings.experts,
+                                settings.latent > 0 ? settings.latent : model.hidden_size(), settings.inner,
+                                settings.activation, settings.expert_bias});
 }
 
 Maker<FeedForward> mixture(const MixtureSettings& settings) {
   return [settings](Decoder& model, size_t layer) { return std::make_unique<Mixture>(model, layer, settings); };
 }
 
-MixtureSettings read_mixture(const Config& config, std::string_view experts_key, std::string_view inner_key) {
-  MixtureSettings settings{config.size(experts_key), config.size(inner_key), {config.size("num_experts_per_tok")}};
+MixtureSettings read_mixture(const Config& config, std::string_view experts_key, std::string_view inner_key,
+                             std::string_view chosen_key) {
+  MixtureSettings settings{config.size(experts_key), config.size(inner_key), {config.size(chosen_key)}};
   if (settings.experts > kernel::kMaxExperts)
     config.refuse(experts_key, format_text("but at most {} are supported", kernel::kMaxExperts));
   if (const int64_t most = std::min(settings.experts, kernel::kMaxChosenExperts); settings.rule.chosen > most)
-    config.refuse("num_experts_per_tok", format_text("but must be at most {}", most));
+    config.refuse(chosen_key, format_text("but must be at most {}", most));
   for (const std::string_view key : {inner_key, std::string_view("hidden_size")}) {
     if (const int64_t most = kMaxStackRows / settings.experts; config.size(key) > most)
       config.refuse(key, format_text("but with {} experts at most {} is supported", settings.experts, most));

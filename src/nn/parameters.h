@@ -67,11 +67,12 @@ struct Parameter {
   float initial = 0;      // of a bias: its elements start within `initial_spread` of this
   float initial_spread = 0;
 
-  // Experts: how many share its rows. A layer declares its gate, up and down one after the other.
+  // Experts: how many share its rows. A layer declares any gate, its up and its down one after the other, and
+  // then their biases.
   int64_t experts = 0;
   ExpertStore* store = nullptr;  // set by placement, unless all of them are on the computing device
   bool float32 = false;          // it is held so whatever the model's type
-  ExpertLayout expert_layout;
+  ExpertLayout expert_layout;    // also of experts' biases; of their adapter's B, only `interleaved` is set
 
   Owner owner;            // set by the model as it is declared
   bool optional = false;  // if a checkpoint lacks it, it is random
@@ -104,7 +105,7 @@ struct NamedTensor {
   Tensor view;  // one flat row
   const Parameter* parameter = nullptr;
   const Parameter::Slice* slice = nullptr;
-  int64_t offset = 0;  // of the view among the stored tensor's elements, if that is put together from several
+  bool fused = false;  // the view is a stack of experts, and one part of the tensor that its ExpertLayout describes
 };
 
 // The slices of `storage`, which has the parameter's shape, or is absent before the parameter has a place.

@@ -7,7 +7,7 @@
 
 namespace ferrule {
 
-// Gate, up and down.
+// Gate, up and down. Experts without a gate leave the first empty.
 using ExpertMatrices = std::array<WeightMatrix, 3>;
 
 // Some of a layer's experts, in memory where a device can multiply by them.
@@ -22,7 +22,8 @@ struct ExpertWave {
 struct ExpertPass {
   // `take(dtype, rows, cols)` gives the memory.
   template <class Take>
-  static ExpertPass lay_out(const Tensor& x, int64_t experts, int64_t chosen, int64_t inner, Take take) {
+  static ExpertPass lay_out(const Tensor& x, int64_t experts, int64_t chosen, int64_t inner,
+                            kernel::Activation activation, Take take) {
     const int64_t rows = x.rows * chosen;
     const int64_t first_token = round_up<int64_t>(experts + 1, 4);
     const Tensor lists = take(DType::I32, 1, first_token + rows);
@@ -30,9 +31,10 @@ struct ExpertPass {
             lists,
             lists.col_range(0, experts + 1),
             lists.col_range(first_token, rows),
-            take(x.dtype, rows, 2 * inner),
+            take(x.dtype, rows, activation.parts() * inner),
             take(x.dtype, rows, inner),
-            take(x.dtype, rows, x.cols)};
+            take(x.dtype, rows, x.cols),
+            activation};
   }
 
   Tensor x;
@@ -43,7 +45,9 @@ struct ExpertPass {
   Tensor gate_up;
   Tensor gated;
   Tensor out;
-  Tensor stand_in;  // optional: for each token, what its shared experts gave
+  kernel::Activation activation;
+  std::array<Tensor, 3> biases;  // optional, [experts, outputs]: of gate, up and down, for all experts
+  Tensor stand_in;               // optional: for each token, what its shared experts gave
 };
 
 // Has the frozen experts of a layer that are not all on the computing device.

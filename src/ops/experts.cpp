@@ -19,7 +19,8 @@ struct Sides {
 
 Sides sides_of(const ExpertPass& pass, Index index) {
   if (index == kDown) return {pass.gated, {}, pass.out};
-  return {pass.x, pass.tokens, pass.gate_up.col_range(index * pass.gated.cols, pass.gated.cols)};
+  const int64_t inner = pass.gated.cols;
+  return {pass.x, pass.tokens, pass.gate_up.col_range(index == kUp ? pass.gate_up.cols - inner : 0, inner)};
 }
 
 kernel::GroupedMatmul product(const ExpertPass& pass, const Sides& sides, const WeightMatrix& matrix) {
@@ -41,10 +42,16 @@ kernel::GroupedMatmul product_back(const ExpertPass& pass, const Tensor& dout, c
 class ExpertLayer {
  public:
   ExpertLayer(Context& context, const ExpertWeights& weights, const ExpertPass& pass)
-      : context_(&context), projections_{weights.gate, weights.up, weights.down}, store_(weights.store), pass_(pass) {}
+      : context_(&context), projections_{weights.gate, weights.up, weights.down}, store_(weights.store), pass_(pass) {
+    for (const Index index : {kGate, kUp, kDown}) {
+      if (const Tensor& bias = projections_[index].bias.value)
+        pass_.biases[index] = bias.reshaped(pass.offsets.cols - 1, sides_of(pass, index).out.cols);
+    }
+  }
 
   bool trained() const {
-    return std::ranges::any_of(projections_, [](const auto& own) { return own.weight.grad || own.lora_a.grad; });
+    return std::ranges::any_of(projections_,
+                               [](const auto& own) { return own.weight.grad || own.bias.grad || own.lora_a.grad; });
   }
 
   // Adapters go before or after the waves, so that each expert has to be fetched only once.
@@ -74,22 +81,24 @@ class ExpertLayer {
       };
       const auto own = [&](const Tensor& all) { return all.row_range(wave.first_row, wave.rows); };
       multiply(kDown, adapted(kDown));
-      context_->launch(kernel::ActivateBackward{own(pass_.gate_up), own(back.gated), own(back.gate_up)});
-      multiply(kGate, false);
-      multiply(kUp, true);
+      context_->launch(
+          kernel::ActivateBackward{own(pass_.gate_up), own(back.gated), own(back.gate_up), pass_.activation});
+      if (has_gate()) multiply(kGate, false);
+      multiply(kUp, has_gate());
     });
-    weight_gradients(kGate, back, true);
+    if (has_gate()) weight_gradients(kGate, back, true);
     weight_gradients(kUp, back, true);
     return back.x;
   }
 
  private:
+  bool has_gate() const { return pass_.activation.is_gated(); }
   bool adapted(Index index) const { return static_cast<bool>(projections_[index].lora_a.value); }
 
   void for_each_wave(const ExpertStore::Visit& visit) const {
     if (store_ != nullptr) return store_->for_each_wave(pass_, visit);
     const auto whole = [&](Index index) { return whole_matrix(*context_, projections_[index].weight); };
-    visit({.matrices = {whole(kGate), whole(kUp), whole(kDown)}, .rows = pass_.out.rows});
+    visit({.matrices = {has_gate() ? whole(kGate) : WeightMatrix{}, whole(kUp), whole(kDown)}, .rows = pass_.out.rows});
   }
 
   void add_adapter(Index index, bool accumulate) {
@@ -104,6 +113,14 @@ class ExpertLayer {
     context_->launch(raise);
   }
 
+  // One for each sorted row: the input that a bias is the weight of.
+  Tensor ones() const {
+    const Tensor column = context_->temporary(pass_.x.dtype, pass_.out.rows, 1);
+    context_->launch(kernel::Zero{column});
+    context_->launch(kernel::Map{.function = kernel::Map::Function::Sum, .a = column, .out = column});
+    return column;
+  }
+
   // Also gives the adapter's share of the input's gradient.
   void weight_gradients(Index index, const ExpertPass& back, bool accumulate) const {
     const ExpertProjection& own = projections_[index];
@@ -113,6 +130,7 @@ class ExpertLayer {
       if (dw) context_->launch(kernel::GroupedOuterProduct{dy, x, rows, pass_.offsets, dw, alpha});
     };
     add_outer(gradients.out, values.in, values.in_rows, own.weight.grad, 1);
+    if (own.bias.grad) add_outer(gradients.out, ones(), {}, own.bias.grad.reshaped(own.bias.grad.count(), 1), 1);
     if (!adapted(index)) return;
     const Tensor dlow = context_->temporary_like(low_[index]);
     kernel::GroupedMatmul lower = product_back(pass_, gradients.out, unquantized(own.lora_b.value), dlow, false);
@@ -138,13 +156,14 @@ void run_wave(Context& context, const ExpertPass& pass, const ExpertWave& wave, 
     kernel::GroupedMatmul call = product(pass, sides_of(pass, index), wave.matrices[index]);
     call.slots = wave.slots;
     call.accumulate = accumulate;
+    call.bias = pass.biases[index];
     call.may_quantize_a = call.b.format.quantized() && pass.x.dtype != DType::F32 && context.may_quantize_activations();
     context.launch(call);
   };
-  multiply(kGate, adds_to[kGate]);
+  if (pass.activation.is_gated()) multiply(kGate, adds_to[kGate]);
   multiply(kUp, adds_to[kUp]);
   context.launch(kernel::Activate{pass.gate_up.row_range(wave.first_row, wave.rows),
-                                  pass.gated.row_range(wave.first_row, wave.rows)});
+                                  pass.gated.row_range(wave.first_row, wave.rows), pass.activation});
   multiply(kDown, false);
 }
 
@@ -174,10 +193,11 @@ Var apply_experts(Context& context, const Var& x, const Routed& routed, const Ex
                   const Var& shared) {
   const int64_t tokens = x.value.rows;
   const int64_t chosen = routed.experts.cols;
-  check_shape("the input of the experts", x.value, x.value.dtype, routed.experts.rows, weights.gate.weight.cols());
+  check_shape("the input of the experts", x.value, x.value.dtype, routed.experts.rows, weights.up.weight.cols());
   const auto result = [&](DType dtype, int64_t rows, int64_t cols) { return context.result(dtype, rows, cols); };
 
-  ExpertPass pass = ExpertPass::lay_out(x.value, routed.count, chosen, weights.down.weight.cols(), result);
+  ExpertPass pass =
+      ExpertPass::lay_out(x.value, routed.count, chosen, weights.down.weight.cols(), weights.activation, result);
   pass.stand_in = shared.value;
   const Tensor places = result(DType::I32, tokens, chosen);
   context.launch(kernel::SortChoices{routed.experts, pass.offsets, pass.tokens, places});

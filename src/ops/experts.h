@@ -20,11 +20,13 @@ struct ExpertProjection {
   Weight lora_a;  // optional, [experts * rank, inputs]; gate and up may share one
   Weight lora_b;  // [experts * outputs, rank]
   float lora_scale = 1;
+  Weight bias;  // optional, [1, experts * outputs]
 };
 
 struct ExpertWeights {
-  ExpertProjection gate, up, down;
-  ExpertStore* store = nullptr;  // if set, it has the frozen matrices, and their parts give only shape and format
+  ExpertProjection gate, up, down;  // the first is empty unless the activation is gated
+  ExpertStore* store = nullptr;     // if set, it has the frozen matrices, and their parts give only shape and format
+  kernel::Activation activation;
 };
 
 struct Routed {
@@ -36,7 +38,7 @@ struct Routed {
 // Both tensors are float32, and the bias is optional.
 Routed route(Context& context, const Var& logits, const Tensor& bias, const RoutingRule& rule);
 
-// shared + the weighted sum of down(silu(gate x) * up x) over each token's experts. `shared` is optional.
+// shared + the weighted sum of down(activation(gate x, up x)) over each token's experts. `shared` is optional.
 Var apply_experts(Context& context, const Var& x, const Routed& routed, const ExpertWeights& weights,
                   const Var& shared);
 

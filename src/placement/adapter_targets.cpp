@@ -35,7 +35,9 @@ void add_usual(const Model& model, bool all, Targets& targets) {
       if (all && linear.kind() == Kind::Router) targets.parameters.insert(leaf_of(module) + ".weight");
     }
   }
-  if (all && !model.experts().empty()) targets.parameters.insert({"gate_up_proj", "down_proj"});
+  if (!all || model.experts().empty()) return;
+  for (const Experts::Projection& projection : model.experts().front().projections())
+    targets.parameters.insert(leaf_of(projection.module));
 }
 
 // Each returns whether the name picks anything.
@@ -93,7 +95,7 @@ void require_gate_with_up(const std::vector<std::string>& names) {
 void set_targets(const Model& model, const std::vector<std::string>& names, AdapterConfig& config) {
   Targets targets;
   if (names.empty()) add_usual(model, false, targets);
-  if (!model.experts().empty()) require_gate_with_up(names);
+  if (std::ranges::any_of(model.experts(), &Experts::has_gate)) require_gate_with_up(names);
   for (const std::string& name : names) {
     if (name == "all-linear") {
       add_usual(model, true, targets);

@@ -20,14 +20,14 @@ int64_t passing_slots(const ExpertParameters& parameters, int64_t held, bool on_
 
 size_t ExpertParameters::bytes_each() const {
   size_t bytes = 0;
-  for (size_t i = 0; i < matrices.size(); ++i)
+  for (const size_t i : present())
     bytes += rows_each(i) * row_bytes(matrices[i]->slices.front().format, matrices[i]->width);
   return bytes;
 }
 
 ExpertMatrices ExpertParameters::take(Arena& arena, int64_t experts) const {
   ExpertMatrices taken;
-  for (size_t i = 0; i < matrices.size(); ++i)
+  for (const size_t i : present())
     taken[i] = take_matrix(arena, matrices[i]->slices.front().format, experts * rows_each(i), matrices[i]->width);
   return taken;
 }
@@ -46,7 +46,7 @@ ExpertCache::ExpertCache(Context& context, const ExpertParameters& parameters, i
 
 ExpertMatrices ExpertCache::part(const ExpertMatrices& all, int64_t slot) const {
   ExpertMatrices own;
-  for (size_t i = 0; i < all.size(); ++i)
+  for (const size_t i : parameters_.present())
     own[i] = all[i].row_range(slot * parameters_.rows_each(i), parameters_.rows_each(i));
   return own;
 }

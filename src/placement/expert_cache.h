@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <ranges>
 #include <span>
 #include <vector>
 
@@ -10,11 +11,14 @@
 
 namespace ferrule {
 
-// A layer's gate, up and down.
+// A layer's gate, up and down; null where it has none.
 struct ExpertParameters {
   std::array<Parameter*, 3> matrices{};
+  std::array<const Parameter*, 3> biases{};  // all of these are on the computing device
 
-  int64_t count() const { return matrices[0]->experts; }
+  // The indices of the matrices that it has.
+  auto present() const { return std::views::iota(size_t{matrices.front() == nullptr ? 1U : 0U}, matrices.size()); }
+  int64_t count() const { return matrices.back()->experts; }
   int64_t rows_each(size_t index) const { return matrices[index]->rows() / count(); }
   size_t bytes_each() const;
   ExpertMatrices take(Arena& arena, int64_t experts) const;

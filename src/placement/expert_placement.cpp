@@ -36,11 +36,16 @@ void share_out(Layers& layers, size_t room, Slots slots_of) {
 }  // namespace
 
 ExpertPlacement::ExpertPlacement(ModelSource& source, int threads) : source_(source), threads_(threads) {
-  size_t seen = 0;
   for (Parameter& parameter : source.model().parameters()) {
-    if (parameter.role != Parameter::Role::Experts || parameter.trained || !source.model().keeps(parameter)) continue;
-    if (seen % 3 == 0) layers_.emplace_back();
-    layers_.back().parameters.matrices.at(seen++ % 3) = &parameter;
+    const ExpertLayout& layout = parameter.expert_layout;
+    if (layout.empty() || parameter.trained || !source.model().keeps(parameter)) continue;
+    const auto index = static_cast<size_t>(layout.matrix);
+    if (layout.is_bias) {
+      layers_.back().parameters.biases.at(index) = &parameter;
+      continue;
+    }
+    if (layers_.empty() || layers_.back().parameters.matrices.back() != nullptr) layers_.emplace_back();
+    layers_.back().parameters.matrices.at(index) = &parameter;
   }
 }
 
@@ -68,7 +73,7 @@ bool ExpertPlacement::needs_spill(const Layer& layer, size_t matrix) const {
 size_t ExpertPlacement::spill_bytes() const {
   size_t bytes = 0;
   for (const Layer& layer : layers_) {
-    for (size_t i = 0; i < layer.parameters.matrices.size(); ++i) {
+    for (const size_t i : layer.parameters.present()) {
       const Parameter& matrix = *layer.parameters.matrices[i];
       if (needs_spill(layer, i)) bytes += matrix.rows() * row_bytes(matrix.slices.front().format, matrix.width);
     }
@@ -95,7 +100,7 @@ void ExpertPlacement::place(Context& device, Context* memory) {
     Arena shapes_only("weights");
     const ExpertMatrices whole = layer.parameters.take(layer.tiers ? shapes_only : device.workspace()[Region::Weights],
                                                        layer.parameters.count());
-    for (size_t i = 0; i < whole.size(); ++i) {
+    for (const size_t i : layer.parameters.present()) {
       Parameter& matrix = *layer.parameters.matrices[i];
       matrix.parts = {{.matrix = whole[i]}};
       matrix.weight = {.parts = matrix.parts};
@@ -108,13 +113,17 @@ void ExpertPlacement::load(const std::function<SpillFile&()>& spill, std::vector
                            std::vector<Transfer>& to_memory) {
   for (Layer& layer : layers_) {
     TieredExperts::Readers disk;
-    for (size_t i = 0; i < disk.size(); ++i) {
+    for (const size_t i : layer.parameters.present()) {
       const Parameter& matrix = *layer.parameters.matrices[i];
       const RowReader& read = layer.source[i] = source_.reader(matrix, matrix.slices.front());
       if (layer.resident()) to_device.push_back({matrix.parts.front().matrix, read});
       if (layer.reads_disk()) disk[i] = read;
       if (needs_spill(layer, i))
         disk[i] = spill().add(matrix.slices.front().format, matrix.rows(), matrix.width, read, threads_);
+      if (const Tensor copy = layer.tiers ? layer.tiers->memory_biases()[i] : Tensor{}) {
+        const Parameter& bias = *layer.parameters.biases[i];
+        to_memory.push_back({unquantized(copy.reshaped(1, copy.count())), source_.reader(bias, bias.slices.front())});
+      }
     }
     if (layer.tiers) layer.tiers->start(layer.source, std::move(disk), to_device, to_memory);
   }

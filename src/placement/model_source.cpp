@@ -72,9 +72,10 @@ DType float_type_of(const Model& model, const StoredModel& stored) {
 
 ModelSource::ModelSource(const Config& config, std::optional<TensorFiles> weights, const Precision& precision,
                          uint64_t seed, std::shared_ptr<const StoredAdapter> adapter, bool may_lack_head)
-    : config_(weights ? untie_if_needed(decoder_config(config), *weights) : decoder_config(config)),
-      weights_(std::move(weights)),
-      names_(weights_ ? StoredNames::of_checkpoint(*weights_) : StoredNames()),
+    : weights_(std::move(weights)),
+      written_names_(WrittenNames::of_model(config, weights_ ? &*weights_ : nullptr)),
+      names_(weights_ ? StoredNames::of_checkpoint(*weights_, written_names_.mlx) : StoredNames()),
+      config_(weights_ ? untie_if_needed(decoder_config(config), *weights_, names_) : decoder_config(config)),
       seed_(seed),
       stored_adapter_(std::move(adapter)) {
   // Embedding models are saved as the decoder alone.
@@ -84,7 +85,7 @@ ModelSource::ModelSource(const Config& config, std::optional<TensorFiles> weight
   // This refuses the checkpoints of other quantizers by name, before a missing tensor would.
   configured_format(config_.json(), "", DType::F32);
   if (weights_) {
-    stored_ = StoredModel::open(*model_, config_, *weights_);
+    stored_ = StoredModel::open(*model_, config_, *weights_, names_);
     stored_dtype_ = float_type_of(*model_, stored_);
   } else {
     stored_dtype_ = parse_float_dtype(config_.text("dtype", config_.text("torch_dtype", "bfloat16")));
@@ -114,7 +115,7 @@ void ModelSource::choose_formats(const Precision& precision) {
       slice.format = {.dtype = parameter.role == Role::Constant || parameter.float32 ? DType::F32 : dtype_};
       const ReplacedWeights::Replacement* replacement = replaced_.find(slice.name);
       if (parameter.is_vector() || (replacement != nullptr && replacement->trained)) continue;
-      const bool is_table = slice.name == Model::kEmbeddingName || slice.name == Model::kHeadName;
+      const bool is_table = parameter.role == Role::Embedding || slice.name == Model::kHeadName;
       auto found =
           weights_ ? stored_format(slice) : configured_format(config_.json(), module_of(slice.name), stored_dtype_);
       // Without files to tell, what checkpoints usually spare is spared.
@@ -206,7 +207,7 @@ RowReader ModelSource::reader(const Parameter& parameter, const Parameter::Slice
   }
   if (const StoredRows* stored = stored_rows(slice.name)) {
     if (has_grown(slice, *stored)) return padded_reader(*stored);
-    return [&matrix = *stored, cols = stored->matrices().front().cols](int64_t first_row, const WeightMatrix& target) {
+    return [&matrix = *stored, cols = stored->cols()](int64_t first_row, const WeightMatrix& target) {
       // A vector may be stored as a matrix.
       matrix.read(first_row,
                   target.cols == cols ? target : unquantized(target.codes.reshaped(target.cols / cols, cols)));
@@ -242,7 +243,7 @@ WeightFormat ModelSource::stored_format(const Parameter::Slice& slice) const {
 
 bool ModelSource::is_stored_ready(const Parameter::Slice& slice) const {
   const StoredRows* stored = stored_rows(slice.name);
-  if (!reads_in_place_ || stored == nullptr || has_grown(slice, *stored)) return false;
+  if (!reads_in_place_ || stored == nullptr || stored->is_transposed() || has_grown(slice, *stored)) return false;
   const WeightFormat& format = stored->format();
   return format == slice.format || (!format.quantized() && !slice.format.quantized());
 }

@@ -10,6 +10,7 @@
 
 #include "placement/replaced_weights.h"
 #include "placement/stored_model.h"
+#include "placement/written_names.h"
 
 namespace ferrule {
 
@@ -53,6 +54,7 @@ class ModelSource {
   const Model& model() const { return *model_; }
   // The decoder's own; see decoder_config().
   const Config& config() const { return config_; }
+  const WrittenNames& written_names() const { return written_names_; }
   DType dtype() const { return dtype_; }
   const std::optional<AdapterConfig>& adapter() const { return adapter_; }
   const StoredAdapter* stored_adapter() const { return stored_adapter_.get(); }
@@ -92,9 +94,10 @@ class ModelSource {
   void add_adapter(const AdapterConfig& config, const LoraChoice& choose);
   void choose_formats(const Precision& precision);
 
-  Config config_;
   std::optional<TensorFiles> weights_;
+  WrittenNames written_names_;
   StoredNames names_;
+  Config config_;
   uint64_t seed_;
   std::unique_ptr<Model> model_;
   StoredModel stored_;

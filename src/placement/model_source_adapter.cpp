@@ -129,7 +129,8 @@ RowReader ModelSource::adapter_reader(const Parameter& parameter, const Paramete
     const auto read = parameter.role == Role::LoraA   ? &StoredAdapter::read_a_rows
                       : parameter.role == Role::LoraB ? &StoredAdapter::read_b_rows
                                                       : &StoredAdapter::read_a_columns;
-    return from_floats(std::bind_front(read, stored_adapter_, std::cref(*stored_adapter_->find(slice.adapted))));
+    return from_floats(std::bind_front(
+        read, stored_adapter_, stored_adapter_->find(slice.adapted)->for_model(parameter.expert_layout.interleaved)));
   }
   if (stored_adapter_ && stored_adapter_->saved().token_rows.contains(slice.adapted)) {
     return from_floats(

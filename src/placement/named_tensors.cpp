@@ -3,9 +3,12 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <cstring>
+#include <nlohmann/json.hpp>
 #include <optional>
 
 #include "checkpoint/adapter/expert_adapter.h"
+#include "checkpoint/stored_rows.h"
 #include "core/error.h"
 #include "placement/loader.h"
 
@@ -17,7 +20,8 @@ using Role = Parameter::Role;
 // Files hold the B of experts' adapters as PEFT does, and likewise its moments. All of these are float32.
 std::optional<InterleavedB> interleaving_of(const NamedTensor& tensor) {
   if (tensor.role != Role::LoraB || tensor.shape.size() != 4) return std::nullopt;
-  return InterleavedB{tensor.shape[0], tensor.shape[1], tensor.shape[2], tensor.shape[3]};
+  return InterleavedB{tensor.shape[0], tensor.shape[1], tensor.shape[2], tensor.shape[3],
+                      tensor.parameter->expert_layout.interleaved};
 }
 
 std::vector<int64_t> stored_shape_of(const NamedTensor& tensor) {
@@ -52,16 +56,41 @@ void download_transposed(Device& device, const NamedTensor& tensor, int64_t firs
   }
 }
 
-// Elements of a stored tensor that is put together from views of equal size.
-void download_pieces(Device& device, std::span<const NamedTensor> pieces, int64_t first, int64_t count,
-                     std::byte* target) {
-  const int64_t size = pieces.front().view.cols;
-  for (int64_t next = first; next < first + count;) {
-    const Tensor part =
-        pieces[next / size].view.col_range(next % size, std::min(size - next % size, first + count - next));
-    device.download(target, part);
-    target += part.bytes();
-    next += part.cols;
+// Elements of a stack of experts, from the fused tensor that it is a part of.
+void read_fused(const TensorFiles& files, const NamedTensor& tensor, int64_t first, int64_t count, std::byte* target) {
+  ExpertLayout layout = tensor.parameter->expert_layout;
+  layout.fused = tensor.name;
+  const StoredRows stored = StoredRows::open_experts(files, Json::object(), {}, layout, "the checkpoint");
+  const DType dtype = tensor.view.dtype;
+  const int64_t cols = stored.cols();
+  std::vector<std::byte> row(cols * size_of(dtype));
+  for (int64_t done = 0, length = 0; done < count; done += length) {
+    const int64_t col = (first + done) % cols;
+    std::byte* next = target + done * size_of(dtype);
+    const bool whole_rows = col == 0 && count - done >= cols;
+    length = whole_rows ? (count - done) / cols * cols : std::min(cols - col, count - done);
+    stored.read((first + done) / cols,
+                unquantized({whole_rows ? next : row.data(), dtype, ceil_div(length, cols), cols, cols}));
+    if (!whole_rows) std::memcpy(next, &row[col * size_of(dtype)], length * size_of(dtype));
+  }
+}
+
+// What a stack of experts has of these elements of its fused tensor. It passes through the host a few rows at a time.
+void download_fused(Device& device, const NamedTensor& part, int64_t first, int64_t count, std::byte* target) {
+  const ExpertLayout& layout = part.parameter->expert_layout;
+  const size_t size = size_of(part.view.dtype);
+  const int64_t each = layout.parts * layout.outputs * layout.inputs;
+  const int64_t end_row = ceil_div(first + count, each) * layout.outputs;
+  const int64_t step = ceil_div<int64_t>(1 << 17, layout.inputs);
+  std::vector<std::byte> values;
+  for (int64_t row = first / each * layout.outputs; row < end_row; row += step) {
+    const int64_t rows = std::min(step, end_row - row);
+    const bool is_outside = (layout.fused_row(row + rows - 1) + 1) * layout.inputs <= first ||
+                            layout.fused_row(row) * layout.inputs >= first + count;
+    if (is_outside && !layout.transposed) continue;
+    values.resize(rows * layout.inputs * size);
+    device.download(values.data(), part.view.col_range(row * layout.inputs, rows * layout.inputs));
+    layout.scatter(row, values, size, first, {target, count * size});
   }
 }
 
@@ -73,8 +102,10 @@ ValueSource stored_values(const TensorFiles& files) {
       interleaving->read(*files.find(tensor.name), first, count, static_cast<float*>(target));
     } else if (tensor.role == Role::LoraColumns) {
       read_transposed(*files.find(tensor.name), first, count, static_cast<float*>(target));
+    } else if (tensor.fused) {
+      read_fused(files, tensor, first, count, static_cast<std::byte*>(target));
     } else {
-      files.find(tensor.name)->read(tensor.offset + first, count, target, tensor.view.dtype);
+      files.find(tensor.name)->read(first, count, target, tensor.view.dtype);
     }
   };
 }
@@ -137,7 +168,7 @@ std::vector<TensorToWrite> entries_for(Device& device, std::span<const NamedTens
   std::vector<TensorToWrite> entries;
   for (size_t index = 0; index < tensors.size(); ++index) {
     const NamedTensor& tensor = tensors[index];
-    if (tensor.offset > 0) continue;
+    if (tensor.fused && tensor.parameter->expert_layout.part > 0) continue;
     const auto download = [&](int64_t first, int64_t count, void* target) {
       device.download(target, tensor.view.col_range(first, count));
     };
@@ -146,9 +177,11 @@ std::vector<TensorToWrite> entries_for(Device& device, std::span<const NamedTens
       entry.produce = [interleaving, download](int64_t first, int64_t count, void* target) {
         interleaving->produce(download, first, count, static_cast<float*>(target));
       };
-    } else if (index + 1 < tensors.size() && tensors[index + 1].offset > 0) {
-      entry.produce = [&device, pieces = tensors.subspan(index)](int64_t first, int64_t count, void* target) {
-        download_pieces(device, pieces, first, count, static_cast<std::byte*>(target));
+    } else if (tensor.fused) {
+      const auto parts = tensors.subspan(index, static_cast<size_t>(tensor.parameter->expert_layout.parts));
+      entry.produce = [&device, parts](int64_t first, int64_t count, void* target) {
+        for (const NamedTensor& part : parts)
+          download_fused(device, part, first, count, static_cast<std::byte*>(target));
       };
     } else if (tensor.role == Role::LoraColumns) {
       entry.produce = [&](int64_t first, int64_t count, void* target) {

@@ -23,7 +23,7 @@ void check_stored(const TensorFiles& files, std::span<const NamedTensor> tensors
 
 void load_tensors(Device& device, std::span<const NamedTensor> tensors, const ValueSource& source, int threads);
 void save_tensors(Device& device, std::span<const NamedTensor> tensors, const std::filesystem::path& path);
-// For a file that holds more. The tensors must outlive the entries. The pieces of one stored tensor
+// For a file that holds more. The tensors must outlive the entries. The parts of a fused tensor
 // follow each other in order.
 std::vector<TensorToWrite> entries_for(Device& device, std::span<const NamedTensor> tensors);
 

@@ -22,10 +22,11 @@ bool is_frozen_matrix(const Parameter& parameter) {
   return !parameter.trained && (parameter.role == Role::Matrix || parameter.role == Role::Embedding);
 }
 
-std::string block_name(const Parameter& parameter, bool tied) {
-  if (parameter.role == Role::Embedding) return tied ? "embedding and head" : "embedding";
-  const auto layer = parameter.owner.layer_index();
-  return layer ? format_text("layer {}", *layer) : "head";
+std::string block_name(const Model& model, const Parameter& parameter) {
+  if (model.is_embedding(parameter)) return model.head_is_tied() ? "embedding and head" : "embedding";
+  if (const auto layer = parameter.owner.layer_index()) return format_text("layer {}", *layer);
+  if (parameter.role == Role::Embedding) return "per-layer embedding";
+  return parameter.owner.part == Owner::Part::Embedding ? "input projection" : "head";
 }
 
 template <class Visit>
@@ -51,7 +52,7 @@ size_t frozen_bytes(const Parameter& parameter) {
 Placement::Placement(ModelSource& source, int threads) : source_(source), threads_(threads), experts_(source, threads) {
   for (Parameter& parameter : source.model().parameters()) {
     if (!is_frozen_matrix(parameter) || !source.model().keeps(parameter)) continue;
-    const std::string name = block_name(parameter, source.model().head_is_tied());
+    const std::string name = block_name(source.model(), parameter);
     if (blocks_.empty() || blocks_.back().name != name) blocks_.push_back({name});
     blocks_.back().matrices.push_back(&parameter);
     blocks_.back().bytes += frozen_bytes(parameter);
@@ -62,7 +63,8 @@ void Placement::distribute(std::vector<size_t> room) {
   // An embedding that is not also the head goes last: a token reads one row of it, but all of any other block.
   for (const bool last : {false, true}) {
     for (Block& block : blocks_) {
-      if ((block.name == "embedding") != last) continue;
+      const Parameter& first = *block.matrices.front();
+      if ((first.role == Role::Embedding && !source_.model().is_head(first)) != last) continue;
       const auto home = std::ranges::find_if(room, [&](size_t bytes) { return bytes >= block.bytes; });
       block.home = home == room.end() ? std::nullopt : std::optional<size_t>(home - room.begin());
       if (block.home) *home -= block.bytes;

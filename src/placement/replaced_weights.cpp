@@ -67,7 +67,7 @@ ReplacedWeights::ReplacedWeights(const StoredAdapter& adapter, const Model& base
 
   std::set<std::string> placed = {Model::kEmbeddingName, Model::kHeadName};
   for (const Parameter& parameter : base.parameters()) {
-    if (parameter.role == Parameter::Role::Constant || parameter.role == Parameter::Role::Experts) continue;
+    if (parameter.role == Parameter::Role::Constant || !parameter.expert_layout.empty()) continue;
     for (const Parameter::Slice& slice : parameter.slices) {
       const std::string& name = slice.transformers_name();
       if (const StoredTensor* trained = find_in(saved.trained, name)) {

@@ -29,13 +29,12 @@ bool same_tensor(const StoredTensor* a, const StoredTensor* b) {
 
 class Finder {
  public:
-  Finder(const Config& config, const TensorFiles& files)
+  Finder(const Config& config, const TensorFiles& files, const StoredNames& names)
       : config_(config),
         files_(files),
-        names_(StoredNames::of_checkpoint(files)),
+        names_(names),
         origin_("the checkpoint in " + std::filesystem::path(config.origin()).parent_path().string()) {}
 
-  const StoredNames& names() const { return names_; }
   const StoredTensor* find(const std::string& declared) const { return files_.find(names_.stored(declared)); }
 
   bool is_in_mlx_order(const Parameter& parameter) const {
@@ -55,8 +54,8 @@ class Finder {
   StoredRows open(const Parameter& parameter, const Parameter::Slice& slice) const {
     const std::vector<int64_t> shape =
         is_in_mlx_order(parameter) ? parameter.mlx_shape_of(slice) : parameter.shape_of(slice);
-    if (parameter.role == Role::Experts && find(slice.name) == nullptr)
-      return StoredRows::open_experts(files_, config_.json(), names_, parameter.expert_layout, shape, origin_);
+    if (!parameter.expert_layout.empty() && find(slice.name) == nullptr)
+      return StoredRows::open_experts(files_, config_.json(), names_, parameter.expert_layout, origin_);
     const bool is_renamed = find(slice.name) == nullptr && find(slice.transformers_name()) != nullptr;
     return StoredRows::open(files_, config_.json(), names_.stored(is_renamed ? slice.alias : slice.name), shape,
                             origin_);
@@ -98,8 +97,9 @@ void report_unused(const StoredModel& found, const Model& model, const TensorFil
 
 }  // namespace
 
-StoredModel StoredModel::open(const Model& model, const Config& config, const TensorFiles& files) {
-  const Finder finder(config, files);
+StoredModel StoredModel::open(const Model& model, const Config& config, const TensorFiles& files,
+                              const StoredNames& names) {
+  const Finder finder(config, files, names);
   const bool offsets_folded = family_of(config).mlx_folds_norm_offsets && finder.was_converted_by_mlx(model);
   StoredModel found{.has_vision_tower = std::ranges::any_of(files.tensors(), is_in_vision_tower, &StoredTensor::name)};
   for (const Parameter& parameter : model.parameters()) {
@@ -113,13 +113,13 @@ StoredModel StoredModel::open(const Model& model, const Config& config, const Te
       if (offsets_folded) rows.shift_by(-parameter.offset);
     }
   }
-  report_unused(found, model, files, finder.names());
+  report_unused(found, model, files, names);
   if (model.head_is_tied()) found.rows[Model::kHeadName] = found.rows.at(Model::kEmbeddingName);
   return found;
 }
 
-Config untie_if_needed(Config config, const TensorFiles& files) {
-  const Finder finder(config, files);
+Config untie_if_needed(Config config, const TensorFiles& files, const StoredNames& names) {
+  const Finder finder(config, files, names);
   if (!with_family_defaults(config).flag("tie_word_embeddings", false) || finder.find(Model::kHeadName) == nullptr)
     return config;
   const auto same = [&](const std::string& plane) {

@@ -15,10 +15,10 @@ struct StoredModel {
   bool has_vision_tower = false;
 
   // Throws InputError for a tensor that is missing or does not fit. `config` is the decoder's.
-  static StoredModel open(const Model& model, const Config& config, const TensorFiles& files);
+  static StoredModel open(const Model& model, const Config& config, const TensorFiles& files, const StoredNames& names);
 };
 
 // Like transformers, keeps a stored head that differs from the embedding it is said to be tied to.
-Config untie_if_needed(Config config, const TensorFiles& files);
+Config untie_if_needed(Config config, const TensorFiles& files, const StoredNames& names);
 
 }  // namespace ferrule

@@ -28,14 +28,21 @@ TieredExperts::TieredExperts(const ExpertParameters& parameters, Tier device, Ti
       threads_(std::max(threads, kFewestReaders)),
       counts_(counts),
       scores_(static_cast<size_t>(parameters.count())) {
-  if (memory.context != nullptr) memory_.emplace(*memory.context, parameters, memory.slots);
+  if (memory.context == nullptr) return;
+  memory_.emplace(*memory.context, parameters, memory.slots);
+  for (const size_t i : parameters.present()) {
+    if (const Parameter* bias = parameters.biases[i]) {
+      memory_biases_[i] = memory.context->workspace()[Region::Weights].take(
+          bias->slices.front().format.dtype, parameters.count(), parameters.rows_each(i));
+    }
+  }
 }
 
 std::vector<Transfer> TieredExperts::transfers_of(std::span<const ExpertCache::Fill> fills,
                                                   const Readers& readers) const {
   std::vector<Transfer> transfers;
   for (const auto& [expert, target] : fills) {
-    for (size_t i = 0; i < target.size(); ++i) {
+    for (const size_t i : parameters_.present()) {
       const auto read = [&reader = readers[i], first = expert * parameters_.rows_each(i)](
                             int64_t row, const WeightMatrix& host) { reader(first + row, host); };
       transfers.push_back({target[i], read});
@@ -47,7 +54,7 @@ std::vector<Transfer> TieredExperts::transfers_of(std::span<const ExpertCache::F
 void TieredExperts::start(const Readers& source, Readers disk, std::vector<Transfer>& to_device,
                           std::vector<Transfer>& to_memory) {
   disk_ = std::move(disk);
-  const Readers& readers = disk_.front() ? disk_ : source;
+  const Readers& readers = disk_.back() ? disk_ : source;
   std::ranges::move(transfers_of(device_.start_with(0), readers), std::back_inserter(to_device));
   if (!memory_) return;
   const auto fills = memory_->start_with(static_cast<int32_t>(device_.slots()));
@@ -64,7 +71,7 @@ void TieredExperts::fetch(const ExpertCache& cache, std::span<const ExpertCache:
       continue;
     }
     const ExpertMatrices held = memory_->matrices_of(fill.expert);
-    for (size_t i = 0; i < held.size(); ++i) upload_matrix(device, fill.target[i], held[i]);
+    for (const size_t i : parameters_.present()) upload_matrix(device, fill.target[i], held[i]);
   }
   Loader(device, threads_).load(transfers_of(from_disk, disk_), Loader::OnStop::Finish);
   counts_.bytes_read += from_disk.size() * parameters_.bytes_each();
@@ -183,8 +190,9 @@ void TieredExperts::run_in_memory(const ExpertPass& pass, const Routing& routing
   const auto take = [&](DType dtype, int64_t rows, int64_t cols) { return scope.take(dtype, rows, cols); };
   const int64_t chosen = pass.out.rows / pass.x.rows;
   const int64_t tokens = std::min(pass.x.rows, kRowsWorthUploading * parameters_.count() / chosen);
-  const ExpertPass copy =
-      ExpertPass::lay_out(take(pass.x.dtype, tokens, pass.x.cols), parameters_.count(), chosen, pass.gated.cols, take);
+  ExpertPass copy = ExpertPass::lay_out(take(pass.x.dtype, tokens, pass.x.cols), parameters_.count(), chosen,
+                                        pass.gated.cols, pass.activation, take);
+  copy.biases = memory_biases_;
   if (!there.empty()) {
     gpu.stream().download(copy.x.data, pass.x);
     cpu.stream().upload(copy.lists, routing.lists.data());

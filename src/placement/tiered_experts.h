@@ -42,6 +42,8 @@ class TieredExperts final : public ExpertStore {
 
   // Adds what the two tiers start with to their transfers. `disk` may be empty if RAM has a slot for every expert.
   void start(const Readers& source, Readers disk, std::vector<Transfer>& to_device, std::vector<Transfer>& to_memory);
+  // RAM's copy of any biases, for the experts that the CPU computes. The caller fills it.
+  const std::array<Tensor, 3>& memory_biases() const { return memory_biases_; }
   // Starts to read these from the disk into RAM, on another thread.
   void prefetch(std::vector<int32_t> experts);
 
@@ -72,6 +74,7 @@ class TieredExperts final : public ExpertStore {
   ExpertParameters parameters_;
   ExpertCache device_;
   std::optional<ExpertCache> memory_;
+  std::array<Tensor, 3> memory_biases_;
   int threads_;
   ExpertCounts& counts_;
   Readers disk_;

@@ -57,9 +57,10 @@ def mean_loss(model, batch):
 def train(model, pairs, steps, batch_size, learning_rate, warmup=0, weight_decay=0.01, max_grad_norm=1.0):
     """Each step's loss and gradient norm, as transformers' Trainer would have them."""
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    decayed = {p for name, p in model.named_parameters() if p.ndim > 1 and not name.endswith("bias")}
     groups = [
-        {"params": [p for p in trained if p.ndim > 1], "weight_decay": weight_decay},
-        {"params": [p for p in trained if p.ndim == 1], "weight_decay": 0.0},
+        {"params": [p for p in trained if p in decayed], "weight_decay": weight_decay},
+        {"params": [p for p in trained if p not in decayed], "weight_decay": 0.0},
     ]
     optimizer = torch.optim.AdamW(groups, lr=learning_rate)
     schedule = get_scheduler("cosine", optimizer, warmup, steps)

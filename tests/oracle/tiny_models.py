@@ -191,7 +191,6 @@ HYBRID_SHAPES = {
     "qwen3_5_moe": ("qwen3_5_moe", {**HYBRID, **SHARED_EXPERT, "num_hidden_layers": 2}),
     "qwen3_next": ("qwen3_next", {**HYBRID, **SHARED_EXPERT, "mlp_only_layers": [1], "norm_topk_prob": False}),
 }
-GPT_OSS_SHAPES = {}
 # LFM2 and Nemotron-H.
 CONVOLUTION_SHAPES = {}
 # Gemma 3 and 4.
@@ -231,7 +230,7 @@ def make_tokenizer():
     return PreTrainedTokenizerFast(tokenizer_object=bpe, eos_token="<|close|>", chat_template=TEMPLATE)
 
 
-ALL_SHAPES = SHAPES | EXPERT_SHAPES | HYBRID_SHAPES | GEMMA_SHAPES | GPT_OSS_SHAPES | CONVOLUTION_SHAPES
+ALL_SHAPES = SHAPES | EXPERT_SHAPES | HYBRID_SHAPES | GEMMA_SHAPES | CONVOLUTION_SHAPES
 
 
 def make_model(name, folder, dtype=torch.float32, shard_size="1GB", **changes):

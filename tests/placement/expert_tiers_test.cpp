@@ -25,13 +25,14 @@ struct Rooms {
 
 class Job {
  public:
-  Job(Device& device, Device& host, const Precision& precision, const Rooms& rooms)
-      : source_(Config({{"model_type", "qwen3_moe"},
+  Job(Device& device, Device& host, const Precision& precision, const Rooms& rooms, const char* family = "qwen3_moe")
+      : source_(Config({{"model_type", family},
                         {"vocab_size", kVocab},
                         {"hidden_size", 64},
                         {"intermediate_size", 64},
                         {"moe_intermediate_size", 64},
                         {"num_experts", kExperts},
+                        {"num_local_experts", kExperts},
                         {"num_experts_per_tok", 3},
                         {"num_hidden_layers", 3},
                         {"num_attention_heads", 2},
@@ -42,6 +43,9 @@ class Job {
                 std::nullopt, precision, 0),
         placement(source_, 2),
         workspaces_{Workspace(device), Workspace(host)} {
+    for (Parameter& parameter : source_.model().parameters()) {
+      if (parameter.expert_layout.is_bias) parameter.initial_spread = 1;
+    }
     placement.distribute({SIZE_MAX});
     const size_t experts = placement.experts().shares().device;
     const auto share = [&](double part) { return static_cast<size_t>(part * static_cast<double>(experts)); };
@@ -128,6 +132,16 @@ TEST_P(ExpertTiers, GiveTheResidentOutput) {
       EXPECT_EQ(counts.memory_hits > 0, rooms.memory.value_or(0) > 0);
       EXPECT_EQ(counts.bytes_read > 0, rooms.memory.value_or(0) < 1);
     }
+  }
+}
+
+TEST_P(ExpertTiers, KeepTheirBiasesAndActivation) {
+  const Precision precision{DType::F32, "mxfp4"};
+  Job resident(*device_, *host_, precision, {}, "gpt_oss");
+  for (const Rooms rooms : {Rooms{0.3}, {0.3, 1}, {0, 0.5}}) {
+    Job job(*device_, *host_, precision, rooms, "gpt_oss");
+    uint64_t key = 0;
+    for (const int64_t tokens : std::vector<int64_t>{kMostTokens, 1, 7}) expect_same(job, resident, key++, tokens);
   }
 }
 

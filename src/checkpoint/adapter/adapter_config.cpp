@@ -22,6 +22,9 @@ constexpr int64_t kMaxRank = int64_t{1} << 20;
 constexpr size_t kMaxPatterns = 4096;
 constexpr int kMaxMatchSteps = 20'000;
 
+constexpr std::string_view kDecoder = "model.";
+constexpr const char* kOutsideDecoder = R"(model\.(?!language_model\.).*)";
+
 // Written back as they were. They say which modules have tensors, which the tensors show too, or where those came from.
 constexpr std::array<std::string_view, 5> kKept = {"exclude_modules", "layers_to_transform", "layers_pattern",
                                                    "revision", "auto_mapping"};
@@ -116,7 +119,7 @@ bool lists_strings(const Json& value) {
 }
 
 bool names_router_or_experts(const Json& name) {
-  return std::ranges::any_of(std::array{"gate.weight", "router.weight", "gate_up_proj", "down_proj"},
+  return std::ranges::any_of(std::array{"gate.weight", "router.weight", "gate_up_proj", "up_proj", "down_proj"},
                              [&](const char* ending) { return is_target(name.get<std::string>(), ending); });
 }
 
@@ -133,7 +136,8 @@ void parse_token_indices(const std::string& key, const Json& value, AdapterConfi
   const Json by_module = value.is_object() ? value : Json{{kEmbeddingModule, value}};
   for (const auto& [module, ids] : by_module.items()) {
     const bool is_head = module == kHeadModule;
-    require(is_head || is_target(module, "embed_tokens"), key, value, "for embed_tokens or lm_head");
+    require(is_head || is_target(module, "embed_tokens") || is_target(module, "embeddings"), key, value,
+            "for embed_tokens or lm_head");
     (is_head ? config.head_tokens : config.embedding_tokens) = parse_token_ids(key, ids);
   }
 }
@@ -187,7 +191,42 @@ Json plain_number(double value) {
   return value == std::floor(value) && std::abs(value) < 1e15 ? Json(static_cast<int64_t>(value)) : Json(value);
 }
 
+// A target is a whole name, or only its ending.
+std::string stored_target(const StoredNames& names, const std::string& target) {
+  if (target.starts_with(kDecoder)) return names.stored(target);
+  return names.in_transformers().stored(std::string(kDecoder) + target).substr(kDecoder.size());
+}
+
+Json stored_targets(const StoredNames& names, const std::vector<std::string>& targets) {
+  Json stored = Json::array();
+  for (const std::string& target : targets) stored.push_back(stored_target(names, target));
+  return stored;
+}
+
+// Only what exact_pattern() made is known to be a name.
+std::string stored_pattern(const StoredNames& names, const std::string& pattern) {
+  std::string name = pattern;
+  std::erase_if(name, [](char letter) { return letter == '^' || letter == '\\'; });
+  return exact_pattern(name) == pattern ? exact_pattern(names.stored(name)) : pattern;
+}
+
 }  // namespace
+
+std::string exact_pattern(std::string_view name) {
+  std::string pattern = "^";
+  for (const char letter : name) {
+    if (std::string_view(R"(\^$.|?*+()[]{})").find(letter) != std::string_view::npos) pattern += '\\';
+    pattern += letter;
+  }
+  return pattern;
+}
+
+void AdapterConfig::rename_saved_modules(const StoredNames& names) {
+  for (std::string& module : modules_to_save) {
+    const std::string as_ending = names.in_transformers().declared(std::string(kDecoder) + module).value();
+    module = names.declared(module).value_or(as_ending.substr(kDecoder.size()));
+  }
+}
 
 bool AdapterConfig::targets(std::string_view module) const {
   const std::string key = peft_key(*this, module);
@@ -226,7 +265,7 @@ AdapterConfig AdapterConfig::read(const std::filesystem::path& path) {
   return config;
 }
 
-void AdapterConfig::write(const std::filesystem::path& path) const {
+void AdapterConfig::write(const std::filesystem::path& path, const StoredNames& names) const {
   Json settings = {{"peft_type", "LORA"},
                    {"task_type", "CAUSAL_LM"},
                    {"base_model_name_or_path", base_model.empty() ? Json() : Json(base_model)},
@@ -234,25 +273,29 @@ void AdapterConfig::write(const std::filesystem::path& path) const {
                    {"lora_alpha", plain_number(alpha)},
                    {"lora_dropout", dropout},
                    {"use_rslora", rslora},
-                   {"target_modules", target_modules.empty() ? Json() : Json(target_modules)},
+                   {"target_modules", target_modules.empty() ? Json() : stored_targets(names, target_modules)},
                    {"rank_pattern", Json::object()},
                    {"alpha_pattern", Json::object()},
                    {"bias", "none"},
                    {"inference_mode", true}};
-  if (!target_parameters.empty()) settings["target_parameters"] = target_parameters;
-  if (!modules_to_save.empty()) settings["modules_to_save"] = modules_to_save;
+  if (!target_parameters.empty()) settings["target_parameters"] = stored_targets(names, target_parameters);
+  if (!modules_to_save.empty()) settings["modules_to_save"] = stored_targets(names, modules_to_save);
   if (ties_tables) settings["ensure_weight_tying"] = true;
   if (!head_tokens.empty()) {
-    if (!embedding_tokens.empty()) settings["trainable_token_indices"]["embed_tokens"] = embedding_tokens;
+    if (!embedding_tokens.empty())
+      settings["trainable_token_indices"][stored_target(names, "embed_tokens")] = embedding_tokens;
     settings["trainable_token_indices"][kHeadModule] = head_tokens;
   } else if (!embedding_tokens.empty()) {
     settings["trainable_token_indices"] = embedding_tokens;
   }
-  for (const auto& [pattern, value] : rank_pattern) settings["rank_pattern"][pattern] = value;
-  for (const auto& [pattern, value] : alpha_pattern) settings["alpha_pattern"][pattern] = plain_number(value);
+  for (const auto& [pattern, value] : rank_pattern) settings["rank_pattern"][stored_pattern(names, pattern)] = value;
+  for (const auto& [pattern, value] : alpha_pattern)
+    settings["alpha_pattern"][stored_pattern(names, pattern)] = plain_number(value);
   for (const auto& [key, text] : kept) {
     if (settings[key].is_null()) settings[key] = parse_json(text, key);
   }
+  // The encoders of images and sound have modules with the decoder's endings, such as q_proj.
+  if (names.is_nested() && settings["exclude_modules"].is_null()) settings["exclude_modules"] = kOutsideDecoder;
   // Null would make PEFT add its default modules.
   if (settings["target_modules"].is_null() && !target_parameters.empty()) settings["target_modules"] = Json::array();
   write_json_file(path, settings);

@@ -7,6 +7,8 @@
 #include <utility>
 #include <vector>
 
+#include "checkpoint/stored_names.h"
+
 namespace ferrule {
 
 constexpr const char* kEmbeddingModule = "model.embed_tokens";
@@ -51,7 +53,14 @@ struct AdapterConfig {
 
   // Refuses, by name, any setting that would change the result and that Ferrule lacks.
   static AdapterConfig read(const std::filesystem::path& path);
-  void write(const std::filesystem::path& path) const;
+  // For a model whose modules PEFT knows by these names.
+  void write(const std::filesystem::path& path, const StoredNames& names = {}) const;
+  // Gives modules_to_save the declared names in place of these. It, unlike the targets, cannot be told from the
+  // tensors.
+  void rename_saved_modules(const StoredNames& names);
 };
+
+// A key for rank_pattern or alpha_pattern that matches this name alone.
+std::string exact_pattern(std::string_view name);
 
 }  // namespace ferrule

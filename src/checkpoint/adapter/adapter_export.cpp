@@ -54,7 +54,7 @@ std::vector<float> transposed(const std::vector<float>& values, int64_t cols, co
 }
 
 InterleavedB layout_of_b(const Module& module) {
-  return {module.parts, std::max<int64_t>(module.experts, 1), module.outputs, module.rank};
+  return {module.parts, std::max<int64_t>(module.experts, 1), module.outputs, module.rank, module.interleaved};
 }
 
 std::vector<float> interleaved(const std::vector<float>& b, const Module& module) {
@@ -77,7 +77,7 @@ void refuse_for_mlx(const Module& module) {
 
 uint64_t export_adapter(const StoredAdapter& adapter, AdapterFormat format, std::optional<DType> dtype,
                         const std::string& base_model, const OutputTarget& target, std::vector<PlannedFile> companions,
-                        const StoredNames& mlx_names) {
+                        const StoredNames& names) {
   const bool for_mlx = format == AdapterFormat::Mlx;
   if (for_mlx && adapter.changes_base()) {
     throw InputError(
@@ -92,10 +92,10 @@ uint64_t export_adapter(const StoredAdapter& adapter, AdapterFormat format, std:
   for (const Module& module : adapter.modules()) {
     if (for_mlx) {
       refuse_for_mlx(module);
-      tensors.push_back({mlx_names.stored(module.name) + ".lora_a", type, {module.inputs, common.rank}});
-      tensors.push_back({mlx_names.stored(module.name) + ".lora_b", type, {common.rank, module.outputs}});
+      tensors.push_back({names.stored(module.name) + ".lora_a", type, {module.inputs, common.rank}});
+      tensors.push_back({names.stored(module.name) + ".lora_b", type, {common.rank, module.outputs}});
     } else {
-      const std::string prefix = std::string(kPeftPrefix) + peft_wrapper(adapter, module);
+      const std::string prefix = std::string(kPeftPrefix) + names.stored(peft_wrapper(adapter, module));
       const bool embeds = module.name == kEmbeddingModule;
       tensors.push_back(
           {prefix + (embeds ? ".lora_embedding_A" : ".lora_A.weight"), type, {module.a_rows(), module.inputs}});
@@ -103,7 +103,8 @@ uint64_t export_adapter(const StoredAdapter& adapter, AdapterFormat format, std:
           {prefix + (embeds ? ".lora_embedding_B" : ".lora_B.weight"), type, layout_of_b(module).stored_shape()});
     }
   }
-  for (const StoredTensor* saved : adapter.saved().tensors) tensors.push_back({saved->name, type, saved->shape});
+  for (const StoredTensor* saved : adapter.saved().tensors)
+    tensors.push_back({stored_for_peft(names, saved->name), type, saved->shape});
   AdapterConfig config = adapter.config();
   if (!base_model.empty()) config.base_model = base_model;
   if (!config.target_parameters.empty() && config.dropout > 0) {
@@ -119,9 +120,9 @@ uint64_t export_adapter(const StoredAdapter& adapter, AdapterFormat format, std:
   StagedOutput output(target, files);
   const std::filesystem::path config_file = output.staged_path(files.size() - 1);
   if (for_mlx) {
-    write_json_file(config_file, mlx_config(adapter, config, common, mlx_names));
+    write_json_file(config_file, mlx_config(adapter, config, common, names));
   } else {
-    config.write(config_file);
+    config.write(config_file, names);
   }
   const auto write = [&](const TensorToWrite& tensor, const std::vector<float>& values, int64_t first = 0) {
     if (type == DType::F16) require_float16_range(values, tensor.name);
@@ -148,7 +149,7 @@ uint64_t export_adapter(const StoredAdapter& adapter, AdapterFormat format, std:
     for (int64_t first = 0; first < saved->count(); first += kPieceValues) {
       std::vector<float> values(static_cast<size_t>(std::min(kPieceValues, saved->count() - first)));
       saved->read(first, std::ssize(values), values.data(), DType::F32);
-      write({saved->name}, values, first);
+      write({stored_for_peft(names, saved->name)}, values, first);
     }
   }
   uint64_t bytes = std::filesystem::file_size(config_file);

@@ -13,7 +13,7 @@ namespace {
 
 using Module = StoredAdapter::Module;
 
-// PEFT wraps the experts once for each adapted parameter. With two, gate_up_proj's is the inner one.
+// PEFT wraps the experts once for each adapted parameter. With two, down_proj's is the outer one.
 constexpr std::string_view kInnerWrapper = ".base_layer";
 
 // Of `size` elements for each expert.
@@ -46,24 +46,21 @@ ExpertFactors::Part join_part(const Gathered& modules, Module& fused) {
   return part;
 }
 
-Module join_parts(const std::string& name, const std::vector<Gathered>& parts) {
+// The modules that one of transformers' parameters joins.
+struct Parts {
+  std::vector<Gathered> each;
+  bool interleaved = false;
+};
+
+Module join_parts(const std::string& name, const Parts& parts) {
   Module fused{name};
   ExpertFactors factors;
-  for (const Gathered& part : parts)
+  for (const Gathered& part : parts.each)
     factors.parts.push_back(part.empty() ? ExpertFactors::Part{} : join_part(part, fused));
-  fused.parts = std::ssize(parts);
+  fused.parts = std::ssize(parts.each);
+  fused.interleaved = parts.interleaved;
   fused.factors = std::make_shared<const ExpertFactors>(std::move(factors));
   return fused;
-}
-
-// A regular expression for this name alone.
-std::string pattern_for(const std::string& name) {
-  std::string pattern = "^";
-  for (const char letter : name) {
-    if (std::string_view(R"(\^$.|?*+()[]{})").find(letter) != std::string_view::npos) pattern += '\\';
-    pattern += letter;
-  }
-  return pattern;
 }
 
 }  // namespace
@@ -75,7 +72,7 @@ void InterleavedB::read(const StoredTensor& tensor, int64_t first, int64_t count
     const int64_t first_expert = std::max<int64_t>(0, first / size - part * experts);
     const int64_t end_expert = std::min(experts, (first + count - 1) / size + 1 - part * experts);
     for (int64_t output = 0; output < outputs; ++output) {
-      tensor.read((part * outputs + output) * std::ssize(row), std::ssize(row), row.data(), DType::F32);
+      tensor.read(stored_row(part, output) * std::ssize(row), std::ssize(row), row.data(), DType::F32);
       for (int64_t expert = first_expert; expert < end_expert; ++expert) {
         const int64_t start = (part * experts + expert) * size + output * rank - first;
         for (int64_t k = std::max<int64_t>(0, -start); k < std::min(rank, count - start); ++k)
@@ -87,18 +84,21 @@ void InterleavedB::read(const StoredTensor& tensor, int64_t first, int64_t count
 
 void InterleavedB::produce(const Source& source, int64_t first, int64_t count, float* target) const {
   const int64_t width = rank * experts;
-  const int64_t end_row = (first + count - 1) / width + 1;
-  for (int64_t row = first / width; row < end_row;) {
-    const int64_t rows = std::min(end_row - row, outputs - row % outputs);
-    std::vector<float> values(static_cast<size_t>(rows * rank));
-    for (int64_t expert = 0; expert < experts; ++expert) {
-      source(((row / outputs * experts + expert) * outputs + row % outputs) * rank, std::ssize(values), values.data());
+  for (int64_t part = 0; part < parts; ++part) {
+    // The outputs of this part whose stored rows come before this one.
+    const auto outputs_before = [&](int64_t row) {
+      return std::clamp<int64_t>(parts_alternate ? (row - part + parts - 1) / parts : row - part * outputs, 0, outputs);
+    };
+    const int64_t first_output = outputs_before(first / width);
+    std::vector<float> values(
+        static_cast<size_t>((outputs_before((first + count - 1) / width + 1) - first_output) * rank));
+    for (int64_t expert = 0; expert < experts && !values.empty(); ++expert) {
+      source(((part * experts + expert) * outputs + first_output) * rank, std::ssize(values), values.data());
       for (int64_t i = 0; i < std::ssize(values); ++i) {
-        if (const int64_t place = row * width + i * experts + expert - first; place >= 0 && place < count)
-          target[place] = values[i];
+        const int64_t place = stored_row(part, first_output + i / rank) * width + i % rank * experts + expert - first;
+        if (place >= 0 && place < count) target[place] = values[i];
       }
     }
-    row += rows;
   }
 }
 
@@ -130,18 +130,19 @@ void ExpertFactors::read_b(const Module& module, int64_t first_row, int64_t rows
   }
 }
 
-void name_fused_experts(std::vector<Module>& modules, const AdapterConfig& config) {
+void name_fused_experts(std::vector<Module>& modules, const AdapterConfig& config, const StoredNames& in_config) {
   std::set<std::string> names;
   for (const Module& module : modules) names.insert(module.name);
   for (Module& module : modules) {
     const bool inner = module.name.ends_with(kInnerWrapper);
     const std::string experts = module.name.substr(0, module.name.size() - (inner ? kInnerWrapper.size() : 0));
     if (!experts.ends_with(".experts") || module.experts > 0) continue;
-    const bool gate_up =
-        inner || (!names.contains(experts + std::string(kInnerWrapper)) && config.targets(experts + ".gate_up_proj"));
-    module.name = experts + (gate_up ? ".gate_up_proj" : ".down_proj");
-    module.parts = gate_up ? 2 : 1;
-    const int64_t rank = config.rank_for(module.name);
+    const ExpertModule up{experts.substr(0, experts.rfind('.')), ExpertMatrix::Up};
+    const bool is_up = inner || (!names.contains(experts + std::string(kInnerWrapper)) &&
+                                 config.targets(in_config.stored(up.fused())));
+    module.name = is_up ? up.fused() : experts + ".down_proj";
+    module.parts = is_up ? up.fused_parts() : 1;
+    const int64_t rank = config.rank_for(in_config.stored(module.name));
     if (module.rank % rank != 0 || module.outputs % module.parts != 0) {
       throw InputError("the tensors {} {} and {} {} are not those of experts with the rank {} of adapter_config.json",
                        module.a->name, shape_text(module.a->shape), module.b->name, shape_text(module.b->shape), rank);
@@ -152,19 +153,20 @@ void name_fused_experts(std::vector<Module>& modules, const AdapterConfig& confi
   }
 }
 
-bool fuse_experts(std::vector<Module>& modules) {
+bool fuse_experts(std::vector<Module>& modules, bool from_mlx) {
   std::vector<Module> result;
-  std::map<std::string, std::vector<Gathered>> gathered;
+  std::map<std::string, Parts> gathered;
   const bool keeps_block = std::ranges::any_of(modules, keeps_block_name, &Module::name);
   for (const Module& module : modules) {
-    const auto parsed = ExpertModule::parse(module.name);
+    const auto parsed = from_mlx ? ExpertModule::parse_mlx(module.name) : ExpertModule::parse(module.name);
     if (!parsed) {
       result.emplace_back(module).name = transformers_name(module.name, keeps_block);
       continue;
     }
-    std::vector<Gathered>& parts = gathered[transformers_name(parsed->fused(), keeps_block)];
-    parts.resize(static_cast<size_t>(parsed->fused_parts()));
-    if (!parts[parsed->fused_part()].emplace(parsed->expert.value_or(0), &module).second)
+    Parts& parts = gathered[transformers_name(parsed->fused(), keeps_block)];
+    parts.each.resize(static_cast<size_t>(parsed->fused_parts()));
+    parts.interleaved = parsed->interleaved;
+    if (!parts.each[parsed->fused_part()].emplace(parsed->expert.value_or(0), &module).second)
       throw InputError("the tensor {} is for experts that another adapts too", module.a->name);
   }
   for (const auto& [name, parts] : gathered) result.push_back(join_parts(name, parts));
@@ -188,16 +190,16 @@ void target_exactly(const std::vector<Module>& modules, AdapterConfig& config) {
     (module.experts > 0 || is_router(module.name) ? config.target_parameters : config.target_modules).push_back(name);
     const auto rank = static_cast<double>(module.rank);
     const double divisor = config.rslora ? std::sqrt(rank) : rank;
-    if (module.rank != config.rank) config.rank_pattern.emplace_back(pattern_for(name), module.rank);
+    if (module.rank != config.rank) config.rank_pattern.emplace_back(exact_pattern(name), module.rank);
     if (module.scale != config.alpha / divisor)
-      config.alpha_pattern.emplace_back(pattern_for(name), module.scale * divisor);
+      config.alpha_pattern.emplace_back(exact_pattern(name), module.scale * divisor);
   }
 }
 
 std::string peft_wrapper(const StoredAdapter& adapter, const Module& module) {
   if (module.experts == 0) return module.name;
   std::string wrapper = module.name.substr(0, module.name.rfind('.'));
-  if (module.parts == 2 && adapter.find(wrapper + ".down_proj") != nullptr) wrapper += kInnerWrapper;
+  if (!module.name.ends_with(".down_proj") && adapter.find(wrapper + ".down_proj") != nullptr) wrapper += kInnerWrapper;
   return wrapper;
 }
 

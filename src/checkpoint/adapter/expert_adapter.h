@@ -15,7 +15,11 @@ struct InterleavedB {
   int64_t experts = 0;
   int64_t outputs = 0;
   int64_t rank = 0;
+  bool parts_alternate = false;  // by row, as in the parameter of an interleaved ExpertLayout
 
+  int64_t stored_row(int64_t part, int64_t output) const {
+    return parts_alternate ? output * parts + part : part * outputs + output;
+  }
   std::vector<int64_t> stored_shape() const { return {parts * outputs, rank * experts}; }
   // A range of the order in memory.
   void read(const StoredTensor& tensor, int64_t first, int64_t count, float* target) const;
@@ -40,11 +44,12 @@ class ExpertFactors {
 };
 
 // Gives PEFT's pairs of tensors for fused experts their parameters' names, and an expert's dimensions.
-void name_fused_experts(std::vector<StoredAdapter::Module>& modules, const AdapterConfig& config);
+void name_fused_experts(std::vector<StoredAdapter::Module>& modules, const AdapterConfig& config,
+                        const StoredNames& in_config);
 
 // Replaces the modules that adapt single or stacked experts with fused ones, gives all transformers' names, and sorts
 // them. Returns whether any was replaced.
-bool fuse_experts(std::vector<StoredAdapter::Module>& modules);
+bool fuse_experts(std::vector<StoredAdapter::Module>& modules, bool from_mlx);
 
 // Makes the config describe exactly these modules, routers and fused experts among them.
 void target_exactly(const std::vector<StoredAdapter::Module>& modules, AdapterConfig& config);

@@ -152,11 +152,11 @@ void measure(Module& module, const Layout& layout) {
   std::span<const int64_t> a = module.a->shape;
   std::span<const int64_t> b = module.b->shape;
   // mlx-lm stacks the matrices of experts, and transposes all others.
-  if (&layout == &kMlx && a.size() == 3 && b.size() == 3 && a[0] == b[0] && ExpertModule::parse(module.name)) {
+  if (&layout == &kMlx && a.size() == 3 && b.size() == 3 && a[0] == b[0] && ExpertModule::parse_mlx(module.name)) {
     module.experts = a[0];
     a = a.subspan(1);
     b = b.subspan(1);
-  } else if (&layout == &kMlx && ExpertModule::parse(module.name)) {
+  } else if (&layout == &kMlx && ExpertModule::parse_mlx(module.name)) {
     throw InputError("the tensors {} {} and {} {} do not stack the same experts", module.a->name, shape_text(a),
                      module.b->name, shape_text(b));
   }
@@ -264,7 +264,7 @@ void check_tables(const SavedWeights& saved, const AdapterConfig& config) {
 }
 
 // Names the tensors as in a model that has only the decoder. Returns how many lay in a vision tower, and were dropped.
-size_t take_out_of_nesting(TensorFiles& files, const StoredNames& names, std::string_view prefix) {
+size_t take_declared_names(TensorFiles& files, const StoredNames& names, std::string_view prefix) {
   const size_t before = files.tensors().size();
   files.rename([&](const std::string& name) {
     if (!name.starts_with(prefix)) return name;
@@ -315,9 +315,11 @@ StoredAdapter StoredAdapter::open(const fs::path& folder_or_weights_file) {
   adapter.origin_ = weights.string();
   adapter.folder_ = folder;
   adapter.files_ = TensorFiles::open_file(weights);
-  const StoredNames names = StoredNames::of_adapter(adapter.files_, layout.prefix);
-  adapter.is_nested_ = !names.is_plain();
-  if (adapter.is_nested_) adapter.vision_tensors_ = take_out_of_nesting(adapter.files_, names, layout.prefix);
+  const StoredNames names = adapter.names_ = StoredNames::of_adapter(adapter.files_, layout.prefix);
+  if (!names.is_plain()) {
+    adapter.vision_tensors_ = take_declared_names(adapter.files_, names, layout.prefix);
+    adapter.config_.rename_saved_modules(names);
+  }
   adapter.modules_ = blaming(weights, [&] { return pair_up(adapter.files_, layout, adapter.config_, adapter.saved_); });
   adapter.record_ = blaming(weights, [&] { return AdapterRecord::read(adapter.files_.metadata()); });
   blaming(weights, [&] { check_tables(adapter.saved_, adapter.config_); });
@@ -325,16 +327,16 @@ StoredAdapter StoredAdapter::open(const fs::path& folder_or_weights_file) {
   if (&layout == &kPmetal) std::erase_if(adapter.modules_, is_placeholder);
   if (adapter.modules_.empty()) throw InputError("{} holds no LoRA tensors", adapter.origin_);
 
-  if (&layout == &kPeft) blaming(weights, [&] { name_fused_experts(adapter.modules_, adapter.config_); });
+  if (&layout == &kPeft) blaming(weights, [&] { name_fused_experts(adapter.modules_, adapter.config_, names); });
   for (Module& module : adapter.modules_) {
     module.scale = blaming(weights, [&] { return adapter.config_.scale_for(names.stored(module.name), module.rank); });
     if (!(std::abs(module.scale) < 1e30)) {
       throw InputError("{}: the scale {} is out of range", config_file.string(), module.scale);
     }
   }
-  const bool fused = blaming(weights, [&] { return fuse_experts(adapter.modules_); });
+  const bool fused = blaming(weights, [&] { return fuse_experts(adapter.modules_, &layout == &kMlx); });
   // Lists and patterns that were written for other names would no longer pick the same modules.
-  if (fused || (adapter.is_nested_ && &layout == &kPeft) ||
+  if (fused || (!names.is_plain() && &layout == &kPeft) ||
       (adapter.config_.target_parameters.empty() && std::ranges::any_of(adapter.modules_, is_router, &Module::name))) {
     target_exactly(adapter.modules_, adapter.config_);
   } else if (&layout != &kPeft) {
@@ -396,8 +398,8 @@ void StoredAdapter::read_b_rows(const Module& module, int64_t first_row, int64_t
   if (module.factors) {
     module.factors->read_b(module, first_row, rows, target);
   } else if (module.experts > 0) {
-    InterleavedB{module.parts, module.experts, module.outputs, module.rank}.read(*module.b, first_row * module.rank,
-                                                                                 rows * module.rank, target);
+    InterleavedB{module.parts, module.experts, module.outputs, module.rank, module.interleaved}.read(
+        *module.b, first_row * module.rank, rows * module.rank, target);
   } else {
     read_rows(*module.b, transposed_, first_row, rows, target);
   }

@@ -39,9 +39,17 @@ class StoredAdapter {
     int64_t experts = 0;
     int64_t parts = 1;
     std::shared_ptr<const ExpertFactors> factors;  // unless they are stored as PEFT fuses them
+    // Whether gate and up alternate in the model's parameter, and so in PEFT's B. PEFT's own files do not tell, so for
+    // them only a copy that for_model() made has this set.
+    bool interleaved = false;
 
     int64_t a_rows() const { return std::max<int64_t>(experts, 1) * rank; }
     int64_t b_rows() const { return parts * std::max<int64_t>(experts, 1) * outputs; }
+    Module for_model(bool parts_alternate) const {
+      Module copy = *this;
+      copy.interleaved = parts_alternate;
+      return copy;
+    }
   };
 
   // A module of the model that can take an adapter.
@@ -82,9 +90,9 @@ class StoredAdapter {
   // Whether it changes more than projections, and so cannot be applied to single requests beside others.
   bool changes_base() const;
   Vocabulary vocabulary() const;
-  // Whether it was saved from a multimodal model. Its tensors for the vision tower, which text never passes, are left
-  // out.
-  bool is_nested() const { return is_nested_; }
+  // Those that its files have. All else here has the declared names.
+  const StoredNames& names() const { return names_; }
+  // Those of a multimodal model's vision tower, which text never passes. They are left out.
   size_t vision_tensors() const { return vision_tensors_; }
 
   // Differs whenever its effect may.
@@ -110,7 +118,7 @@ class StoredAdapter {
   SavedWeights saved_;
   std::optional<AdapterRecord> record_;
   bool transposed_ = false;
-  bool is_nested_ = false;
+  StoredNames names_;
   size_t vision_tensors_ = 0;
 };
 
