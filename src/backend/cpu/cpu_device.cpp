@@ -10,6 +10,7 @@
 #include "backend/open_device.h"
 #include "core/error.h"
 #include "core/os.h"
+#include "core/os_arm.h"
 #include "core/progress.h"
 
 namespace ferrule {
@@ -22,7 +23,24 @@ struct Target {
   IntegerUnit integer_unit = IntegerUnit::None;
 };
 
+// Highway has no targets for the integer instructions alone, and some builds of its library do not detect bfloat16. So
+// we ask the system.
+std::vector<Target> arm_targets() {
+  constexpr int64_t kPlain = HWY_TARGETS & ~HWY_NEON_BF16;
+  const os::ArmFeatures features = os::arm_features();
+  std::vector<Target> targets = {{"NEON", kPlain}};
+  if (features.dotprod) {
+    targets.push_back({"NEON+dotprod", kPlain, IntegerUnit::DotProd});
+    if (features.i8mm) targets.push_back({"NEON+i8mm", kPlain, IntegerUnit::I8mm});
+    if (features.bf16 && (HWY_TARGETS & HWY_NEON_BF16) != 0) {
+      targets.push_back({targets.back().name + "+bf16", HWY_TARGETS, targets.back().integer_unit});
+    }
+  }
+  return {targets.rbegin(), targets.rend()};
+}
+
 std::vector<Target> usable_targets() {
+  if (HWY_ARCH_ARM_A64) return arm_targets();
   int64_t supported = hwy::SupportedTargets();
   // The build has no code of its own for Sapphire Rapids, which has all that Zen 4 has.
   if ((supported & HWY_AVX3_SPR) != 0) supported |= HWY_AVX3_ZEN4;

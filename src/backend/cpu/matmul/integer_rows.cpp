@@ -1,3 +1,4 @@
+#include "backend/cpu/matmul/arm_products.h"
 #include "backend/cpu/matmul/integer_products.h"
 #include "backend/cpu/matmul/tiles.h"
 
@@ -141,7 +142,11 @@ void dot_all_rows(const Operands& in) {
   }
 }
 
-void dot_codes(const Tensor& values, const Tensor& groups, const WeightMatrix& b, const Tensor& sums) {
+void dot_codes(const Tensor& values, const Tensor& groups, const WeightMatrix& b, const Tensor& sums,
+               IntegerUnit unit) {
+  if constexpr (HWY_ARCH_ARM_A64) {
+    if (unit != IntegerUnit::None) return arm::dot_codes(values, groups, b, sums);
+  }
   const Operands in = {values, groups, b, {b.scales, b.format.mode}, {b.biases, b.format.mode}, sums};
   if (!b.format.has_biases()) return dot_all_rows<Codes::E2m1>(in);
   if (b.format.bits == 4) return dot_all_rows<Codes::Affine4>(in);
@@ -201,7 +206,7 @@ void multiply_integer_rows(const kernel::Matmul& call, const Team& team) {
     const Range cols = share(call.c.cols, tasks, task, kVectorStep);
     for (int64_t first = cols.first; first < cols.end; first += kBlockCols) {
       const int64_t count = std::min(kBlockCols, cols.end - first);
-      HWY_DYNAMIC_DISPATCH(dot_codes)(a.values, a.groups, b.row_range(first, count), sums);
+      HWY_DYNAMIC_DISPATCH(dot_codes)(a.values, a.groups, b.row_range(first, count), sums, team.integer_unit);
       finish(sums, call.c.col_range(first, count), finish_of(call, first, count));
     }
   });

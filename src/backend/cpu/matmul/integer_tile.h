@@ -14,7 +14,7 @@ struct IntegerBlock {
   float* b_groups;
   float* sums;
   int64_t slice;  // of the depth: whole groups
-  bool on_amx;
+  IntegerUnit unit;
 };
 
 // A strip of a's rows times a panel of b's, over a slice of the depth.

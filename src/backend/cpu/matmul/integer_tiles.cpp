@@ -1,5 +1,6 @@
 #include <numeric>
 
+#include "backend/cpu/matmul/arm_products.h"
 #include "backend/cpu/matmul/integer_tile.h"
 #include "backend/cpu/matmul/tiles.h"
 
@@ -21,6 +22,7 @@ namespace {
 constexpr int kStripRows = kHas32Registers ? 6 : 4;
 constexpr int kPanelVectors = 2;
 constexpr int64_t kPanelCols = kPanelVectors * kLanes;
+static_assert(!HWY_ARCH_ARM_A64 || (kStripRows == arm::kStripRows && kPanelCols == arm::kPanelCols));
 
 // The bytes from one piece of a strip to its next, and from one word of a panel to its next.
 constexpr int64_t kPieceStep = kStripRows * kPieceBytes;
@@ -31,7 +33,8 @@ constexpr int kRunWords = kRunCols / 4;
 
 // `rows` start at a strip. A strip's part of `groups` has its scales, and then its sums.
 void round_strips(const Tensor& a, Range rows, const WeightFormat& format, const Tensor& values, const Tensor& groups,
-                  bool for_amx) {
+                  IntegerUnit unit) {
+  const bool for_amx = unit == IntegerUnit::Amx;
   const int64_t strip = for_amx ? amx::kStripRows : kStripRows;
   for (int64_t first = rows.first; first < rows.end; first += strip) {
     // Other cores read these lines last. Filling them whole takes them over far faster than scattered stores do.
@@ -47,12 +50,15 @@ void round_strips(const Tensor& a, Range rows, const WeightFormat& format, const
                  .sums = groups.as<float>(first) + a.cols / kRunCols * strip + row,
                  .float_step = strip});
     }
+    if constexpr (HWY_ARCH_ARM_A64) {
+      if (unit == IntegerUnit::I8mm) arm::pair_rows(values.row_range(first, strip));
+    }
   }
 }
 
 // One vector's worth of b's rows, from `first` on. Rows past b's end repeat its last.
 template <Codes kCodes>
-HWY_NOINLINE void pack_factors(const Tensor codes, int64_t first, uint8_t* target) {
+HWY_NOINLINE void pack_factors(const Tensor codes, int64_t first, uint8_t* target, IntegerUnit unit) {
   using Math = Arithmetic<kCodes>;
   for (int64_t offset = 0; offset < codes.cols; offset += kVectorBytes) {
     Square square;
@@ -62,6 +68,15 @@ HWY_NOINLINE void pack_factors(const Tensor codes, int64_t first, uint8_t* targe
       square[i] = hn::BitCast(kFloats, load_codes(row + offset, codes.cols - offset));
     }
     transpose(square);
+    if (HWY_ARCH_ARM_A64 && unit == IntegerUnit::I8mm) {
+      // smmla takes two words of two columns in a vector.
+      HWY_UNROLL(2)
+      for (int64_t i = 0; i < kLanes; i += 2) {
+        const Floats even = square[i];
+        square[i] = hn::InterleaveWholeLower(kFloats, even, square[i + 1]);
+        square[i + 1] = hn::InterleaveWholeUpper(kFloats, even, square[i + 1]);
+      }
+    }
     HWY_UNROLL(16)
     for (int64_t i = 0; i < kLanes; ++i) {
       if (offset + i / kPieceWords * kPieceBytes >= codes.cols) break;
@@ -192,8 +207,13 @@ HWY_NOINLINE void multiply_tile(const IntegerTile& whole, Lookahead& ahead) {
 }
 
 template <Codes kCodes>
-HWY_INLINE void multiply_strip(const IntegerTile& tile, int64_t rows, bool on_amx, Lookahead& ahead) {
-  if (on_amx) return (kCodes == Codes::E2m1 ? amx::multiply_with_excess : amx::multiply_affine)(tile, ahead);
+HWY_INLINE void multiply_strip(const IntegerTile& tile, int64_t rows, IntegerUnit unit, Lookahead& ahead) {
+  constexpr bool kHasBiases = Arithmetic<kCodes>::kHasBiases;
+  if constexpr (HWY_ARCH_ARM_A64) {
+    if (unit == IntegerUnit::I8mm) return arm::multiply_with_smmla(tile, rows, kHasBiases, ahead);
+    if (unit == IntegerUnit::DotProd) return arm::multiply_with_sdot(tile, rows, kHasBiases, ahead);
+  }
+  if (unit == IntegerUnit::Amx) return (kHasBiases ? amx::multiply_affine : amx::multiply_with_excess)(tile, ahead);
   if (rows <= 2) return multiply_tile<kCodes, 2>(tile, ahead);
   if (rows <= 4) return multiply_tile<kCodes, 4>(tile, ahead);
   multiply_tile<kCodes, kStripRows>(tile, ahead);
@@ -203,7 +223,7 @@ template <Codes kCodes>
 void multiply_panels(const IntegerBlock& block) {
   const kernel::Matmul& call = block.call;
   const WeightMatrix& b = call.quantized_b;
-  const int64_t strip = block.on_amx ? amx::kStripRows : kStripRows;
+  const int64_t strip = block.unit == IntegerUnit::Amx ? amx::kStripRows : kStripRows;
   const Tensor sums = {reinterpret_cast<std::byte*>(block.sums), DType::F32, call.c.rows, kPanelCols, kPanelCols};
   const auto panel_at = [&](int64_t col) { return b.row_range(col, std::min(kPanelCols, b.rows() - col)); };
   for (int64_t col = 0; col < b.rows(); col += kPanelCols) {
@@ -217,7 +237,8 @@ void multiply_panels(const IntegerBlock& block) {
     for (int64_t first = 0; first < b.cols; first += block.slice) {
       const int64_t depth = std::min(block.slice, b.cols - first);
       const Tensor codes = b.codes.col_range(first * b.format.bits / 8, depth * b.format.bits / 8);
-      for (int64_t i = 0; i < kPanelCols; i += kLanes) pack_factors<kCodes>(codes, col + i, block.factors + 4 * i);
+      for (int64_t i = 0; i < kPanelCols; i += kLanes)
+        pack_factors<kCodes>(codes, col + i, block.factors + 4 * i, block.unit);
       const int64_t group = first / b.format.group;
       const int64_t groups = depth / b.format.group;
       const bool is_last = first + depth == b.cols;
@@ -234,7 +255,7 @@ void multiply_panels(const IntegerBlock& block) {
                                 .group_runs = b.format.group / kRunCols,
                                 .sums = sums.as<float>(row),
                                 .resume = first > 0},
-                               c.rows, block.on_amx, ahead);
+                               c.rows, block.unit, ahead);
         if (is_last) finish(sums.row_range(row, c.rows), c, how);
       }
     }
@@ -301,12 +322,14 @@ size_t integer_tiles_scratch_bytes(const kernel::Matmul& call, int threads) {
 
 void multiply_integer_tiles(const kernel::Matmul& call, const Team& team) {
   const auto a = team.buffers<Strips>(0, call);
-  const bool on_amx = team.integer_unit == IntegerUnit::Amx && call.a.rows >= kLeastAmxRows;
+  const bool short_for_amx = team.integer_unit == IntegerUnit::Amx && call.a.rows < kLeastAmxRows;
+  const IntegerUnit unit = short_for_amx ? IntegerUnit::None : team.integer_unit;
+  const bool on_amx = unit == IntegerUnit::Amx;
   const int64_t row_step = on_amx ? amx::kStripRows : kVectorRowStep;
   const int64_t steps = ceil_div(call.a.rows, row_step);
   team.for_each(steps, [&](int64_t step, int) {
     const Range rows = {step * row_step, std::min(call.a.rows, (step + 1) * row_step)};
-    HWY_DYNAMIC_DISPATCH(round_strips)(call.a, rows, call.quantized_b.format, a.values, a.groups, on_amx);
+    HWY_DYNAMIC_DISPATCH(round_strips)(call.a, rows, call.quantized_b.format, a.values, a.groups, unit);
   });
 
   // A task's first panel comes unannounced, so tasks are long.
@@ -330,7 +353,7 @@ void multiply_integer_tiles(const kernel::Matmul& call, const Team& team) {
                                 panel.groups,
                                 panel.sums,
                                 kSliceCols,
-                                on_amx};
+                                unit};
     if (on_amx) amx::begin();
     HWY_DYNAMIC_DISPATCH(multiply_block)(block);
     if (on_amx) amx::end();
