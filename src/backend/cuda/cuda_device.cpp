@@ -62,6 +62,11 @@ class CudaDevice final : public Device, public LinkableGpu {
              .total_bytes = properties.totalGlobalMem,
              .reserve_bytes = kReserveBytes,
              .bytes_per_captured_kernel = kBytesPerCapturedKernel};
+    if (properties.integrated != 0) {
+      // GB10 and Jetson have no memory of their own.
+      info_.memory_pool = kHostPool;
+      info_.description += ", sharing the RAM";
+    }
     load_blas();
   }
 
@@ -74,6 +79,8 @@ class CudaDevice final : public Device, public LinkableGpu {
   void* stream() const override { return stream_.get(); }
 
   size_t available_bytes() const override {
+    // For an integrated GPU, CUDA counts the page cache as used, though the kernel gives it up on demand.
+    if (info_.uses_host_pool()) return os::available_memory() / kPageBytes * kPageBytes;
     select_gpu(index_);
     size_t free = 0;
     size_t total = 0;
@@ -82,6 +89,8 @@ class CudaDevice final : public Device, public LinkableGpu {
   }
 
   size_t used_bytes() const override {
+    // The driver's pages are not part of the resident memory.
+    if (info_.uses_host_pool()) return os::resident_memory() + kContextBytes + allocated_bytes_;
     // NVML is slow, and its answer cannot change unless the free memory does.
     if (const size_t available = available_bytes(); available != available_when_reported_) {
       reported_bytes_ = reported_process_bytes(index_);
@@ -93,8 +102,10 @@ class CudaDevice final : public Device, public LinkableGpu {
   DeviceMemory allocate(size_t bytes) override {
     select_gpu(index_);
     void* address = nullptr;
+    // Where RAM runs out, the system may end a process rather than refuse the pages.
+    const size_t most = info_.uses_host_pool() ? available_bytes() : info_.total_bytes;
     const cudaError_t status =
-        bytes > info_.total_bytes ? cudaErrorMemoryAllocation : cudaMalloc(&address, std::max<size_t>(bytes, 1));
+        bytes > most ? cudaErrorMemoryAllocation : cudaMalloc(&address, std::max<size_t>(bytes, 1));
     if (status == cudaErrorMemoryAllocation) {
       cudaGetLastError();
       const size_t available = available_bytes();
@@ -246,6 +257,8 @@ std::unique_ptr<Device> open(int index) {
   }
   // Lets a Hopper GPU test the kernels that all others run.
   if (os::environment("FERRULE_CUDA_PORTABLE").value_or("0") != "0") gpu->hopper = false;
+  // Lets any GPU test the one budget of those that share the RAM.
+  if (os::environment("FERRULE_CUDA_INTEGRATED").value_or("0") != "0") properties.integrated = 1;
   return std::make_unique<CudaDevice>(index, properties, *gpu);
 }
 
