@@ -2,6 +2,7 @@
 
 #include "backend/rig.h"
 #include "core/error.h"
+#include "cuda/activations.h"
 #include "cuda/quantized_matrix.h"
 
 // The CUDA device runs some neighbouring calls as one kernel. Other tests check each call by itself against its
@@ -81,6 +82,7 @@ TEST_P(KernelTest, FusedProductAndAdapter) {
       {1730, 4096, {64}, 24},
       {1270, 4096, {64}, 24},
       {2300, 64, {4352}, 24},
+      {200, 704, {2112, 2112}, 24},
   };
   for (const AdaptedSize& size : sizes) {
     const int64_t outputs = total_outputs(size);
@@ -98,8 +100,12 @@ TEST_P(KernelTest, FusedProductAndAdapter) {
                    kernel::Lora{adapter, x, low, y}, kernel::Matmul{.a = dy, .b = weight, .c = dx},
                    kernel::LoraBackward{adapter, x, low, dy, dx}});
     if (size.outputs.size() == 2 && size.outputs[0] == size.outputs[1]) {
-      check_as_list({kernel::Matmul{.a = x, .b = weight, .c = y, .transpose_b = true, .bias = bias},
-                     kernel::Lora{adapter, x, low, y}, kernel::Activate{y, output(size.tokens, outputs / 2)}});
+      const Tensor activated = output(size.tokens, outputs);
+      for (const kernel::Activation& activation : std::span(kEveryActivation).first(size.tokens > 300 ? 2 : 4)) {
+        check_as_list({kernel::Matmul{.a = x, .b = weight, .c = y, .transpose_b = true, .bias = bias},
+                       kernel::Lora{adapter, x, low, y},
+                       kernel::Activate{y, activated.col_range(0, outputs / activation.parts()), activation}});
+      }
     }
     if (size.inputs % 32 != 0) continue;
     // This format holds signs exactly. The second product decodes while the first one's gradients are postponed.
@@ -112,7 +118,7 @@ TEST_P(KernelTest, FusedProductAndAdapter) {
   }
 }
 
-TEST_P(KernelTest, FusedSwiGluAndBackwardProduct) {
+TEST_P(KernelTest, FusedActivationAndBackwardProduct) {
   if (GetParam().device != "cuda") GTEST_SKIP() << "only the CUDA device fuses these";
   uint64_t key = 0;
   const auto signs = [&](int64_t rows, int64_t cols, float density, DType type = dtype()) {
@@ -134,10 +140,15 @@ TEST_P(KernelTest, FusedSwiGluAndBackwardProduct) {
     const kernel::LoraWeights adapter = adapter_of(size, dtype(), signs);
     const Tensor dy = output(size.tokens, 2 * features);
     const Tensor dx = output(size.tokens, size.inputs);
-    check_as_list({kernel::ActivateBackward{gate_up, dout, dy},
-                   kernel::Matmul{.a = dy, .b = signs(dy.cols, size.inputs, 0.25F), .c = dx},
-                   kernel::LoraBackward{adapter, signs(size.tokens, size.inputs, 0.125F),
-                                        signs(size.tokens, adapter.a.rows, 0.125F), dy, dx}});
+    const kernel::Matmul product{.a = dy, .b = signs(dy.cols, size.inputs, 0.25F), .c = dx};
+    const kernel::LoraBackward adapted{adapter, signs(size.tokens, size.inputs, 0.125F),
+                                       signs(size.tokens, adapter.a.rows, 0.125F), dy, dx};
+    check_as_list({kernel::ActivateBackward{gate_up, dout, dy}, product, adapted});
+    // At 8, only GELU's sigmoid is 1. The clamped gate takes no gradient there, and the other input half of it.
+    write(gate_up.col_range(0, features), [](int64_t, int64_t) { return 8; });
+    for (const kernel::Activation& activation : {kGeGlu, {kernel::Activation::Kind::ClampedSwiGlu, 4, 0}}) {
+      check_as_list({kernel::ActivateBackward{gate_up, dout, dy, activation}, product, adapted});
+    }
   }
 }
 
@@ -209,6 +220,33 @@ TEST_P(KernelTest, FusedDecodeStep) {
         kernel::AddRmsNorm{.x = sum, .weight = random(1, width), .eps = 1e-6F, .y = normed},
         kernel::Matmul{.a = normed, .b = random(width, width, 0.05), .c = sum, .transpose_b = true},
     });
+  }
+}
+
+TEST_P(KernelTest, FusedActivationsOfADecodeStep) {
+  if (GetParam().device != "cuda") GTEST_SKIP() << "only the CUDA device fuses these";
+  constexpr int64_t kInner = 704;
+  const QuantizedMatrix codes(device(), parse_weight_format("affine4", dtype()), 72, kInner);
+  for (const kernel::Activation& activation : kEveryActivation) {
+    start_case(Layout::Dense);
+    const kernel::Activate call{random(1, activation.parts() * kInner), output(1, kInner), activation};
+    const Tensor c = output(1, 72);
+    check_as_list({call, kernel::Matmul{.a = call.out, .b = random(72, kInner), .c = c, .transpose_b = true}});
+    check_as_list({call, kernel::Matmul{.a = call.out, .c = c, .transpose_b = true, .quantized_b = codes.matrix}});
+  }
+}
+
+TEST_P(KernelTest, FusedNormsAroundASum) {
+  if (GetParam().device != "cuda") GTEST_SKIP() << "only the CUDA device fuses these";
+  for (const auto [tokens, width] : {std::array<int64_t, 2>{1, 5376}, {700, 72}}) {
+    start_case(Layout::Dense);
+    const Tensor room = random(tokens + 1, width);
+    const kernel::AddNormed first{random(tokens, width),       room.row_range(0, tokens), random(1, width), 1e-6F, 1,
+                                  random(1, 1, 1, DType::F32), output(tokens, width)};
+    // The second call's output may reuse the first one's input.
+    for (const Tensor& y : {output(tokens, width), first.update, room.row_range(1, tokens)}) {
+      check_as_list({first, kernel::AddRmsNorm{.x = first.out, .weight = random(1, width), .eps = 1e-6F, .y = y}});
+    }
   }
 }
 

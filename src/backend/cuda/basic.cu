@@ -1,4 +1,4 @@
-#include "backend/cuda/packs.cuh"
+#include "backend/cuda/logits.cuh"
 
 namespace ferrule::cuda {
 namespace {
@@ -31,6 +31,8 @@ __device__ float apply(const kernel::Map& call, float a, float b) {
       return logf(a);
     case Function::Gated:
       return call.alpha * a * sigmoid_for<float>(call.beta * b);
+    case Function::SoftCap:
+      return soft_capped(a, call.alpha);
     default:
       return sigmoid_for<float>(a);
   }

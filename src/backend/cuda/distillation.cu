@@ -32,17 +32,20 @@ __global__ void __launch_bounds__(kMaxLogitThreads) distilled_scores_kernel(kern
     return;
   }
 
-  const auto chosen = static_cast<float>(logits[target]);
+  const float cap = call.student.soft_cap;
+  const auto own_at = [&](int col) { return soft_capped(load<N>(logits + col), cap); };
+  const auto taught_at = [&](int col) { return soft_capped(load<N>(taught + col), call.teacher_soft_cap); };
+  const float chosen = soft_capped(load<1>(logits + target), cap)[0];
   const auto [divergence, temperature, share] = call.rule;
   const float scale = 1 / temperature;
   Divisor<T> hard;
   Divisor<T> student;
   Divisor<T> teacher;
   for (int col = first; col < cols; col += step) {
-    const Floats<N> own = load<N>(logits + col);
+    const Floats<N> own = own_at(col);
     hard.add(own);
     student.add(scaled(own, scale));
-    teacher.add(scaled(load<N>(taught + col), scale));
+    teacher.add(scaled(taught_at(col), scale));
   }
   hard = hard.of_block();
   student = student.of_block();
@@ -52,8 +55,8 @@ __global__ void __launch_bounds__(kMaxLogitThreads) distilled_scores_kernel(kern
   float of_teacher = 0;
   float of_student = 0;
   for (int col = first; col < cols; col += step) {
-    const Floats<N> own = load<N>(logits + col);
-    const Floats<N> other = load<N>(taught + col);
+    const Floats<N> own = own_at(col);
+    const Floats<N> other = taught_at(col);
     for (int i = 0; i < N; ++i) {
       const float s = student.log_share(own[i] * scale);
       const float t = teacher.log_share(other[i] * scale);
@@ -70,15 +73,16 @@ __global__ void __launch_bounds__(kMaxLogitThreads) distilled_scores_kernel(kern
 
   const float weight = *at<float>(call.student.weights, 0, row);
   for (int col = first; col < cols; col += step) {
-    Floats<N> own = load<N>(logits + col);
-    const Floats<N> other = load<N>(taught + col);
+    Floats<N> own = own_at(col);
+    const Floats<N> other = taught_at(col);
     for (int i = 0; i < N; ++i) {
       const float s = student.log_share(own[i] * scale);
       const float t = teacher.log_share(other[i] * scale);
       const float slope =
           mixed ? 0.5F * exp_for<T>(s) * (s - log_of_mean(s, t) - of_student) : exp_for<T>(s) - exp_for<T>(t);
       const float missed = exp_for<T>(hard.log_share(own[i])) - (col + i == target ? 1 : 0);
-      own[i] = weight * (share * temperature * slope + (1 - share) * missed);
+      own[i] =
+          (cap != 0 ? soft_cap_slope(own[i], cap) : 1) * weight * (share * temperature * slope + (1 - share) * missed);
     }
     store(logits + col, own);
   }

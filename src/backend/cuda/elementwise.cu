@@ -41,19 +41,34 @@ __global__ void dropout_kernel(kernel::Dropout call) {
 }
 
 template <class T, int N>
-__global__ void swiglu_kernel(kernel::Activate call) {
+__global__ void activate_kernel(kernel::Activate call) {
   begin_kernel();
   for_each_pack<N>(call.out,
-                   [&](int64_t row, int64_t col) { store<T>(call.out, row, col, swiglu<T, N>(call, row, col)); });
+                   [&](int64_t row, int64_t col) { store<T>(call.out, row, col, activated<T, N>(call, row, col)); });
 }
 
 template <class T, int N>
-__global__ void swiglu_backward_kernel(kernel::ActivateBackward call) {
+__global__ void activate_backward_kernel(kernel::ActivateBackward call) {
   begin_kernel();
   for_each_pack<N>(call.dout, [&](int64_t row, int64_t col) {
-    const int64_t up_col = call.dout.cols + col;
-    const auto [dgate, dup] = swiglu_backward<T>(
-        load<T, N>(call.gate_up, row, col), load<T, N>(call.gate_up, row, up_col), load<T, N>(call.dout, row, col));
+    const int64_t up_col = call.gate_up.cols - call.dout.cols + col;
+    const auto gate = load<T, N>(call.gate_up, row, col);
+    const auto up = load<T, N>(call.gate_up, row, up_col);
+    auto dout = load<T, N>(call.dout, row, col);
+    if (!call.activation.is_gated()) {
+      for (int i = 0; i < N; ++i) dout[i] *= 2 * at_least(up[i], 0);
+      return store<T>(call.dgate_up, row, col, dout);
+    }
+    const bool clamps = !is_plain_gate(call.activation);
+    const float limit = call.activation.limit;
+    auto clamped_gate = gate;
+    auto clamped_up = up;
+    if (clamps) clamp_inputs(clamped_gate, clamped_up, limit);
+    auto [dgate, dup] = gate_backward<T>(Gate::of(call.activation), clamped_gate, clamped_up, dout);
+    for (int i = 0; i < N; ++i) {
+      if (clamps && gate[i] > limit) dgate[i] = 0;
+      if (clamps && fabsf(up[i]) > limit) dup[i] = 0;
+    }
     store<T>(call.dgate_up, row, col, dgate);
     store<T>(call.dgate_up, row, up_col, dup);
   });
@@ -90,13 +105,13 @@ void enqueue(Context& context, const kernel::Dropout& call) {
 
 void enqueue(Context& context, const kernel::Activate& call) {
   with_packs(call.out.dtype, packed(call.gate_up, call.out), [&]<class T>(T, auto width) {
-    launch(context, swiglu_kernel<T, width()>, pack_grid(call.out, width), call);
+    launch(context, activate_kernel<T, width()>, pack_grid(call.out, width), call);
   });
 }
 
 void enqueue(Context& context, const kernel::ActivateBackward& call) {
   with_packs(call.dout.dtype, packed(call.gate_up, call.dout, call.dgate_up), [&]<class T>(T, auto width) {
-    launch(context, swiglu_backward_kernel<T, width()>, pack_grid(call.dout, width), call);
+    launch(context, activate_backward_kernel<T, width()>, pack_grid(call.dout, width), call);
   });
 }
 

@@ -3,7 +3,7 @@
 namespace ferrule::cuda {
 namespace {
 
-template <class T, int N>
+template <class T, int N, bool Capped>
 __global__ void __launch_bounds__(kMaxLogitThreads) token_log_probs_kernel(kernel::TokenLogProbs call) {
   begin_kernel();
   const int64_t row = blockIdx.x;
@@ -18,11 +18,12 @@ __global__ void __launch_bounds__(kMaxLogitThreads) token_log_probs_kernel(kerne
     return;
   }
 
-  const auto chosen = static_cast<float>(logits[target]);
+  const float cap = Capped ? call.soft_cap : 0;
+  const float chosen = soft_capped(load<1>(logits + target), cap)[0];
   Divisor<T> divisor;
   int col = threadIdx.x * N;
 #pragma unroll 4
-  for (; col < cols; col += step) divisor.add(load<N>(logits + col));
+  for (; col < cols; col += step) divisor.add(soft_capped(load<N>(logits + col), cap));
   divisor = divisor.of_block();
   if (threadIdx.x == 0) *at<float>(call.log_probs, 0, row) = divisor.log_share(chosen);
   if (!wants_gradient) return;
@@ -35,8 +36,10 @@ __global__ void __launch_bounds__(kMaxLogitThreads) token_log_probs_kernel(kerne
   for (; col >= 0; col -= step) {
     Floats<N> values = next;
     if (col >= step) next = load<N>(logits + col - step);
+    values = soft_capped(values, cap);
     for (int i = 0; i < N; ++i) {
-      values[i] = factor * exp_for<T>(values[i] - divisor.largest) - (col + i == target ? weight : 0);
+      const float slope = Capped ? soft_cap_slope(values[i], cap) : 1;
+      values[i] = slope * (factor * exp_for<T>(values[i] - divisor.largest) - (col + i == target ? weight : 0));
     }
     store(logits + col, values);
   }
@@ -46,7 +49,9 @@ __global__ void __launch_bounds__(kMaxLogitThreads) token_log_probs_kernel(kerne
 
 void enqueue(Context& context, const kernel::TokenLogProbs& call) {
   with_packs(call.logits.dtype, packed(call.logits), [&]<class T>(T, auto width) {
-    launch(context, token_log_probs_kernel<T, width()>, logits_grid(call.logits, width), call);
+    launch(context,
+           call.soft_cap != 0 ? token_log_probs_kernel<T, width(), true> : token_log_probs_kernel<T, width(), false>,
+           logits_grid(call.logits, width), call);
   });
 }
 

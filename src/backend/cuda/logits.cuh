@@ -15,6 +15,23 @@ inline Grid logits_grid(const Tensor& logits, int width) {
   return {blocks(logits.rows), static_cast<int>(threads)};
 }
 
+// cap * tanh(x / cap), or NaN where x is not finite, so that an overflow stays visible.
+__device__ inline float soft_capped(float x, float cap) { return isfinite(x) ? cap * tanhf(x / cap) : NAN; }
+
+// The derivative, from the result.
+__device__ inline float soft_cap_slope(float capped, float cap) {
+  const float tanh = capped / cap;
+  return (1 - tanh) * (1 + tanh);
+}
+
+// A cap of 0 is none.
+template <int N>
+__device__ Floats<N> soft_capped(Floats<N> logits, float cap) {
+  if (cap == 0) return logits;
+  for (int i = 0; i < N; ++i) logits[i] = soft_capped(logits[i], cap);
+  return logits;
+}
+
 // A softmax's divisor, as exp(largest) * sum. NaN and +infinity both make the sum NaN.
 template <class T>
 struct Divisor {

@@ -1,5 +1,6 @@
 #include "backend/cuda/activations.cuh"
 #include "backend/cuda/column_sums.cuh"
+#include "backend/cuda/norm.h"
 
 namespace ferrule::cuda {
 namespace {
@@ -21,6 +22,41 @@ __global__ void __launch_bounds__(kMaxThreads, 3) add_rms_norm_kernel(kernel::Ad
   add_rms_norm<T, N>(call, blockIdx.x, [&](int64_t col, const Floats<N>& sum, const Floats<N>& y) {
     if (call.sum.data != nullptr) store<T>(call.sum, blockIdx.x, col, sum);
     store<T>(call.y, blockIdx.x, col, y);
+  });
+}
+
+// If `next` is present it norms the result, of which each thread reads back only what it wrote.
+template <class T, int N>
+__global__ void __launch_bounds__(kMaxThreads, sizeof(T) == 2 ? 3 : 2)
+    add_normed_kernel(kernel::AddNormed call, kernel::AddRmsNorm next) {
+  release_successor();
+  const bool has_next = next.y.data != nullptr;
+  const int row = blockIdx.x;
+  const bool has_pack = threadIdx.x * N < call.weight.cols;
+  if (gridDim.x == 1 && has_pack) {
+    prefetch(at<T>(call.weight, 0, threadIdx.x * N));
+    if (has_next) prefetch(at<T>(next.weight, 0, threadIdx.x * N));
+  }
+  wait_for_predecessor();
+  if (has_pack) prefetch(at<T>(call.x, row, threadIdx.x * N));
+  const float scale = call.scale.data != nullptr ? *at<float>(call.scale, 0) : 1;
+  const kernel::AddRmsNorm norm{
+      .x = call.update, .weight = call.weight, .eps = call.eps, .weight_offset = call.weight_offset};
+  add_rms_norm<T, N>(norm, row, [&](int64_t col, const Floats<N>&, const Floats<N>& normed) {
+    auto out = load<T, N>(call.x, row, col);
+    for (int i = 0; i < N; ++i) out[i] = scale * (out[i] + normed[i]);
+    store<T>(call.out, row, col, out);
+  });
+  if (!has_next) return;
+  add_rms_norm<T, N>(next, row,
+                     [&](int64_t col, const Floats<N>&, const Floats<N>& y) { store<T>(next.y, row, col, y); });
+}
+
+bool has_packs(const kernel::AddNormed& call) { return packed(call.x, call.update, call.weight, call.out); }
+
+void add_normed(Context& context, const kernel::AddNormed& call, const kernel::AddRmsNorm& next) {
+  with_packs(call.x.dtype, has_packs(call), [&]<class T>(T, auto width) {
+    launch(context, add_normed_kernel<T, width()>, row_grid(call.x, width), call, next);
   });
 }
 
@@ -104,6 +140,19 @@ void enqueue(Context& context, const kernel::AddRmsNorm& call) {
   with_packs(call.x.dtype, packed(call.x, call.update, call.weight, call.sum, call.y), [&]<class T>(T, auto width) {
     launch(context, add_rms_norm_kernel<T, width()>, row_grid(call.x, width), call);
   });
+}
+
+void enqueue(Context& context, const kernel::AddNormed& call) { add_normed(context, call, {}); }
+
+bool enqueue_fused(Context& context, const kernel::AddNormed& first, const kernel::AddRmsNorm& second) {
+  // Rows run in any order, so y may reuse the first call's memory only row for row.
+  const auto is_spared = [&](const Tensor& read) { return read == second.y || !overlap(read, second.y); };
+  if (second.x != first.out || second.update || !has_packs(first) || !packed(second.weight, second.y) ||
+      !std::ranges::all_of(std::array{first.x, first.update, first.weight, first.scale}, is_spared)) {
+    return false;
+  }
+  add_normed(context, first, second);
+  return true;
 }
 
 size_t scratch_bytes(const kernel::AddRmsNormBackward& call) {

@@ -2,8 +2,10 @@
 
 #include <algorithm>
 
+#include "backend/cuda/experts/experts.h"
 #include "backend/cuda/kernels.h"
 #include "backend/cuda/matmul/few_rows.h"
+#include "backend/cuda/norm.h"
 #include "backend/cuda/recurrent/recurrent.h"
 #include "backend/outputs.h"
 #include "core/error.h"

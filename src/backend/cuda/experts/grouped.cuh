@@ -21,6 +21,7 @@ __device__ inline int source_row(const Tensor& rows, int row) { return rows.data
 
 // Some sorted rows of one expert.
 struct Rows {
+  int expert = 0;
   int weight_row = 0;  // where its matrix starts
   int first = 0;
   int count = 0;
@@ -30,14 +31,17 @@ struct Rows {
 __device__ inline Rows rows_of(const Call& call, int expert) {
   const int slot = source_row(call.slots, expert);
   const int first = int_at(call.offsets, expert);
-  return {slot * static_cast<int>(call.expert_rows), first, slot < 0 ? 0 : int_at(call.offsets, expert + 1) - first};
+  return {expert, slot * static_cast<int>(call.expert_rows), first,
+          slot < 0 ? 0 : int_at(call.offsets, expert + 1) - first};
 }
 
+// `row` counts within `rows`.
 template <int N, class T>
-__device__ void finish(const Call& call, int row, int col, Floats<N> sums) {
-  const auto old = call.accumulate ? load<T, N>(call.c, row, col) : Floats<N>{};
-  for (int i = 0; i < N; ++i) sums[i] = call.alpha * sums[i] + old[i];
-  store<T>(call.c, row, col, sums);
+__device__ void finish(const Call& call, const Rows& rows, int row, int col, Floats<N> sums) {
+  const auto bias = call.bias.data != nullptr ? load<T, N>(call.bias, rows.expert, col) : Floats<N>{};
+  const auto old = call.accumulate ? load<T, N>(call.c, rows.first + row, col) : Floats<N>{};
+  for (int i = 0; i < N; ++i) sums[i] = fmaf(call.alpha, sums[i], bias[i]) + old[i];
+  store<T>(call.c, rows.first + row, col, sums);
 }
 
 // The experts' rows, cut into tiles. It lies in scratch.
@@ -52,35 +56,61 @@ struct TileList {
   int most;  // a bound on the tiles, which the host knows
 };
 
-TileList list_tiles(Context& context, const Call& call, int tile_rows);
-
-// These take calls of a 16-bit type whose tensors are packed.
-bool suits_few_rows(const Call& call);
-// The calls differ only in their weights' addresses and in c.
-void multiply_few_rows(Context& context, std::span<const Call> calls);
-void multiply_on_hopper(Context& context, const Call& call);
-
-struct Plan {
-  Call call;
-  quantized::Strips strips;  // if the weights have a decoder
-  TileList list;
-};
+// An expert's tiles are about equally high, in steps of `row_step`.
+TileList list_tiles(Context& context, const Call& call, int tile_rows, int row_step);
+size_t list_bytes(const Call& call);
 
 // The call as the decoders see it.
 inline kernel::Matmul as_matmul(const Call& call) {
   return {.a = call.a, .transpose_b = call.transpose_b, .quantized_b = call.b};
 }
 
-inline quantized::Strips strips_of(const Context& context, const Call& call) {
-  return quantized::has_decoder(as_matmul(call)) ? quantized::strips_of(context, call.b) : quantized::Strips{};
+inline bool has_decoder(const Call& call) { return quantized::has_decoder(as_matmul(call)); }
+
+// One call, or two that differ only in their weights' addresses, bias and c, as the gate and up projections do.
+using Calls = std::span<const Call>;
+
+struct Product {
+  Call call;
+  quantized::Strips strips;  // if the weights have a decoder
+};
+
+struct Products {
+  Product list[2];
+  int count = 0;
+};
+
+inline Products products_of(const Context& context, Calls calls) {
+  Products products;
+  for (const Call& call : calls) {
+    products.list[products.count++] = {call,
+                                       has_decoder(call) ? quantized::strips_of(context, call.b) : quantized::Strips{}};
+  }
+  return products;
 }
+
+// All of these take calls of a 16-bit type whose tensors are packed.
+bool suits_few_rows(const Call& call);
+void multiply_few_rows(Context& context, Calls calls);
+
+// For weights with a decoder. A `producer` of the calls' input is done too, if it is present.
+void multiply_codes(Context& context, Calls calls, const kernel::Activate& producer = {});
+size_t arranged_bytes(const Call& call);
+// `arranged` has the sorted rows of a, in whole spans whose terms are in the decoder's order.
+void multiply_codes_on_hopper(Context& context, Calls calls, const Tensor& arranged);
+
+// For other weights, which pass through a ValueStage.
+void multiply_values_on_hopper(Context& context, const Call& call);
+
+struct Plan {
+  Call call;
+  TileList list;
+};
 
 // A stage of weights in shared memory, as values. fetch() starts to fill it, and read() gives 16 outputs' factors.
 // The block must have called list_elements().
 template <class T>
 union ValueStage {
-  using Type = T;
-
   Tile<T, kOutputs, kDepth> by_output;
   Tile<T, kDepth, kOutputs> by_term;
 
@@ -130,81 +160,6 @@ union ValueStage {
   }
 };
 
-// The same for weights that stay codes until they are read.
-template <class Decoder>
-struct CodeStage {
-  using Type = typename Decoder::Type;
-  static constexpr int kStrips = kDepth / kPack / Decoder::kPacks;
-  static constexpr int kStripsAhead = 8;
-
-  // Nothing narrower than a word can be fetched. So this is the word that ends in a scale or bias, then zeros.
-  struct Number {
-    uint32_t word;
-    uint32_t shift;
-
-    __device__ void fetch(const std::byte* plane, uint32_t index) {
-      constexpr uint32_t kBytes = sizeof(typename Decoder::Scale);
-      const std::byte* address = plane + size_t{index} * kBytes;
-      const uint32_t before = reinterpret_cast<uintptr_t>(address) % sizeof(word);
-      asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared_address(&word)), "l"(address - before),
-                   "r"(before + kBytes)
-                   : "memory");
-      shift = 8 * before;
-    }
-    __device__ uint32_t bits() const { return word >> shift; }
-  };
-  struct alignas(16) Scaling {
-    Number scale;
-    Number bias;
-  };
-
-  uint4 codes[kStrips][kOutputs];
-  Scaling scalings[kStrips][kOutputs];
-
-  __device__ void fetch(const Plan& plan, int weight_row, int output, int term) {
-    const quantized::Strips& strips = plan.strips;
-    const int strip = threadIdx.x % kStrips;
-    const int col = term / kDepth * kStrips + strip;
-#pragma unroll
-    for (int i = 0; i < kStrips; ++i) {
-      const int own = (i * kFeeders + threadIdx.x) / kStrips;
-      const int row = weight_row + min(output + own, static_cast<int>(plan.call.c.cols) - 1);
-      const uint32_t index = quantized::strip_index(strips, row, col);
-      fetch_pack(shared_address(&codes[strip][own]), strips.codes + index, true);
-      scalings[strip][own].scale.fetch(strips.scales, index >> strips.group_shift);
-      if constexpr (Decoder::kAffine) scalings[strip][own].bias.fetch(strips.biases, index >> strips.group_shift);
-      if (col % 4 == 0) prefetch(strips.codes + quantized::strip_index(strips, row, col + kStripsAhead));
-    }
-  }
-
-  __device__ void read(const Plan& plan, int output, Left (&factors)[kDepthParts]) const {
-#pragma unroll
-    for (int i = 0; i < 2 * kStrips; ++i) {
-      const int strip = i / 2;
-      const int row = output + Sums::row_of_half(i % 2);
-      const Scaling scaling = scalings[strip][row];
-      const Decoder decoder({codes[strip][row], scaling.scale.bits(), Decoder::kAffine ? scaling.bias.bits() : 0},
-                            plan.strips.scale_type);
-#pragma unroll
-      for (int pack = 0; pack < Decoder::kPacks; ++pack) {
-        const int place = strip * Decoder::kPacks + pack;
-        factors[place / 2].pairs[place % 2 * 2 + i % 2] = decoder.neighbours(pack, lane_index() % 4);
-      }
-    }
-  }
-};
-
-// Calls `body` with the std::type_identity of the stage that suits the weights.
-template <class Body>
-void with_stage(const Call& call, Body body) {
-  if (!quantized::has_decoder(as_matmul(call))) {
-    return with_half(call.a.dtype, [&]<class T>(T) { body(std::type_identity<ValueStage<T>>{}); });
-  }
-  quantized::with_decoder(as_matmul(call), [&]<class Decoder>(std::type_identity<Decoder>) {
-    body(std::type_identity<CodeStage<Decoder>>{});
-  });
-}
-
 // Through which a warp turns its sums, so that each lane can write a pack. The gap keeps rows in different banks.
 struct alignas(16) Passage {
   float sums[kFragment][kFragment + 4];
@@ -218,7 +173,7 @@ struct alignas(16) Passage {
     const int own_row = lane_index() / 2;
     const int col = lane_index() % 2 * kPack;
     if (row + own_row >= tile.count || output + col >= call.c.cols) return;
-    finish<kPack, T>(call, tile.first + row + own_row, output + col, load<kPack>(&sums[own_row][col]));
+    finish<kPack, T>(call, tile, row + own_row, output + col, load<kPack>(&sums[own_row][col]));
   }
 };
 

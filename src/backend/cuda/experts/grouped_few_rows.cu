@@ -37,15 +37,6 @@ struct DecodedValues : Values<T> {
 template <class Decoder>
 constexpr int kStepSpans = std::is_same_v<Decoder, Values<typename Decoder::Type>> ? 4 : 2;
 
-struct Product {
-  Call call;
-  quantized::Strips strips;
-};
-
-struct Products {
-  Product list[2];
-};
-
 // Past the end of the row it repeats the last strip.
 template <class Decoder>
 __device__ Strip read(const Product& product, int row, int strip) {
@@ -96,6 +87,7 @@ __global__ void __launch_bounds__(kMaxWarps* kWarp, 2)
   begin_kernel();
   const Rows rows = rows_of_block(call);
   const int first_output = blockIdx.x * kFragment;
+  if (threadIdx.x == 0 && call.bias.data != nullptr) prefetch(at<T>(call.bias, rows.expert, first_output));
   const int lane_row = lane_index() / kSpanStrips;
   const int warps = blockDim.x / kWarp;
   const auto terms = static_cast<int>(call.a.cols);
@@ -132,7 +124,7 @@ __global__ void __launch_bounds__(kMaxWarps* kWarp, 2)
       float sum = 0;
       for (int warp = 0; warp < warps; ++warp) sum += of_warp[warp][i / kFragment][i % kFragment];
       const int output = first_output + i % kFragment;
-      if (output < call.c.cols) finish<1, T>(call, rows.first + first + i / kFragment, output, {sum});
+      if (output < call.c.cols) finish<1, T>(call, rows, first + i / kFragment, output, {sum});
     }
   }
 }
@@ -143,9 +135,8 @@ bool suits_few_rows(const Call& call) {
   return call.transpose_b && call.c.rows > 0 && call.c.rows <= kMostRowsEach * experts_of(call);
 }
 
-void multiply_few_rows(Context& context, std::span<const Call> calls) {
-  Products products;
-  for (size_t i = 0; i < calls.size(); ++i) products.list[i] = {calls[i], strips_of(context, calls[i])};
+void multiply_few_rows(Context& context, Calls calls) {
+  const Products products = products_of(context, calls);
   const Call& call = calls.front();
   const dim3 grid = blocks(ceil_div<int64_t>(call.c.cols, kFragment), std::min<int64_t>(call.c.rows, experts_of(call)),
                            std::ssize(calls));
@@ -154,7 +145,7 @@ void multiply_few_rows(Context& context, std::span<const Call> calls) {
     const int warps = ceil_div(steps, ceil_div(steps, kMaxWarps));
     launch(context, few_rows_kernel<Decoder>, {grid, warps * kWarp}, products, steps);
   };
-  if (quantized::has_decoder(as_matmul(call))) return quantized::with_decoder(as_matmul(call), multiply);
+  if (has_decoder(call)) return quantized::with_decoder(as_matmul(call), multiply);
   with_half(call.a.dtype, [&]<class T>(T) {
     call.b.format.quantized() ? multiply(std::type_identity<DecodedValues<T>>{})
                               : multiply(std::type_identity<Values<T>>{});

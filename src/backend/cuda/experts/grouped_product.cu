@@ -1,3 +1,4 @@
+#include "backend/cuda/experts/experts.h"
 #include "backend/cuda/experts/grouped.cuh"
 #include "backend/cuda/slow_paths.h"
 
@@ -16,7 +17,8 @@ int64_t most_tiles(const Call& call, int tile_rows) {
 }
 
 // A thread for each expert.
-__global__ void __launch_bounds__(kernel::kMaxExperts) list_kernel(Call call, TileList list, int tile_rows) {
+__global__ void __launch_bounds__(kernel::kMaxExperts)
+    list_kernel(Call call, TileList list, int tile_rows, int row_step) {
   __shared__ int of_warp[kWarp];
   begin_kernel();
   const Rows own = threadIdx.x < experts_of(call) ? rows_of(call, threadIdx.x) : Rows{};
@@ -25,9 +27,10 @@ __global__ void __launch_bounds__(kernel::kMaxExperts) list_kernel(Call call, Ti
   if (lane_index() == kWarp - 1) of_warp[warp_index()] = end;
   __syncthreads();
   for (int warp = 0; warp < warp_index(); ++warp) end += of_warp[warp];
-  for (int i = 0; i < count; ++i) {
-    list.tiles[end - count + i] = {own.weight_row, own.first + i * tile_rows,
-                                   min(own.count - i * tile_rows, tile_rows)};
+  for (int i = 0, done = 0; i < count; ++i) {
+    const int rows = min(own.count - done, round_up(ceil_div(own.count - done, count - i), row_step));
+    list.tiles[end - count + i] = {own.expert, own.weight_row, own.first + done, rows};
+    done += rows;
   }
   if (threadIdx.x == blockDim.x - 1) *list.counts = {end, 0};
 }
@@ -59,24 +62,23 @@ __global__ void plain_kernel(Call call, TileList list, unsigned tile_blocks) {
 #pragma unroll
   for (int i = 0; i < kPlainRows; ++i) {
     const float sum = reduce_lanes(sums[i]);
-    if (lane_index() == 0 && i < tile.count) finish<1, T>(call, tile.first + i, output, {sum});
+    if (lane_index() == 0 && i < tile.count) finish<1, T>(call, tile, i, output, {sum});
   }
 }
 
-template <class Weights>
+template <class T>
 union Shared {
   struct {
-    Weights weights;
-    Tile<typename Weights::Type, kTileRows, kDepth> input;
+    ValueStage<T> weights;
+    Tile<T, kTileRows, kDepth> input;
   } stages[2];
   Passage passages[kWarps];
 };
 
-template <class Weights>
+template <class T>
 __global__ void __launch_bounds__(kFeeders, 3) tiled_kernel(const __grid_constant__ Plan plan, unsigned tile_blocks) {
-  using T = typename Weights::Type;
   constexpr int kPassRows = kFeeders / (kDepth / kPack);
-  auto& shared = shared_as<Shared<Weights>>();
+  auto& shared = shared_as<Shared<T>>();
   const Call& call = plan.call;
   quantized::list_elements(call.b.format);
   begin_kernel();
@@ -131,7 +133,7 @@ __global__ void __launch_bounds__(kFeeders, 3) tiled_kernel(const __grid_constan
 }
 
 void multiply_plainly(Context& context, const Call& call) {
-  const TileList list = list_tiles(context, call, kPlainRows);
+  const TileList list = list_tiles(context, call, kPlainRows, kPlainRows);
   const auto tile_blocks = ceil_div<unsigned>(call.c.cols, kPlainWarps);
   with_float(call.a.dtype, [&]<class T>(T) {
     launch(context, plain_kernel<T>, {blocks(int64_t{list.most} * tile_blocks), kPlainWarps * kWarp}, call, list,
@@ -139,32 +141,37 @@ void multiply_plainly(Context& context, const Call& call) {
   });
 }
 
-void multiply_by_tiles(Context& context, const Call& call) {
-  const Plan plan{call, strips_of(context, call), list_tiles(context, call, kTileRows)};
+void multiply_values(Context& context, const Call& call) {
+  const Plan plan{call, list_tiles(context, call, kTileRows, kTileRows)};
   const auto tile_blocks = ceil_div<unsigned>(call.c.cols, kOutputs);
-  with_stage(call, [&]<class Weights>(std::type_identity<Weights>) {
-    launch(context, tiled_kernel<Weights>,
-           {blocks(int64_t{plan.list.most} * tile_blocks), kFeeders, sizeof(Shared<Weights>)}, plan, tile_blocks);
+  with_half(call.a.dtype, [&]<class T>(T) {
+    launch(context, tiled_kernel<T>, {blocks(int64_t{plan.list.most} * tile_blocks), kFeeders, sizeof(Shared<T>)}, plan,
+           tile_blocks);
   });
 }
 
 bool fits_tensor_cores(const Call& call) {
-  return is_half(call.a.dtype) && packed(call.a, call.c) && (call.b.format.quantized() || packed(call.b.codes));
+  return is_half(call.a.dtype) && packed(call.a, call.c, call.bias) &&
+         (call.b.format.quantized() || packed(call.b.codes));
 }
 
 }  // namespace
 
-TileList list_tiles(Context& context, const Call& call, int tile_rows) {
+TileList list_tiles(Context& context, const Call& call, int tile_rows, int row_step) {
   auto* counts = reinterpret_cast<TileList::Counts*>(context.scratch.data());
   const TileList list{counts, reinterpret_cast<Rows*>(counts + 1), static_cast<int>(most_tiles(call, tile_rows))};
-  launch(context, list_kernel, {blocks(1), round_up(experts_of(call), kWarp)}, call, list, tile_rows);
+  launch(context, list_kernel, {blocks(1), round_up(experts_of(call), kWarp)}, call, list, tile_rows, row_step);
   return list;
+}
+
+size_t list_bytes(const Call& call) {
+  return round_up<size_t>(sizeof(TileList::Counts) + most_tiles(call, kPlainRows) * sizeof(Rows), 256);
 }
 
 }  // namespace grouped
 
 size_t scratch_bytes(const kernel::GroupedMatmul& call) {
-  return sizeof(grouped::TileList::Counts) + grouped::most_tiles(call, grouped::kPlainRows) * sizeof(grouped::Rows);
+  return grouped::list_bytes(call) + grouped::arranged_bytes(call);
 }
 
 std::string slow_path(const kernel::GroupedMatmul& call) {
@@ -176,7 +183,8 @@ void enqueue(Context& context, const kernel::GroupedMatmul& call) {
   if (call.c.rows == 0) return;
   if (!fits_tensor_cores(call)) return multiply_plainly(context, call);
   if (suits_few_rows(call)) return multiply_few_rows(context, {&call, 1});
-  context.gpu.hopper ? multiply_on_hopper(context, call) : multiply_by_tiles(context, call);
+  if (has_decoder(call)) return multiply_codes(context, {&call, 1});
+  context.gpu.hopper ? multiply_values_on_hopper(context, call) : multiply_values(context, call);
 }
 
 // As the gate and up projections are: side by side in one tensor.
@@ -184,13 +192,25 @@ bool enqueue_fused(Context& context, const kernel::GroupedMatmul& first, const k
   using namespace grouped;
   Call beside = first;
   beside.b = second.b;
+  beside.bias = second.bias;
   beside.c.data = first.c.address(0, first.c.cols);
-  const auto suits = [](const Call& call) { return fits_tensor_cores(call) && suits_few_rows(call); };
-  if (second != beside || first.c.stride < 2 * first.c.cols || first.b.format != second.b.format || !suits(first) ||
-      !suits(second) || quantized::has_decoder(as_matmul(first)) != quantized::has_decoder(as_matmul(second))) {
+  if (second != beside || first.c.rows == 0 || first.c.stride < 2 * first.c.cols || first.b.format != second.b.format ||
+      !fits_tensor_cores(first) || !fits_tensor_cores(second) || has_decoder(first) != has_decoder(second) ||
+      !(suits_few_rows(first) || has_decoder(first))) {
     return false;
   }
-  multiply_few_rows(context, std::array{first, second});
+  const std::array calls = {first, second};
+  suits_few_rows(first) ? multiply_few_rows(context, calls) : multiply_codes(context, calls);
+  return true;
+}
+
+bool enqueue_fused(Context& context, const kernel::Activate& first, const kernel::GroupedMatmul& second) {
+  using namespace grouped;
+  if (first.out != second.a || second.a_rows || second.c.rows != first.out.rows || second.c.rows == 0 ||
+      !packed(first.gate_up) || !fits_tensor_cores(second) || suits_few_rows(second) || !has_decoder(second)) {
+    return false;
+  }
+  multiply_codes(context, {&second, 1}, first);
   return true;
 }
 

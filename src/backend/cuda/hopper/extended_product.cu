@@ -59,6 +59,7 @@ struct Plan {
   Slice slices[kernel::LoraWeights::kMaxSlices];
   int slice_count;
   Tensor bias;
+  Gate gate;
   int rank_steps;
   int steps;
   int token_tiles;
@@ -233,7 +234,7 @@ class Worker {
         uint32_t& pair = results[0][i / 4].pairs[i % 4];
         const float2 gate = widened(pair);
         const float2 up = widened(results[1][i / 4].pairs[i % 4]);
-        pair = pair_of<Bf16>(swiglu<Bf16>(gate.x, up.x), swiglu<Bf16>(gate.y, up.y));
+        pair = pair_of<Bf16>(plan_.gate.times<Bf16>(gate.x, up.x), plan_.gate.times<Bf16>(gate.y, up.y));
       }
       write(results[0], plan_.gated, tile.token, output_of(0));
     }
@@ -328,7 +329,7 @@ double cost_of(const Gpu& gpu, const AdaptedProduct& product, Pass pass, Shape s
          static_cast<double>(std::max(multiplying, moving) * (product.base.a.cols / kDepth + 1) + writing);
 }
 
-Plan plan_of(const AdaptedProduct& product, const Tensor& gated, Pass pass, Shape shape) {
+Plan plan_of(const AdaptedProduct& product, const kernel::Activate& activate, Pass pass, Shape shape) {
   const kernel::Matmul& base = product.base;
   const auto left_map = [&](const Tensor& matrix) {
     return pass == Pass::Backward ? strip_map(matrix, kDepth, kBoxOutputs, kGroups * shape.boxes)
@@ -337,8 +338,9 @@ Plan plan_of(const AdaptedProduct& product, const Tensor& gated, Pass pass, Shap
   const auto output_map = [&](const Tensor& matrix) { return box_map(matrix, shape.tokens, kBoxOutputs); };
   Plan plan{.half_input = box_map(base.a, shape.tokens / 2, kDepth),
             .weights = left_map(base.b),
-            .gated = gated ? output_map(gated) : CUtensorMap{},
+            .gated = activate.out ? output_map(activate.out) : CUtensorMap{},
             .bias = base.bias,
+            .gate = Gate::of(activate.activation),
             .steps = ceil_div<int>(base.a.cols, +kDepth),
             .token_tiles = ceil_div<int>(base.c.rows, shape.tokens),
             .pairs = pairs_of(product, pass, shape)};
@@ -377,10 +379,10 @@ void launch_shape(Context& context, const Plan& plan, size_t index) {
 }
 
 template <Pass Kind>
-void run(Context& context, const AdaptedProduct& product, const Tensor& gated) {
+void run(Context& context, const AdaptedProduct& product, const kernel::Activate& activate = {}) {
   const auto cost = [&](Shape shape) { return cost_of(context.gpu, product, Kind, shape); };
   const auto best = std::ranges::min_element(kShapes, {}, cost);
-  launch_shape<Kind>(context, plan_of(product, gated, Kind, *best), best - kShapes.begin());
+  launch_shape<Kind>(context, plan_of(product, activate, Kind, *best), best - kShapes.begin());
 }
 
 }  // namespace
@@ -392,9 +394,11 @@ bool extends_quicker(const Gpu& gpu, const AdaptedProduct& product) {
   return !is_supported(gpu, product) || (features >= kFewestFeatures && base.c.rows * features >= kFewestValues);
 }
 
-void enqueue_extended(Context& context, const AdaptedProduct& product, const Tensor& gated) {
-  if (gated) return run<Pass::Gated>(context, product, gated);
-  product.base.transpose_b ? run<Pass::Forward>(context, product, gated) : run<Pass::Backward>(context, product, gated);
+bool can_activate(const kernel::Activation& activation) { return is_plain_gate(activation); }
+
+void enqueue_extended(Context& context, const AdaptedProduct& product, const kernel::Activate& activate) {
+  if (activate.out) return run<Pass::Gated>(context, product, activate);
+  product.base.transpose_b ? run<Pass::Forward>(context, product) : run<Pass::Backward>(context, product);
 }
 
 }  // namespace ferrule::cuda

@@ -2,7 +2,7 @@
 #include "backend/cuda/hopper/ring.cuh"
 
 // Blocks stay for the whole launch, and draw tiles of up to 256 rows of an expert from a counter. While one group of
-// workers multiplies, the other reads or decodes its weights.
+// workers multiplies, the other reads its weights.
 namespace ferrule::cuda::grouped {
 namespace {
 
@@ -24,18 +24,17 @@ struct Task {
 };
 
 // A stage holds the input, and then the weights.
-template <class Weights>
-using Ring = groups::Ring<(sizeof(Weights) > 8192 ? 4 : 5), kInputBytes + sizeof(Weights), Task>;
+template <class T>
+using Ring = groups::Ring<4, kInputBytes + sizeof(ValueStage<T>), Task>;
 
-template <class Weights>
-__device__ Weights& weights_in(const Ring<Weights>& stage) {
-  static_assert(sizeof(Weights) % Ring<Weights>::kAlignment == 0);
-  return reinterpret_cast<Weights&>(pack_at(stage.address() + kInputBytes));
+template <class T>
+__device__ ValueStage<T>& weights_in(const Ring<T>& stage) {
+  static_assert(sizeof(ValueStage<T>) % Ring<T>::kAlignment == 0);
+  return reinterpret_cast<ValueStage<T>&>(pack_at(stage.address() + kInputBytes));
 }
 
-template <class Weights>
-__device__ void feed(const Plan& plan, Ring<Weights> ring) {
-  using T = typename Weights::Type;
+template <class T>
+__device__ void feed(const Plan& plan, Ring<T> ring) {
   constexpr int kPassRows = kFeeders / groups::kBoxPacks;
   constexpr int kPasses = kTileRows / kPassRows;
   const Call& call = plan.call;
@@ -59,7 +58,7 @@ __device__ void feed(const Plan& plan, Ring<Weights> ring) {
     }
 #pragma unroll 1
     for (int term = 0; term < call.a.cols; term += kDepth) {
-      const Ring<Weights> stage = ring.take();
+      const Ring<T> stage = ring.take();
       const int col = term + own_pack * kPack;
       const T* input = at<T>(call.a, 0, col);
       const uint32_t target = stage.address() + swizzled<kRowBytes>(own_row, own_pack);
@@ -70,25 +69,24 @@ __device__ void feed(const Plan& plan, Ring<Weights> ring) {
         fetch_pack(target + pass * kPassRows * kRowBytes,
                    input + int64_t{sources[pass]} * static_cast<int>(call.a.stride), col < call.a.cols);
       }
-      weights_in<Weights>(stage).fetch(plan, task.tile.weight_row, task.output, term);
+      weights_in<T>(stage).fetch(plan, task.tile.weight_row, task.output, term);
       stage.filled().arrive_after_all_writes();
     }
   }
 }
 
-template <class Weights, int Parts>
-__device__ void work_on(const Plan& plan, const Task& task, Ring<Weights>& ring) {
-  using T = typename Weights::Type;
+template <class T, int Parts>
+__device__ void work_on(const Plan& plan, const Task& task, Ring<T>& ring) {
   constexpr int kFragments = kPartRows / kFragment;
   const int warp_output = groups::worker_index() * kFragment;
   Sums sums[Parts][kFragments];
 #pragma unroll 1
   for (int term = 0; term < plan.call.a.cols; term += kDepth) {
-    const Ring<Weights> stage = ring.take();
+    const Ring<T> stage = ring.take();
     const uint64_t input = describe(stage.address(), kRowBytes, 0);
     stage.await_rows();
     Left weights[kDepthParts];
-    weights_in<Weights>(stage).read(plan, warp_output, weights);
+    weights_in<T>(stage).read(plan, warp_output, weights);
     pin(weights);
 #pragma unroll
     for (int part = 1; part < Parts; ++part) pin(sums[part]);
@@ -112,14 +110,14 @@ __device__ void work_on(const Plan& plan, const Task& task, Ring<Weights>& ring)
   }
 }
 
-template <class Weights>
+template <class T>
 __global__ void __launch_bounds__(groups::kThreads, 1) grouped_product_kernel(const __grid_constant__ Plan plan) {
   quantized::list_elements(plan.call.b.format);
-  auto ring = Ring<Weights>::make();
+  auto ring = Ring<T>::make();
   begin_kernel();
   if (groups::worker_index() < 0) {
     give_up_registers<kFeederRegisters>();
-    feed<Weights>(plan, ring);
+    feed<T>(plan, ring);
   } else {
     claim_registers<kWorkerRegisters>();
     for (int turn = 0;; ++turn) {
@@ -129,22 +127,22 @@ __global__ void __launch_bounds__(groups::kThreads, 1) grouped_product_kernel(co
       __syncwarp();
       ring.owned(turn).release();
       if (parts == 0) return;
-      if (parts == 1) work_on<Weights, 1>(plan, task, ring);
-      if (parts == 2) work_on<Weights, 2>(plan, task, ring);
-      if (parts == 3) work_on<Weights, 3>(plan, task, ring);
-      if (parts == kMaxParts) work_on<Weights, kMaxParts>(plan, task, ring);
+      if (parts == 1) work_on<T, 1>(plan, task, ring);
+      if (parts == 2) work_on<T, 2>(plan, task, ring);
+      if (parts == 3) work_on<T, 3>(plan, task, ring);
+      if (parts == kMaxParts) work_on<T, kMaxParts>(plan, task, ring);
     }
   }
 }
 
 }  // namespace
 
-void multiply_on_hopper(Context& context, const Call& call) {
-  const Plan plan{call, strips_of(context, call), list_tiles(context, call, kTileRows)};
+void multiply_values_on_hopper(Context& context, const Call& call) {
+  const Plan plan{call, list_tiles(context, call, kTileRows, kTileRows)};
   const int64_t tasks = plan.list.most * ceil_div<int64_t>(call.c.cols, kOutputs);
   const dim3 grid = blocks(std::min<int64_t>(tasks, context.gpu.multiprocessors));
-  with_stage(call, [&]<class Weights>(std::type_identity<Weights>) {
-    launch(context, grouped_product_kernel<Weights>, {grid, groups::kThreads, Ring<Weights>::bytes(0)}, plan);
+  with_half(call.a.dtype, [&]<class T>(T) {
+    launch(context, grouped_product_kernel<T>, {grid, groups::kThreads, Ring<T>::bytes(0)}, plan);
   });
 }
 

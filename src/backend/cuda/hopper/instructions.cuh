@@ -108,6 +108,13 @@ __device__ inline void prefetch_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
+// Calls a range of memory into the L2 cache, but for a few bytes at its end.
+__device__ inline void prefetch_range(const std::byte* start, int bytes) {
+  const int before = reinterpret_cast<uintptr_t>(start) % 16;
+  if (before + bytes < 16) return;
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start - before), "r"((before + bytes) / 16 * 16));
+}
+
 // With `to_both`, the data lands in both blocks of the cluster, and counts on both their barriers.
 #define FERRULE_COPY(rank, option, coordinates, ...)                                                      \
   asm volatile("cp.async.bulk.tensor." rank ".shared::cluster.global.mbarrier::complete_tx::bytes" option \
@@ -213,12 +220,12 @@ __device__ void await_products(Sums (&sums)[Parts]) {
 // every width.
 #define FERRULE_NAMES_1 "%6, %7, %8, %9, %10, %11, %12, %13"
 #define FERRULE_NAMES_2 FERRULE_NAMES_1 ", %14, %15, %16, %17, %18, %19, %20, %21"
-#define FERRULE_NAMES_4 \
-  FERRULE_NAMES_2 ", %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, %32, %33, %34, %35, %36, %37"
-#define FERRULE_NAMES_8                                                                \
-  FERRULE_NAMES_4                                                                      \
-  ", %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, %51, %52, %53, " \
-  "%54, %55, %56, %57, %58, %59, %60, %61, %62, %63, %64, %65, %66, %67, %68, %69"
+#define FERRULE_NAMES_3 FERRULE_NAMES_2 ", %22, %23, %24, %25, %26, %27, %28, %29"
+#define FERRULE_NAMES_4 FERRULE_NAMES_3 ", %30, %31, %32, %33, %34, %35, %36, %37"
+#define FERRULE_NAMES_5 FERRULE_NAMES_4 ", %38, %39, %40, %41, %42, %43, %44, %45"
+#define FERRULE_NAMES_6 FERRULE_NAMES_5 ", %46, %47, %48, %49, %50, %51, %52, %53"
+#define FERRULE_NAMES_7 FERRULE_NAMES_6 ", %54, %55, %56, %57, %58, %59, %60, %61"
+#define FERRULE_NAMES_8 FERRULE_NAMES_7 ", %62, %63, %64, %65, %66, %67, %68, %69"
 #define FERRULE_NAMES_9 FERRULE_NAMES_8 ", %70, %71, %72, %73, %74, %75, %76, %77"
 #define FERRULE_NAMES_10 FERRULE_NAMES_9 ", %78, %79, %80, %81, %82, %83, %84, %85"
 #define FERRULE_NAMES_11 FERRULE_NAMES_10 ", %86, %87, %88, %89, %90, %91, %92, %93"
@@ -232,8 +239,12 @@ __device__ void await_products(Sums (&sums)[Parts]) {
       "+f"(sums[n][6]), "+f"(sums[n][7])
 #define FERRULE_SUMS_1 FERRULE_PART(0)
 #define FERRULE_SUMS_2 FERRULE_SUMS_1, FERRULE_PART(1)
-#define FERRULE_SUMS_4 FERRULE_SUMS_2, FERRULE_PART(2), FERRULE_PART(3)
-#define FERRULE_SUMS_8 FERRULE_SUMS_4, FERRULE_PART(4), FERRULE_PART(5), FERRULE_PART(6), FERRULE_PART(7)
+#define FERRULE_SUMS_3 FERRULE_SUMS_2, FERRULE_PART(2)
+#define FERRULE_SUMS_4 FERRULE_SUMS_3, FERRULE_PART(3)
+#define FERRULE_SUMS_5 FERRULE_SUMS_4, FERRULE_PART(4)
+#define FERRULE_SUMS_6 FERRULE_SUMS_5, FERRULE_PART(5)
+#define FERRULE_SUMS_7 FERRULE_SUMS_6, FERRULE_PART(6)
+#define FERRULE_SUMS_8 FERRULE_SUMS_7, FERRULE_PART(7)
 #define FERRULE_SUMS_9 FERRULE_SUMS_8, FERRULE_PART(8)
 #define FERRULE_SUMS_10 FERRULE_SUMS_9, FERRULE_PART(9)
 #define FERRULE_SUMS_11 FERRULE_SUMS_10, FERRULE_PART(10)
@@ -252,17 +263,24 @@ __device__ void await_products(Sums (&sums)[Parts]) {
 #define FERRULE_ANY_WIDTH(type, factors)   \
   FERRULE_WGMMA(1, "16", type, factors);   \
   FERRULE_WGMMA(2, "32", type, factors);   \
+  FERRULE_WGMMA(3, "48", type, factors);   \
   FERRULE_WGMMA(4, "64", type, factors);   \
+  FERRULE_WGMMA(5, "80", type, factors);   \
+  FERRULE_WGMMA(6, "96", type, factors);   \
+  FERRULE_WGMMA(7, "112", type, factors);  \
   FERRULE_WGMMA(8, "128", type, factors);  \
   FERRULE_WGMMA(9, "144", type, factors);  \
+  FERRULE_WGMMA(10, "160", type, factors); \
+  FERRULE_WGMMA(11, "176", type, factors); \
+  FERRULE_WGMMA(12, "192", type, factors); \
   FERRULE_WGMMA(13, "208", type, factors); \
   FERRULE_WGMMA(16, "256", type, factors)
-#define FERRULE_ANY_TYPE(factors)                                                                    \
-  static_assert(Parts <= 2 || Parts == 4 || Parts == 8 || Parts == 9 || Parts == 13 || Parts == 16); \
-  if constexpr (std::is_same_v<T, Bf16>) {                                                           \
-    FERRULE_ANY_WIDTH("bf16", factors);                                                              \
-  } else {                                                                                           \
-    FERRULE_ANY_WIDTH("f16", factors);                                                               \
+#define FERRULE_ANY_TYPE(factors)            \
+  static_assert(Parts <= 13 || Parts == 16); \
+  if constexpr (std::is_same_v<T, Bf16>) {   \
+    FERRULE_ANY_WIDTH("bf16", factors);      \
+  } else {                                   \
+    FERRULE_ANY_WIDTH("f16", factors);       \
   }
 
 // sums += left * right', over 16 terms, where each warp of the group holds 16 of the 64 rows. `right` lies in

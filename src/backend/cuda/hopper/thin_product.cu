@@ -169,6 +169,7 @@ constexpr int kOwnPacks = kTokens * kRowPacks / kThreads;
 
 struct Plan {
   kernel::ActivateBackward call;
+  Gate gate;
   ThinProduct slices[kSlices];
 };
 
@@ -181,7 +182,8 @@ struct Shared {
 };
 
 // Writes a stage's values to memory and to `shared`. All loads come first, so that they are under way together.
-__device__ void make_wide(const kernel::ActivateBackward& call, int token, int feature, Shared& shared) {
+__device__ void make_wide(const Plan& plan, int token, int feature, Shared& shared) {
+  const kernel::ActivateBackward& call = plan.call;
   const int col = threadIdx.x % kRowPacks * kPack;
   const auto row = [](int i) { return static_cast<int>(i * kThreads + threadIdx.x) / kRowPacks; };
   const auto is_inside = [&](int i) { return token + row(i) < call.dout.rows && feature + col < call.dout.cols; };
@@ -199,7 +201,7 @@ __device__ void make_wide(const kernel::ActivateBackward& call, int token, int f
 #pragma unroll
   for (int i = 0; i < kOwnPacks; ++i) {
     const auto [dgate, dup] =
-        swiglu_backward<Bf16>(widened(inputs[i].gate), widened(inputs[i].up), widened(inputs[i].dout));
+        gate_backward<Bf16>(plan.gate, widened(inputs[i].gate), widened(inputs[i].up), widened(inputs[i].dout));
     store(&shared.wide[0].values[row(i)][col], dgate);
     store(&shared.wide[1].values[row(i)][col], dup);
     if (!is_inside(i)) continue;
@@ -238,7 +240,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksOnEach)
           shared.matrices[stage][i].fetch<kThreads>(plan.slices[i].matrix, 0, share.feature(step));
       },
       [&](int step, int stage) {
-        make_wide(plan.call, token, share.feature(step), shared);
+        make_wide(plan, token, share.feature(step), shared);
         __syncthreads();
         multiply_half(sums, shared.wide[slice], shared.matrices[stage][slice], row, half, kFragment);
       });
@@ -259,7 +261,7 @@ bool can_make_thin_with(const kernel::ActivateBackward& call, ThinProducts produ
   const auto suits = [&](const ThinProduct& product) {
     return product.wide.cols == call.dout.cols && product.thin.cols <= kFragment;
   };
-  return products.size() == gated::kSlices && std::ranges::all_of(products, suits) &&
+  return is_plain_gate(call.activation) && products.size() == gated::kSlices && std::ranges::all_of(products, suits) &&
          packed(call.gate_up, call.dout, call.dgate_up);
 }
 
@@ -268,7 +270,7 @@ void make_thin_with(Context& context, const kernel::ActivateBackward& call, Thin
   const int splits = splits_of(context.gpu, gated::kBlocksOnEach, clusters);
   launch(context, gated::gated_thin_product_kernel,
          {blocks(clusters * splits), kThreads, sizeof(gated::Shared), splits},
-         gated::Plan{call, {products[0], products[1]}}, splits);
+         gated::Plan{call, Gate::of(call.activation), {products[0], products[1]}}, splits);
 }
 
 }  // namespace ferrule::cuda

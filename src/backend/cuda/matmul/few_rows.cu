@@ -73,7 +73,7 @@ template <class T>
 __device__ const T* produce(const kernel::Activate& call, const Tensor&) {
   T* input = &shared_as<T>();
   for (int col = threadIdx.x * kPack; col < call.out.cols; col += blockDim.x * kPack) {
-    const auto out = swiglu<T, kPack>(call, 0, col);
+    const auto out = activated<T, kPack>(call, 0, col);
     store(input + col, out);
     if (blockIdx.x == 0) store<T>(call.out, 0, col, out);
   }

@@ -109,7 +109,8 @@ Tensor scaled_low(Context& context, const kernel::Lora& call) {
   return scaled;
 }
 
-bool enqueue_forward(Context& context, const kernel::Matmul& first, const kernel::Lora& second, const Tensor& gated) {
+bool enqueue_forward(Context& context, const kernel::Matmul& first, const kernel::Lora& second,
+                     const kernel::Activate& third) {
   AdaptedProduct product{with_plain_weight(context, first), second.weights, second.low};
   if (!first.transpose_b || first.a != second.x || first.c != second.y) return false;
   if (first.c.cols <= kNarrowOutputs) return false;
@@ -117,10 +118,10 @@ bool enqueue_forward(Context& context, const kernel::Matmul& first, const kernel
     make_thin_in_clusters(context, to_low_of(second));
     product.thin = scaled_low(context, second);
     decode(context, first.quantized_b, product);
-    enqueue_extended(context, product, gated);
+    enqueue_extended(context, product, third);
     return true;
   }
-  if (gated || !is_supported(context.gpu, product)) return false;
+  if (third.out || !is_supported(context.gpu, product)) return false;
   decode(context, first.quantized_b, product);
   enqueue(context, product);
   return true;
@@ -207,11 +208,11 @@ bool enqueue_fused(Context& context, const kernel::Matmul& first, const kernel::
   // The last call's output may reuse memory that only the first two read.
   const auto is_overwritten = [&](const Tensor& tensor) { return overlap(tensor, third.out); };
   const auto& slices = second.weights.slices;
-  return third.gate_up == first.c && packed(third.out) && second.weights.slice_count == 2 &&
-         slices[1].first_output == third.out.cols &&
+  return can_activate(third.activation) && third.gate_up == first.c && packed(third.out) &&
+         second.weights.slice_count == 2 && slices[1].first_output == third.out.cols &&
          std::ranges::none_of(std::array{first.a, first.b, first.c, first.bias, second.low, slices[0].b, slices[1].b},
                               is_overwritten) &&
-         enqueue_forward(context, first, second, third.out);
+         enqueue_forward(context, first, second, third);
 }
 
 bool enqueue_fused(Context& context, const kernel::Matmul& first, const kernel::LoraBackward& second) {

@@ -11,9 +11,12 @@ constexpr int kSmallestGroup = 16;
 constexpr int kWarpCols = kWarp * kLanePacks * kPack;
 
 // Products with many tokens need large tiles to fill the GPU. With few, a small tile stays in the L2 cache.
-constexpr size_t kTileBytesPerToken = size_t{256} << 10;
+constexpr size_t kTokensOfLargestTile = 1024;
 constexpr size_t kMinTileBytes = size_t{16} << 20;
-constexpr size_t kMaxTileBytes = size_t{256} << 20;
+constexpr size_t kLargestTileBytes = size_t{256} << 20;
+// Wide models get more, since LoRA joins a GEMM only if its matrix is decoded whole. This many squares of the narrower
+// side hold the gate and up projections of an MLP that is four times as wide as its model.
+constexpr size_t kSquaresOfLargestTile = 8;
 constexpr int64_t kTileStep = 64;
 
 struct Decode {
@@ -108,7 +111,9 @@ void decode_rows(Context& context, const WeightMatrix& matrix, const Tensor& ind
 }
 
 size_t tile_bytes(const kernel::Matmul& call) {
-  const size_t limit = std::clamp(call.a.rows * kTileBytesPerToken, kMinTileBytes, kMaxTileBytes);
+  const auto side = static_cast<size_t>(std::min(call.a.cols, call.c.cols));
+  const size_t largest = std::max(kLargestTileBytes, kSquaresOfLargestTile * side * side * size_of(DType::BF16));
+  const size_t limit = std::clamp(call.a.rows * (largest / kTokensOfLargestTile), kMinTileBytes, largest);
   return std::min(bytes_for(call, call.c.cols), std::max(limit, bytes_for(call, kTileStep)));
 }
 

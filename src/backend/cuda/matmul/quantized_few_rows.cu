@@ -19,7 +19,7 @@ constexpr size_t kCommonSharedBytes = 40000;
 // At most one is present, and every block then repeats it instead of reading a.
 struct Producer {
   kernel::AddRmsNorm norm;
-  kernel::Activate swiglu;
+  kernel::Activate activate;
 };
 
 // Tokens in shared memory. Within a span, the packs that four lanes read at once lie side by side.
@@ -53,10 +53,10 @@ __device__ void stage_tokens(const Tensor& a, const Producer& producer, int span
       put_produced(static_cast<int>(col / kPack), y);
       if (blockIdx.x == 0 && norm.sum.data != nullptr) store<T>(norm.sum, 0, col, sum);
     });
-  } else if (producer.swiglu.out.data != nullptr) {
+  } else if (producer.activate.out.data != nullptr) {
 #pragma unroll 1
     for (int pack = threadIdx.x; pack < packs; pack += blockDim.x) {
-      put_produced(pack, swiglu<T, kPack>(producer.swiglu, 0, pack * kPack));
+      put_produced(pack, activated<T, kPack>(producer.activate, 0, pack * kPack));
     }
   } else {
     // Several loads at once, since each waits for the L2 cache.
@@ -187,7 +187,7 @@ bool multiply_few_rows(Context& context, const kernel::Matmul& call, const kerne
 }
 
 bool multiply_few_rows(Context& context, const kernel::Matmul& call, const kernel::Activate& producer) {
-  return multiply(context, call, {.swiglu = producer});
+  return multiply(context, call, {.activate = producer});
 }
 
 }  // namespace ferrule::cuda::quantized

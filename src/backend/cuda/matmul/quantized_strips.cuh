@@ -55,6 +55,15 @@ __device__ inline uint32_t strip_index(const Strips& strips, int row, int col) {
 }
 
 template <class Decoder>
+__device__ void read_scaling(const Strips& strips, uint32_t index, Strip& strip) {
+  using Scale = typename Decoder::Scale;
+  strip.scale = reinterpret_cast<const Scale*>(strips.scales)[index >> strips.group_shift];
+  if constexpr (Decoder::kAffine) {
+    strip.bias = reinterpret_cast<const Scale*>(strips.biases)[index >> strips.group_shift];
+  }
+}
+
+template <class Decoder>
 __device__ Strip read_strip(const Strips& strips, int row, int col) {
   const uint32_t index = strip_index(strips, row, col);
   Strip strip{};
@@ -62,11 +71,7 @@ __device__ Strip read_strip(const Strips& strips, int row, int col) {
   asm volatile("ld.global.cs.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
                : "=r"(strip.codes.x), "=r"(strip.codes.y), "=r"(strip.codes.z), "=r"(strip.codes.w)
                : "l"(strips.codes + index));
-  using Scale = typename Decoder::Scale;
-  strip.scale = reinterpret_cast<const Scale*>(strips.scales)[index >> strips.group_shift];
-  if constexpr (Decoder::kAffine) {
-    strip.bias = reinterpret_cast<const Scale*>(strips.biases)[index >> strips.group_shift];
-  }
+  read_scaling<Decoder>(strips, index, strip);
   return strip;
 }
 
@@ -95,13 +100,8 @@ __device__ inline uint4 interleaved(const uint4& pack) {
           __byte_perm(pack.y, pack.w, 0x7632)};
 }
 
-// The word with the two nibbles of one of its bytes in places 0 and 4.
-__device__ inline uint32_t spread_byte(uint32_t word, int byte) {
-  return __byte_perm(word, word >> 4, 0x0400 + 0x0101 * byte);
-}
-
 // A decoder is made from a strip, which holds kPacks packs. pair(pack, i) gives two weights of a pack, in an order
-// that arranged() also gives to a pack of a token. neighbours(pack, i) gives weights 2i and 2i + 1, at a higher cost.
+// that arranged() also gives to a pack of a token.
 
 // Affine 4-bit codes whose scales have the type of the product.
 template <class T>
@@ -118,7 +118,6 @@ class NibbleDecoder {
   __device__ static uint4 arranged(const uint4& pack) { return interleaved(pack); }
 
   __device__ uint32_t pair(int pack, int i) const { return decoded(word_of(codes_, pack) >> 4 * i); }
-  __device__ uint32_t neighbours(int pack, int i) const { return decoded(spread_byte(word_of(codes_, pack), i)); }
 
  private:
   __device__ uint32_t decoded(uint32_t word) const {
@@ -161,8 +160,6 @@ class AffineDecoder {
     }
   }
 
-  __device__ uint32_t neighbours(int pack, int i) const { return pair(pack, i); }
-
  private:
   // The last bit of 2^23 counts one, and converting an integer would be slower.
   __device__ float weight(uint32_t word, int byte) const {
@@ -184,14 +181,16 @@ class MxFp4Decoder {
   static constexpr int kPacks = 4;
 
   __device__ MxFp4Decoder(const Strip& strip, DType)
-      : codes_(strip.codes), scale_(twice<Pair>(std::bit_cast<uint32_t>(e8m0_value(strip.scale)) >> 16)) {}
+      : codes_(strip.codes), scale_(as_pair<Pair>(scale_bits(strip.scale) * 0x10001)) {}
 
   __device__ static uint4 arranged(const uint4& pack) { return interleaved(pack); }
 
   __device__ uint32_t pair(int pack, int i) const { return decoded(word_of(codes_, pack) >> i / 2 * 8, i % 2 * 4); }
-  __device__ uint32_t neighbours(int pack, int i) const { return decoded(spread_byte(word_of(codes_, pack), i), 0); }
 
  private:
+  // e8m0_value() without branches. The first mantissa bit makes 2^-127 of code 0, and NaN of code 255.
+  __device__ static uint32_t scale_bits(uint32_t code) { return code << 7 | (code - 1 >= 254 ? 0x40 : 0); }
+
   __device__ uint32_t decoded(uint32_t word, int shift) const {
     // The product holds each nibble twice: once with its sign in place, once with its exponent and mantissa.
     const uint32_t nibbles = word & 0x000F000FU << shift;
@@ -225,7 +224,6 @@ class BlockFp8Decoder {
     const float2 elements = __half22float2(__nv_cvt_fp8x2_to_halfraw2(word >> i % 2 * 16, __NV_E4M3));
     return pair_of<T>(elements.x * scale_, elements.y * scale_);
   }
-  __device__ uint32_t neighbours(int pack, int i) const { return pair(pack, i); }
 
  private:
   uint4 codes_;

@@ -1,8 +1,0 @@
-#include "backend/cuda/kernels.h"
-#include "core/error.h"
-
-namespace ferrule::cuda {
-
-void enqueue(Context&, const kernel::AddNormed&) { throw Error("this kernel is not written yet"); }
-
-}  // namespace ferrule::cuda
