@@ -24,6 +24,9 @@ __device__ inline int reach(const kernel::AttentionInputs& in, int position) {
   return in.window > 0 && position >= in.window ? static_cast<int>(in.window) - 1 : position;
 }
 
+__device__ inline bool has_sinks(const kernel::AttentionInputs& in) { return in.sinks.data != nullptr; }
+__device__ inline float sink_of(const kernel::AttentionInputs& in, int head) { return *at<float>(in.sinks, 0, head); }
+
 // The first row that a token of packed sequences sees. It never falls from one token to the next.
 __device__ inline int first_key(const kernel::AttentionInputs& in, int token) {
   return token - reach(in, int_at(in.positions, token));
@@ -52,7 +55,7 @@ struct alignas(16) QueryFacts {
   int first_key;
 };
 
-// The tensor-core kernels pad a head to 64, 128 or 256 elements.
+// The tensor-core kernels pad a head to 64, 128, 256 or 512 elements.
 template <class... Tensors>
 bool fits_tensor_cores(const kernel::AttentionInputs& in, const Tensors&... others) {
   return is_half(in.q.dtype) && in.head_dim % kPack == 0 && in.scale > 0 && packed(in.q, in.k, in.v, others...);
@@ -61,6 +64,9 @@ bool fits_tensor_cores(const kernel::AttentionInputs& in, const Tensors&... othe
 // Heads of 256 leave room for less in registers and in shared memory, so their kernels take smaller steps.
 __host__ __device__ constexpr bool is_wide(int64_t head_dim) { return head_dim > 128; }
 
+// A warp's registers cannot hold the results for heads of 512, so their columns are shared out in slices.
+__host__ __device__ constexpr bool is_sliced(int64_t head_dim) { return head_dim > 256; }
+
 // In how many passes the backward kernels make a key's two gradients.
 __host__ __device__ constexpr int key_passes(int64_t head_dim) { return is_wide(head_dim) ? 2 : 1; }
 
@@ -68,6 +74,7 @@ __host__ __device__ constexpr int key_passes(int64_t head_dim) { return is_wide(
 template <class Body>
 void with_head_size(const kernel::AttentionInputs& in, Body body) {
   with_half(in.q.dtype, [&](auto type) {
+    if (is_sliced(in.head_dim)) return body(type, std::integral_constant<int, 512>{});
     if (is_wide(in.head_dim)) return body(type, std::integral_constant<int, 256>{});
     in.head_dim <= 64 ? body(type, std::integral_constant<int, 64>{}) : body(type, std::integral_constant<int, 128>{});
   });

@@ -47,7 +47,7 @@ void store_new_keys(Context& context, const kernel::PagedAttention& call, bool i
 
 // Blocks along x are the heads of each sequence, along y its tiles of queries, the last first, and along z the splits.
 template <class T, int Dim, class Stages>
-__global__ void __launch_bounds__(kFlashThreads, resident_blocks(Dim))
+__global__ void __launch_bounds__(flash_threads(Dim), resident_blocks(Dim))
     prefill_kernel(kernel::PagedAttention call, Heads heads, Partials partials) {
   begin_kernel();
   const kernel::AttentionInputs& in = call.in;
@@ -58,20 +58,21 @@ __global__ void __launch_bounds__(kFlashThreads, resident_blocks(Dim))
   if (rows <= 0) return;
   const int position = int_at(in.positions, token);
   const int last = position + rows - 1;
-  const WarpRanges ranges([&](int row) { return range_at(in, min(position + warp_index() * kFragment + row, last)); });
+  const WarpRanges ranges([&](int row) { return range_at(in, min(position + warp_query<Dim>() + row, last)); });
   constexpr int kKeys = stage_keys(Dim);
   const int first = block_start(range_at(in, position).first);
   const auto own = KeyTiles{first, (last - first) / kKeys + 1}.share<kKeys>(blockIdx.z, gridDim.z);
   auto& stages = shared_as<Stages>();
-  FlashState<T, Dim> state;
+  FlashState<T, Dim> state(warp_index() % head_slices(Dim));
+  if (blockIdx.z == 0) state.start_with_sinks(in, [&](int) { return head; });
   attend_tile(state, stages, in, token, rows, head, own.key, own.tiles, ranges, [&](int stage, int key) {
-    fetch_block(stages, stage, call, heads, sequence, head / heads.group, key, last);
+    fetch_block<flash_threads(Dim)>(stages, stage, call, heads, sequence, head / heads.group, key, last);
   });
   if (partials.splits == 1) return write_tile(state, stages, call.out, token, rows, head, heads.dim);
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    const int row = warp_index() * kFragment + Sums::row_of_half(half);
-    if (row < rows) partials.put((token + row) * heads.queries + head, blockIdx.z, state, half);
+    const int row = warp_query<Dim>() + Sums::row_of_half(half);
+    if (row < rows) partials.put((token + row) * heads.queries + head, blockIdx.z, state, half, state.first_value);
   }
 }
 
@@ -92,12 +93,13 @@ void prefill(Context& context, const kernel::PagedAttention& call) {
       std::min(sequences_of(call) * query_tiles, ceil_div<int64_t>(call.out.rows, kFlashTile) + sequences_of(call) - 1);
   const int64_t splits =
       quickest_splits(call, filled_tiles * heads.queries, resident_blocks(heads.dim) * context.gpu.multiprocessors,
-                      ceil_div<int64_t>(call.max_context, stage_keys(heads.dim)));
+                      most_key_tiles(call, stage_keys(heads.dim), kFlashTile));
   const Partials partials = partials_in_scratch(context, call, splits);
   with_stages(call, [&]<class T, class Stages>(T, auto dim, std::type_identity<Stages>) {
     launch(context, prefill_kernel<T, dim(), Stages>,
-           {blocks(sequences_of(call) * heads.queries, query_tiles, splits), kFlashThreads, sizeof(Stages)}, call,
-           heads, partials);
+           {blocks(sequences_of(call) * heads.queries, query_tiles, splits), flash_threads(dim()),
+            kFlashSharedBytes<T, dim(), Stages>},
+           call, heads, partials);
   });
   merge_splits(context, call, partials);
 }

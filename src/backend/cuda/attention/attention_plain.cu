@@ -64,6 +64,10 @@ struct WeightedSum {
   float largest = -FLT_MAX;
   float divisor = 0;
 
+  __device__ WeightedSum(const kernel::AttentionInputs& in, int head) {
+    if (has_sinks(in)) add(sink_of(in, head), {});
+  }
+
   __device__ void add(float score, const Vector& value) {
     const float next = fmaxf(largest, score);
     const float fade = expf(largest - next);
@@ -83,7 +87,7 @@ __global__ void plain_attention_kernel(kernel::Attention call, Heads heads) {
   const int head = blockIdx.y;
   const int key_head = head / heads.group;
   const auto q = Vector::read<T>(in.q, token, head, heads.dim);
-  WeightedSum sum;
+  WeightedSum sum(in, head);
   for (int key = first_key(in, token); key <= token; ++key) {
     sum.add(in.scale * q.dot(Vector::read<T>(in.k, key, key_head, heads.dim)),
             Vector::read<T>(in.v, key, key_head, heads.dim));
@@ -103,7 +107,7 @@ __global__ void plain_paged_attention_kernel(kernel::PagedAttention call, Heads 
   const int sequence = sequence_of(call, token);
   const int position = int_at(in.positions, token);
   const auto q = Vector::read<T>(in.q, token, head, heads.dim);
-  WeightedSum sum;
+  WeightedSum sum(in, head);
   for (int key = position - reach(in, position); key <= position; ++key) {
     const int64_t row = cache_row(call, sequence, key);
     sum.add(in.scale * q.dot(Vector::read_cached<T>(call, row, key_head, heads.dim)),

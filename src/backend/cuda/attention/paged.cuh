@@ -17,6 +17,12 @@ __device__ inline KeyRange range_at(const kernel::AttentionInputs& in, int posit
 // No kernel reads a key before the start of its window's first block: such blocks may have been freed.
 __device__ inline int block_start(int position) { return position / kFlashTile * kFlashTile; }
 
+// The most tiles of keys that so many consecutive queries read.
+inline int64_t most_key_tiles(const kernel::PagedAttention& call, int64_t tile_keys, int64_t queries) {
+  const int64_t in_window = call.in.window + std::min(queries, call.max_queries) - 1 + (kFlashTile - 1);
+  return ceil_div(call.in.window > 0 ? std::min(in_window, call.max_context) : call.max_context, tile_keys);
+}
+
 // Stands in for KeyStages where the cache is quantized.
 template <class T, int Dim>
 struct CodeStages {
@@ -31,13 +37,14 @@ struct CodeStages {
   KeyStage<T, Dim> decoded;
   Codes stages[2][2];
 
-  __device__ auto& passage() { return decoded.as_queries(); }
+  __device__ KeyStage<T, Dim>& spare() { return decoded; }
 
+  template <int Threads>
   __device__ const KeyStage<T, Dim>& open(int stage) {
     constexpr int kRowPacks = Dim / kPack;
     const int col = threadIdx.x % kRowPacks * kPack;
 #pragma unroll
-    for (int first = 0; first < 2 * kKeys; first += kFlashThreads / kRowPacks) {
+    for (int first = 0; first < 2 * kKeys; first += Threads / kRowPacks) {
       const Codes& source = stages[stage][first / kKeys];
       const int row = first % kKeys + threadIdx.x / kRowPacks;
       *reinterpret_cast<uint4*>(&(first < kKeys ? decoded.k : decoded.v).values[row][col]) =
@@ -48,12 +55,12 @@ struct CodeStages {
   }
 
   // Starts to read `rows` rows of one head from cache row `first` on, and makes the rest zeros.
-  template <int Bytes>
+  template <int Threads, int Bytes>
   __device__ static void fetch(Codes& target, const kernel::PagedAttention& call, int64_t first, int rows, int head) {
     constexpr int kRowPieces = Dim / Bytes;
     const int col = threadIdx.x % kRowPieces * Bytes;
 #pragma unroll
-    for (int pass = 0; pass < kKeys; pass += kFlashThreads / kRowPieces) {
+    for (int pass = 0; pass < kKeys; pass += Threads / kRowPieces) {
       const int row = pass + threadIdx.x / kRowPieces;
       fetch_pack<Bytes>(shared_address(&target.codes[row][col]), codes_at(call, first + row, head) + col,
                         row < rows && col < call.in.head_dim);
@@ -65,24 +72,25 @@ struct CodeStages {
 };
 
 // These read the stage of keys that starts at position `key`, as far as position `last`.
-template <class T, int Dim>
+template <int Threads, class T, int Dim>
 __device__ void fetch_block(KeyStages<T, Dim>& target, int stage, const kernel::PagedAttention& call,
                             const Heads& heads, int sequence, int key_head, int key, int last) {
   const T* keys = at<T>(call.cache, key <= last ? cache_row(call, sequence, key) : 0, key_head * heads.dim);
   KeyStage<T, Dim>& tiles = target.stages[stage];
-  tiles.k.template fetch<kFlashThreads>(keys, call.cache.stride, last + 1 - key, heads.dim);
-  tiles.v.template fetch<kFlashThreads>(keys + call.in.k.cols, call.cache.stride, last + 1 - key, heads.dim);
+  tiles.k.template fetch<Threads>(keys, call.cache.stride, last + 1 - key, heads.dim);
+  tiles.v.template fetch<Threads>(keys + call.in.k.cols, call.cache.stride, last + 1 - key, heads.dim);
 }
 
-template <class T, int Dim>
+template <int Threads, class T, int Dim>
 __device__ void fetch_block(CodeStages<T, Dim>& target, int stage, const kernel::PagedAttention& call,
                             const Heads& heads, int sequence, int key_head, int key, int last) {
   const int64_t row = key <= last ? cache_row(call, sequence, key) : 0;
   for (int half = 0; half < 2; ++half) {
     auto& codes = target.stages[stage][half];
     const int head = half * heads.keys + key_head;
-    (heads.dim | call.cache.stride) % 16 == 0 ? target.template fetch<16>(codes, call, row, last + 1 - key, head)
-                                              : target.template fetch<kPack>(codes, call, row, last + 1 - key, head);
+    (heads.dim | call.cache.stride) % 16 == 0
+        ? target.template fetch<Threads, 16>(codes, call, row, last + 1 - key, head)
+        : target.template fetch<Threads, kPack>(codes, call, row, last + 1 - key, head);
   }
 }
 

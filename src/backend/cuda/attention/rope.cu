@@ -27,8 +27,8 @@ struct HeadLayout {
   unsigned lanes = 0;
 };
 
-HeadLayout layout_of(const Tensor& qk, int64_t head_dim, int width) {
-  return {static_cast<unsigned>(qk.cols / head_dim),
+HeadLayout layout_of(const Tensor& qk, const Tensor& v, int64_t head_dim, int width) {
+  return {static_cast<unsigned>((qk.cols + v.cols) / head_dim),
           std::min<unsigned>(std::bit_ceil(static_cast<unsigned>(head_dim / 2 / width)), kWarp)};
 }
 
@@ -49,13 +49,13 @@ __global__ void __launch_bounds__(kThreads) norm_rope_kernel(kernel::NormRope ca
   norm_rope<T>(call, own_share<N>(call, layout, call.qk.rows));
 }
 
-// Calls add(col, dweight) for each of the share's packs.
+// Calls add(col, dweight) for each of the share's packs, if its head has weights.
 template <class T, int N, class Add>
 __device__ void norm_rope_backward(const kernel::NormRopeBackward& call, const HeadShare<N>& share, Add add) {
   const kernel::NormRope& forward = call.forward;
-  T* dqk = share.template in<T>(call.dqk);
+  T* dqk = share.template in<T>(call.dqk, call.dv);
   const auto unrotated = [&](int col) { return Rotation<N>(forward, share, col).applied_to(share.read(dqk, col), -1); };
-  if (forward.q_weight.data == nullptr) {
+  if (forward.q_weight.data == nullptr && forward.v.data == nullptr) {
 #pragma unroll 1
     for (int col = share.first; col < share.end; col += share.step) share.write(dqk, col, unrotated(col));
     return;
@@ -66,8 +66,8 @@ __device__ void norm_rope_backward(const kernel::NormRopeBackward& call, const H
     Pairs<N> dnormed;
   };
   const auto part_at = [&](int col) {
-    return Part{share.read(share.template in<T>(forward.qk), col),
-                times(unrotated(col), norm_weights_at<T>(forward, share, col))};
+    return Part{share.is_normed() ? share.read(share.template in<T>(forward.qk, forward.v), col) : Pairs<N>{},
+                weighted<T>(unrotated(col), forward, share, col)};
   };
   Part part = share.first < share.end ? part_at(share.first) : Part{};
   float squares = dot(part.x, part.x);
@@ -78,12 +78,13 @@ __device__ void norm_rope_backward(const kernel::NormRopeBackward& call, const H
     squares += dot(next.x, next.x);
     projection += dot(next.x, next.dnormed);
   }
-  const float factor = rsqrtf(reduce_lanes(squares, share.lanes) / static_cast<float>(share.dim) + forward.eps);
+  const float mean = reduce_lanes(squares, share.lanes) / static_cast<float>(share.dim);
+  const float factor = share.is_normed() ? rsqrtf(mean + forward.eps) : 1;
   projection = reduce_lanes(projection, share.lanes) / static_cast<float>(share.dim) * factor * factor;
 #pragma unroll 1
   for (int col = share.first; col < share.end; col += share.step) {
     if (N == 1 && col != share.first) part = part_at(col);
-    add(col, scaled(times(unrotated(col), part.x), factor));
+    if (share.is_weighted) add(col, scaled(times(unrotated(col), part.x), factor));
     for (int i = 0; i < N; ++i) {
       part.dnormed.low[i] -= part.x.low[i] * projection;
       part.dnormed.high[i] -= part.x.high[i] * projection;
@@ -139,26 +140,29 @@ void enqueue(Context& context, const kernel::RopeTable& call) {
 }
 
 void enqueue(Context& context, const kernel::NormRope& call) {
-  with_packs(call.qk.dtype, has_packed_halves(call) && packed(call.out), [&]<class T>(T, auto width) {
-    const HeadLayout layout = layout_of(call.qk, call.head_dim(), width);
+  with_packs(call.qk.dtype, has_packed_halves(call) && packed(call.out, call.v_out), [&]<class T>(T, auto width) {
+    const HeadLayout layout = layout_of(call.qk, call.v, call.head_dim(), width);
     launch(context, norm_rope_kernel<T, width()>, grid_of(call.qk, layout), call, layout);
   });
 }
 
-size_t scratch_bytes(const kernel::NormRopeBackward& call) { return kTrainingBlocks * 2 * call.dq_weight.bytes(); }
+size_t scratch_bytes(const kernel::NormRopeBackward& call) {
+  return kTrainingBlocks * 2 * std::max(call.dq_weight.bytes(), call.dk_weight.bytes());
+}
 
 void enqueue(Context& context, const kernel::NormRopeBackward& call) {
-  with_packs(call.dqk.dtype, has_packed_halves(call.forward) && packed(call.dqk), [&]<class T>(T, auto width) {
-    const HeadLayout layout = layout_of(call.dqk, call.forward.head_dim(), width);
+  with_packs(call.dqk.dtype, has_packed_halves(call.forward) && packed(call.dqk, call.dv), [&]<class T>(T, auto width) {
+    const HeadLayout layout = layout_of(call.dqk, call.forward.v, call.forward.head_dim(), width);
     const Grid grid = grid_of(call.dqk, layout);
-    if (!call.dq_weight) return launch(context, norm_rope_backward_kernel<T, width()>, grid, call, layout);
-    const int64_t dim = call.dq_weight.cols;
+    if (!call.dq_weight && !call.dk_weight)
+      return launch(context, norm_rope_backward_kernel<T, width()>, grid, call, layout);
+    const int64_t dim = call.forward.head_dim();
     const Tensor parts = Tensor{context.scratch.data()}.reshaped(std::min(grid.blocks.x, +kTrainingBlocks), 2 * dim);
     launch(context, norm_rope_training_kernel<T, width()>,
            {blocks(parts.rows), kThreads, kThreads / layout.lanes * parts.cols * sizeof(float)}, call, layout,
            grid.blocks.x, parts);
-    add_parts(context, parts.col_range(0, dim), call.dq_weight);
-    add_parts(context, parts.col_range(dim, dim), call.dk_weight);
+    if (call.dq_weight) add_parts(context, parts.col_range(0, dim), call.dq_weight);
+    if (call.dk_weight) add_parts(context, parts.col_range(dim, dim), call.dk_weight);
   });
 }
 

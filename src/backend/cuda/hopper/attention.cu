@@ -14,28 +14,29 @@ __host__ __device__ constexpr int tile_keys(int64_t head_dim) { return is_wide(h
 
 // A stage holds a tile of keys or of values.
 template <int Dim>
-using KeyRing = Ring<is_wide(Dim) ? 4 : 5, tile_keys(Dim) * Dim * 2, Piece>;
+using KeyRing = Ring<is_wide(Dim) ? 4 : 5, tile_keys(Dim) * block_cols(Dim) * 2, Piece>;
+
+template <class T, int Dim>
+using Queries = Boxes<T, kTile, block_cols(Dim)>;
 
 template <class T, int Dim>
 class Feeder {
   static constexpr int kKeys = tile_keys(Dim);
   static constexpr int kBlocks = kKeys / kGroupRows;  // of the cache, in a tile
-  using Rows = Boxes<T, kKeys, Dim>;
+  using Rows = Boxes<T, kKeys, block_cols(Dim)>;
 
  public:
   __device__ Feeder(const Plan& plan, KeyRing<Dim> ring) : plan_(plan), ring_(ring) {}
 
-  // Blocks take their pieces forwards and backwards in turn, which evens out work that falls from piece to piece.
   // Tiles come in the order in which they are used: values one step after their keys.
   __device__ void run() {
     for (int turn = 0;; ++turn) {
-      const int place = turn % 2 == 0 ? blockIdx.x : gridDim.x - 1 - blockIdx.x;
-      const Piece piece = find_piece<kKeys>(plan_, turn * gridDim.x + place);
+      const Piece piece = find_piece<kKeys>(plan_, task_in_turn<Dim>(turn));
       const int steps = 2 * piece.keys.tiles;
       if (steps > 0) feed(piece, 0, false);
       const KeyRing<Dim> queries = ring_.owned(turn);
       queries.announce(piece);
-      if (steps > 0) piece.fetch(plan_, plan_.call.in.q, Boxes<T, kTile, Dim>{queries.address()});
+      if (steps > 0) piece.fetch(plan_, plan_.call.in.q, Queries<T, Dim>{queries.address()}, col_);
       queries.filled().arrive_after_fetches();
       if (steps == 0) return finish_fetches();
 #pragma unroll 1
@@ -63,7 +64,8 @@ class Feeder {
     if (plan_.is_paged() && is_quantized(call.cache)) return feed_codes(stage, starts, rows, head);
     const Tensor& source = plan_.is_paged() ? call.cache : (values ? call.in.v : call.in.k);
 #pragma unroll
-    for (int i = 0; i < kBlocks; ++i) Rows{stage.address()}.fetch(i, source, starts[i], rows, head, plan_.heads.dim);
+    for (int i = 0; i < kBlocks; ++i)
+      Rows{stage.address()}.fetch(i, source, starts[i], rows, head, plan_.heads.dim, col_);
     stage.filled().arrive_after_fetches();
   }
 
@@ -74,11 +76,11 @@ class Feeder {
     const Rows target{stage.address()};
 #pragma unroll
     for (int part = 0; part < kBlocks; ++part) {
-      const int8_t* own = codes_at(call, starts[part] + Rows::own_row(0), head) + Rows::own_pack() * kPack;
+      const int8_t* own = codes_at(call, starts[part] + Rows::own_row(0), head) + col_ + Rows::own_pack() * kPack;
 #pragma unroll
       for (int i = 0; i < Rows::kGroupPasses; ++i, own += Rows::kPassRows * call.cache.stride) {
         const int pass = part * Rows::kGroupPasses + i;
-        fetch_pack<kPack>(target.own_place(pass), own, Rows::is_own(pass, rows, plan_.heads.dim));
+        fetch_pack<kPack>(target.own_place(pass), own, Rows::is_own(pass, rows, plan_.heads.dim - col_));
       }
     }
     const int row = Rows::own_row(Rows::own_pack() % Rows::kPasses);
@@ -116,6 +118,7 @@ class Feeder {
 
   const Plan& plan_;
   KeyRing<Dim> ring_;
+  const int col_ = first_block_col<Dim>();
   int undecoded_ = -1;  // the stage that still holds codes
 };
 
@@ -123,7 +126,8 @@ template <class T, int Dim>
 class Worker {
   static constexpr int kKeys = tile_keys(Dim);
   static constexpr int kKeyParts = kKeys / kFragment;
-  using Rows = Boxes<T, kKeys, Dim>;
+  using Rows = Boxes<T, kKeys, block_cols(Dim)>;
+  using State = Softmax<block_cols(Dim)>;
 
  public:
   __device__ Worker(const Plan& plan, KeyRing<Dim> ring) : plan_(plan), ring_(ring) {}
@@ -135,9 +139,13 @@ class Worker {
       queries.await_rows();
       const Piece piece = ring_.signals->task;
       if (piece.keys.tiles == 0) break;
-      Softmax<Dim> state;
+      State state;
+      if (piece.split == 0) {
+        state.start_with_sinks(plan_.call.in, [&](int row) { return piece.head(plan_, warp_ * kFragment + row); });
+      }
       attend(state, piece, queries);
       write(state, piece);
+      other_half_.meet(turn);
     }
     if (group() == 0) await_turn();
   }
@@ -147,7 +155,7 @@ class Worker {
   __device__ void await_turn() const { sync_threads_at(1 + group(), 2 * kGroupThreads); }
   __device__ void pass_turn() const { arrive_at(2 - group(), 2 * kGroupThreads); }
 
-  __device__ void attend(Softmax<Dim>& state, const Piece& piece, const KeyRing<Dim>& queries) {
+  __device__ void attend(State& state, const Piece& piece, const KeyRing<Dim>& queries) {
     Sums scores[kKeyParts];
     Left weights[kKeyParts];
     KeyRing<Dim> keys = ring_.take();
@@ -157,6 +165,7 @@ class Worker {
     const auto weigh = [&](int tile) {
       keys.release();
       if (tile + 1 == piece.keys.tiles) queries.release();
+      other_half_.add_up(scores);
       state.weigh(scores, piece.keys.key + tile * kKeys, ranges, plan_.call.in.scale);
       // Waiting for the next stage just here keeps the assembler from putting the softmax after the products' end.
       pin(scores);
@@ -188,8 +197,9 @@ class Worker {
     state.finish();
   }
 
-  __device__ void write(const Softmax<Dim>& state, const Piece& piece) const {
+  __device__ void write(const State& state, const Piece& piece) const {
     const int first = warp_ * kFragment;
+    const int col = first_block_col<Dim>();
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int row = first + Sums::row_of_half(half);
@@ -197,24 +207,27 @@ class Worker {
       const int token = piece.token(plan_, row);
       const int head = piece.head(plan_, row);
       if (plan_.partials.splits > 1) {
-        plan_.partials.put(token * plan_.heads.queries + head, piece.split, state, half);
-      } else if (!plan_.is_paged() && lane_index() % 4 == 0) {
+        plan_.partials.put(token * plan_.heads.queries + head, piece.split, state, half, col);
+      } else if (!plan_.is_paged() && lane_index() % 4 == 0 && col == 0) {
         *at<float>(plan_.log_sum_exp, head, token) = state.log2_sum_exp(half) / kLog2E;
       }
     }
     if (plan_.partials.splits > 1) return;
-    write_rows(ring_.passage(), state.out, 1, piece.start<T>(plan_, plan_.call.out, first + lane_index() % kFragment),
-               piece.rows - first, plan_.heads.dim);
+    write_rows(ring_.passage(), state.out, 1,
+               piece.start<T>(plan_, plan_.call.out, first + lane_index() % kFragment) + col, piece.rows - first,
+               plan_.heads.dim - col);
   }
 
   const Plan& plan_;
   KeyRing<Dim> ring_;
   const int warp_ = worker_index();
+  OtherHalf<Dim> other_half_{warp_, ring_.passage(), ring_.owned(0).address() + Queries<T, Dim>::kBytes};
 };
 
 template <class T, int Dim>
 __global__ void __launch_bounds__(kThreads, 1) group_attention_kernel(const __grid_constant__ Plan plan) {
   const auto ring = KeyRing<Dim>::make();
+  OtherHalf<Dim>::connect();
   begin_kernel();
   if (worker_index() < 0) {
     give_up_registers<kFeederRegisters>();
@@ -223,14 +236,14 @@ __global__ void __launch_bounds__(kThreads, 1) group_attention_kernel(const __gr
     claim_registers<kWorkerRegisters>();
     Worker<T, Dim>(plan, ring).run();
   }
+  OtherHalf<Dim>::disconnect();
 }
 
 void attend(Context& context, const Plan& plan) {
   const int64_t pieces = count_pieces(plan.call) * plan.partials.splits;
-  const dim3 grid = blocks(std::min<int64_t>(pieces, context.gpu.multiprocessors));
   with_head_size(plan.call.in, [&]<class T>(T, auto dim) {
     launch(context, group_attention_kernel<T, dim()>,
-           {grid, kThreads, KeyRing<dim()>::bytes(Boxes<T, kTile, dim()>::kBytes)}, plan);
+           OtherHalf<dim()>::grid(context, pieces, KeyRing<dim()>::bytes(Queries<T, dim()>::kBytes)), plan);
   });
 }
 
@@ -242,8 +255,9 @@ void attend_on_hopper(Context& context, const kernel::Attention& call) {
 }
 
 void attend_on_hopper(Context& context, const kernel::PagedAttention& call) {
-  const int64_t splits = quickest_splits(call, groups::count_pieces(call), context.gpu.multiprocessors,
-                                         ceil_div<int64_t>(call.max_context, groups::tile_keys(call.in.head_dim)));
+  const int64_t splits = quickest_splits(call, groups::count_pieces(call),
+                                         context.gpu.multiprocessors / groups::team_blocks(call.in.head_dim),
+                                         most_key_tiles(call, groups::tile_keys(call.in.head_dim), groups::kTile));
   const Partials partials = partials_in_scratch(context, call, splits);
   groups::attend(context, {call, {}, Heads(call.in), partials});
   merge_splits(context, call, partials);

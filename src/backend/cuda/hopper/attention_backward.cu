@@ -2,7 +2,8 @@
 #include "backend/cuda/hopper/pieces.cuh"
 
 // As in the portable kernel, some tasks own keys and make dk and dv, and the others own queries and make dq. Blocks
-// stay for the whole launch, and draw their tasks from a counter, the longest first.
+// stay for the whole launch, and draw their tasks from a counter, the longest first. The two blocks that share a sliced
+// head must have the same tasks, so they take them in a fixed order.
 namespace ferrule::cuda {
 namespace groups {
 namespace {
@@ -36,8 +37,8 @@ template <class T, int Dim>
 struct Memory {
   static constexpr int kStep = step_rows(Dim);
   static constexpr int kStages = is_wide(Dim) ? 2 : 4;
-  using Passing = Boxes<T, kStep, Dim>;
-  using Owned = Boxes<T, kTile, Dim>;
+  using Passing = Boxes<T, kStep, block_cols(Dim)>;
+  using Owned = Boxes<T, kTile, block_cols(Dim)>;
   using Place = Ring<kStages, 2 * Passing::kBytes, Task>;
 
   __device__ static Passing passing(const Place& place, int index) {
@@ -54,7 +55,7 @@ struct Memory {
 template <int Dim>
 __device__ Task draw_task(const BackwardPlan& plan, int turn) {
   constexpr int kStep = step_rows(Dim);
-  const int index = draw_number(plan.counter, turn);
+  const int index = is_sliced(Dim) ? task_in_turn<Dim>(turn) : draw_number(plan.counter, turn);
   if (index >= plan.key_tasks) return {find_piece<kStep>(plan, index - plan.key_tasks)};
   const int tile = index / key_passes(Dim);
   Task task{{.key_head = tile % plan.heads.keys,
@@ -74,6 +75,7 @@ __device__ void feed(const BackwardPlan& plan, typename Memory<T, Dim>::Place ri
   constexpr int kStep = step_rows(Dim);
   const kernel::AttentionInputs& in = plan.call.in;
   const int dim = plan.heads.dim;
+  const int col = first_block_col<Dim>();
   for (int turn = 0;; ++turn) {
     const Task task = draw_task<Dim>(plan, turn);
     const auto feed_owned = [&] {
@@ -82,12 +84,12 @@ __device__ void feed(const BackwardPlan& plan, typename Memory<T, Dim>::Place ri
 #pragma unroll 1
       for (int i = 0; i < (is_wide(Dim) && task.makes_only_dv() ? 1 : 2) && task.keys.tiles > 0; ++i) {
         if (!task.owns_keys()) {
-          task.fetch(plan, i == 0 ? in.q : plan.dout, Tiles::owned(place, i));
+          task.fetch(plan, i == 0 ? in.q : plan.dout, Tiles::owned(place, i), col);
           continue;
         }
         for (int part = 0; part < 2; ++part) {
           Tiles::owned(place, i).fetch(part, i == 0 ? in.k : in.v, task.keys.key + part * kGroupRows,
-                                       plan.tokens() - task.keys.key, task.key_head, dim);
+                                       plan.tokens() - task.keys.key, task.key_head, dim, col);
         }
       }
       place.filled().arrive_after_fetches();
@@ -105,8 +107,8 @@ __device__ void feed(const BackwardPlan& plan, typename Memory<T, Dim>::Place ri
       const int rows = (task.owns_keys() ? plan.tokens() : task.last_key + 1) - row;
       const auto stage = ring.take();
       stage.await_room();
-      Tiles::passing(stage, 0).fetch(0, task.owns_keys() ? in.q : in.k, row, rows, head, dim);
-      Tiles::passing(stage, 1).fetch(0, task.owns_keys() ? plan.dout : in.v, row, rows, head, dim);
+      Tiles::passing(stage, 0).fetch(0, task.owns_keys() ? in.q : in.k, row, rows, head, dim, col);
+      Tiles::passing(stage, 1).fetch(0, task.owns_keys() ? plan.dout : in.v, row, rows, head, dim, col);
       if (const int own = threadIdx.x; task.owns_keys() && own < kStep) {
         fetch_pack(shared_address(Tiles::facts(stage) + own), plan.facts + int64_t{head} * plan.tokens() + row + own,
                    own < rows);
@@ -140,6 +142,7 @@ class Worker {
       } else {
         key_gradients<true, true>(task, owned);
       }
+      other_half_.meet(turn);
     }
   }
 
@@ -159,6 +162,11 @@ class Worker {
       await_products<0>(scores);
       if constexpr (Both) pin(gradients);
       if (is_last) owned.release();
+      if constexpr (Both) {
+        other_half_.add_up(scores, gradients);
+      } else {
+        other_half_.add_up(scores);
+      }
       use(stage, scores, gradients);
     } else if (is_last) {
       owned.release();
@@ -172,8 +180,8 @@ class Worker {
     const int group_key = task.keys.key + group() * kGroupRows;
     const int warp_key = task.keys.key + warp_ * kFragment;
     const int end = task.keys.key + task.keys.tiles * kStep;
-    Sums dk[Dim / kFragment];
-    Sums dv[Dim / kFragment];
+    Sums dk[block_cols(Dim) / kFragment];
+    Sums dv[block_cols(Dim) / kFragment];
     int token = task.keys.key;
 #pragma unroll 1
     for (int left = task.keys.tiles * plan_.heads.group; left > 0; --left) {
@@ -206,8 +214,8 @@ class Worker {
     }
     const auto write = [&](const auto& sums, float factor, const Tensor& target) {
       write_rows(ring_.passage(), sums, factor,
-                 at<T>(target, warp_key + lane_index() % kFragment, task.key_head * plan_.heads.dim),
-                 plan_.tokens() - warp_key, plan_.heads.dim);
+                 at<T>(target, warp_key + lane_index() % kFragment, task.key_head * plan_.heads.dim + col_),
+                 plan_.tokens() - warp_key, plan_.heads.dim - col_);
     };
     if constexpr (MakesDk) write(dk, plan_.call.in.scale, plan_.dk);
     if constexpr (MakesDv) write(dv, 1, plan_.dv);
@@ -223,7 +231,7 @@ class Worker {
       queries[half] = plan_.facts[int64_t{task.head(plan_, row)} * plan_.tokens() + tokens[half]];
     }
     const int group_last = __shfl_sync(kAllLanes, task.token(plan_, (group() + 1) * kGroupRows - 1), 0);
-    Sums dq[Dim / kFragment];
+    Sums dq[block_cols(Dim) / kFragment];
 #pragma unroll 1
     for (int step = 0; step < task.keys.tiles; ++step) {
       const int key = task.keys.key + step * kStep;
@@ -247,18 +255,21 @@ class Worker {
           });
     }
     write_rows(ring_.passage(), dq, plan_.call.in.scale,
-               task.start<T>(plan_, plan_.call.out, first + lane_index() % kFragment), task.rows - first,
-               plan_.heads.dim);
+               task.start<T>(plan_, plan_.call.out, first + lane_index() % kFragment) + col_, task.rows - first,
+               plan_.heads.dim - col_);
   }
 
   const BackwardPlan& plan_;
   Place ring_;
   const int warp_ = worker_index();
+  const int col_ = first_block_col<Dim>();
+  OtherHalf<Dim> other_half_{warp_, ring_.passage(), ring_.owned(0).address() + 2 * Tiles::Owned::kBytes};
 };
 
 template <class T, int Dim>
 __global__ void __launch_bounds__(kThreads, 1) group_backward_kernel(const __grid_constant__ BackwardPlan plan) {
   const auto ring = Memory<T, Dim>::Place::make();
+  OtherHalf<Dim>::connect();
   begin_kernel();
   if (worker_index() < 0) {
     give_up_registers<kFeederRegisters>();
@@ -267,6 +278,7 @@ __global__ void __launch_bounds__(kThreads, 1) group_backward_kernel(const __gri
     claim_registers<kWorkerRegisters>();
     Worker<T, Dim>(plan, ring).run();
   }
+  OtherHalf<Dim>::disconnect();
 }
 
 }  // namespace
@@ -276,11 +288,11 @@ void attend_on_hopper(Context& context, const kernel::AttentionBackward& call, c
   using namespace groups;
   BackwardPlan plan{packed_plan(call.forward.in, call.dq), call.dout, call.dk, call.dv, facts, counter};
   plan.key_tasks = ceil_div<int>(call.dout.rows, kTile) * plan.heads.keys * key_passes(plan.heads.dim);
-  const dim3 grid = blocks(std::min<int64_t>(plan.key_tasks + count_pieces(plan.call), context.gpu.multiprocessors));
+  const int64_t tasks = plan.key_tasks + count_pieces(plan.call);
   with_head_size(call.forward.in, [&]<class T>(T, auto dim) {
     using Tiles = Memory<T, dim()>;
-    launch(context, group_backward_kernel<T, dim()>, {grid, kThreads, Tiles::Place::bytes(2 * Tiles::Owned::kBytes)},
-           plan);
+    launch(context, group_backward_kernel<T, dim()>,
+           OtherHalf<dim()>::grid(context, tasks, Tiles::Place::bytes(2 * Tiles::Owned::kBytes)), plan);
   });
 }
 

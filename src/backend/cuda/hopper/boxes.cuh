@@ -30,12 +30,13 @@ struct Boxes {
            swizzled<kRowBytes>(own_row(pass % kSwizzlePasses), own_pack() % kBoxPacks);
   }
 
-  // Starts to read the `part`-th kGroupRows rows from one head of `source`. Rows from `rows` on become zeros.
-  __device__ void fetch(int part, const Tensor& source, int64_t first_row, int rows, int head, int dim) const {
-    const T* own = at<T>(source, first_row + own_row(0), head * dim + own_pack() * kPack);
+  // Starts to read the `part`-th kGroupRows rows from one head of `source`, from its column `col` on. Rows from `rows`
+  // on become zeros.
+  __device__ void fetch(int part, const Tensor& source, int64_t first_row, int rows, int head, int dim, int col) const {
+    const T* own = at<T>(source, first_row + own_row(0), head * dim + col + own_pack() * kPack);
 #pragma unroll
     for (int i = 0; i < kGroupPasses; ++i, own += kPassRows * source.stride) {
-      fetch_pack(own_place(part * kGroupPasses + i), own, is_own(part * kGroupPasses + i, rows, dim));
+      fetch_pack(own_place(part * kGroupPasses + i), own, is_own(part * kGroupPasses + i, rows, dim - col));
     }
   }
 

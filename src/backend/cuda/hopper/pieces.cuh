@@ -2,6 +2,7 @@
 
 #include "backend/cuda/attention/paged.cuh"
 #include "backend/cuda/hopper/boxes.cuh"
+#include "backend/cuda/hopper/halves.cuh"
 
 // How Hopper's attention shares out the queries.
 namespace ferrule::cuda::groups {
@@ -45,11 +46,11 @@ struct Piece {
   }
 
   template <class T, int Dim>
-  __device__ void fetch(const Plan& plan, const Tensor& tensor, const Boxes<T, kTile, Dim>& target) const {
+  __device__ void fetch(const Plan& plan, const Tensor& tensor, const Boxes<T, kTile, Dim>& target, int col) const {
 #pragma unroll 2
     for (int pass = 0; pass < target.kPasses; ++pass) {
-      fetch_pack(target.own_place(pass), start<T>(plan, tensor, target.own_row(pass)) + target.own_pack() * kPack,
-                 target.is_own(pass, rows, plan.heads.dim));
+      fetch_pack(target.own_place(pass), start<T>(plan, tensor, target.own_row(pass)) + col + target.own_pack() * kPack,
+                 target.is_own(pass, rows, plan.heads.dim - col));
     }
   }
 };
