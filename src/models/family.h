@@ -23,7 +23,8 @@ struct Family {
   std::unique_ptr<Model> (*make)(const Config& config, const StoredForm& stored) = nullptr;
 
   // Its config.
-  std::string_view defaults = "{}";  // those of transformers' class, where the parts' own differ
+  std::string_view defaults = "{}";         // those of transformers' class, where the parts' own differ
+  std::string_view shared_defaults = "{}";  // further ones, which its relatives have too
   void (*complete)(const Config& config, Json& completed) = nullptr;  // adds values that follow from others
   std::string_view optional_keys;                                     // which --set may add; each stands between spaces
   std::string_view untrainable_keys;                                  // which must be 0 in training; likewise

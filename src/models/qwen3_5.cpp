@@ -86,12 +86,14 @@ void spell_out(const Config& config, Json& written) {
   if (!is_dense(config)) written["norm_topk_prob"] = true;
 }
 
+constexpr std::string_view kDefaults = R"({"max_position_embeddings": 32768, "linear_conv_kernel_dim": 4,
+    "linear_key_head_dim": 128, "linear_value_head_dim": 128, "linear_num_key_heads": 16, "linear_num_value_heads": 32})";
+
 constexpr std::array kFamilies = {
     Family{.model_type = "qwen3_5_text",
            .make = make,
-           .defaults = R"({"num_key_value_heads": 4, "max_position_embeddings": 32768, "linear_conv_kernel_dim": 4,
-               "linear_key_head_dim": 128, "linear_value_head_dim": 128, "linear_num_key_heads": 16,
-               "linear_num_value_heads": 32})",
+           .defaults = R"({"num_key_value_heads": 4})",
+           .shared_defaults = kDefaults,
            .complete = complete,
            .multimodal_type = "qwen3_5",
            .text_class = "Qwen3_5ForCausalLM",
@@ -99,10 +101,9 @@ constexpr std::array kFamilies = {
            .mlx_folds_norm_offsets = true},
     Family{.model_type = "qwen3_5_moe_text",
            .make = make,
-           .defaults = R"({"num_key_value_heads": 2, "max_position_embeddings": 32768, "linear_conv_kernel_dim": 4,
-               "linear_key_head_dim": 128, "linear_value_head_dim": 128, "linear_num_key_heads": 16,
-               "linear_num_value_heads": 32, "num_experts": 256, "num_experts_per_tok": 8,
+           .defaults = R"({"num_key_value_heads": 2, "num_experts": 256, "num_experts_per_tok": 8,
                "moe_intermediate_size": 512, "shared_expert_intermediate_size": 512})",
+           .shared_defaults = kDefaults,
            .complete = complete,
            .multimodal_type = "qwen3_5_moe",
            .text_class = "Qwen3_5MoeForCausalLM",
@@ -110,11 +111,10 @@ constexpr std::array kFamilies = {
            .mlx_folds_norm_offsets = true},
     Family{.model_type = "qwen3_next",
            .make = make,
-           .defaults = R"({"num_key_value_heads": 2, "max_position_embeddings": 32768, "linear_conv_kernel_dim": 4,
-               "linear_key_head_dim": 128, "linear_value_head_dim": 128, "linear_num_key_heads": 16,
-               "linear_num_value_heads": 32, "num_experts": 512, "num_experts_per_tok": 10,
+           .defaults = R"({"num_key_value_heads": 2, "num_experts": 512, "num_experts_per_tok": 10,
                "moe_intermediate_size": 512, "shared_expert_intermediate_size": 512, "intermediate_size": 5632,
                "decoder_sparse_step": 1, "mlp_only_layers": [], "norm_topk_prob": true})",
+           .shared_defaults = kDefaults,
            .complete = complete,
            .spell_out_for_mlx = spell_out,
            .mlx_folds_norm_offsets = true}};

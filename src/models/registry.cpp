@@ -11,13 +11,13 @@ namespace ferrule {
 
 // The one place where architectures are registered. Each function is defined in its families' file.
 std::span<const Family> llama_families(), qwen_families(), qwen3_5_families(), granite_families(), minimax_families(),
-    deepseek_families(), glm4_families(), gpt_oss_families(), chronos_families();
+    deepseek_families(), glm4_families(), gemma_families(), gpt_oss_families(), chronos_families();
 
 namespace {
 
-constexpr std::array kRegistry = {llama_families,   qwen_families,    qwen3_5_families,
-                                  granite_families, minimax_families, deepseek_families,
-                                  glm4_families,    gpt_oss_families, chronos_families};
+constexpr std::array kRegistry = {llama_families,   qwen_families,     qwen3_5_families, granite_families,
+                                  minimax_families, deepseek_families, glm4_families,    gemma_families,
+                                  gpt_oss_families, chronos_families};
 
 const Family* find_family(const Config& config) {
   const std::string type = config.text("model_type", "");
@@ -96,9 +96,11 @@ Config decoder_config(const Config& config) {
 Config with_family_defaults(const Config& config) {
   const Family* family = find_family(config);
   if (family == nullptr) return config;
-  const Json defaults = parse_json(family->defaults, "a family's defaults");
   Json completed = decoder_config(config).json();
-  for (const auto& [key, value] : defaults.items()) completed.emplace(key, Json(value));
+  for (const std::string_view text : {family->defaults, family->shared_defaults}) {
+    const Json defaults = parse_json(text, "a family's defaults");
+    for (const auto& [key, value] : defaults.items()) completed.emplace(key, Json(value));
+  }
   if (family->complete != nullptr) family->complete({completed, config.origin()}, completed);
   return {completed, config.origin()};
 }

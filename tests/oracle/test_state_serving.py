@@ -21,8 +21,8 @@ REWRITING = (
 )
 
 
-# Recurrent and full layers, then windows and full layers, then windows alone.
-@pytest.fixture(params=["qwen3_5", "qwen2", "mistral"])
+# Recurrent and full layers, then windows and full layers with shared keys, then windows alone.
+@pytest.fixture(params=["qwen3_5", "gemma4", "mistral"])
 def model(request, tiny):
     return tiny(request.param)
 

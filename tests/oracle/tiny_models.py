@@ -193,9 +193,56 @@ HYBRID_SHAPES = {
 }
 # LFM2 and Nemotron-H.
 CONVOLUTION_SHAPES = {}
-# Gemma 3 and 4.
-GEMMA_SHAPES = {}
-VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "num_position_embeddings": 4}
+SLIDING, FULL = "sliding_attention", "full_attention"
+GEMMA = {"intermediate_size": 128, "head_dim": 32, "sliding_window": 9, "layer_types": [SLIDING, FULL]}
+GEMMA3_ROPE = {
+    SLIDING: {"rope_type": "default", "rope_theta": 1e3},
+    FULL: {"rope_type": "linear", "rope_theta": 1e5, "factor": 8.0},
+}
+GEMMA3 = {**GEMMA, "query_pre_attn_scalar": 23, "rope_parameters": GEMMA3_ROPE}
+GEMMA4 = {**GEMMA, "global_head_dim": 64, "final_logit_softcapping": 3.0, "hidden_size_per_layer_input": 0}
+KEYS_AS_VALUES = {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+# As E2B and E4B. One full layer has keys that nobody shares, and two sliding layers share one's.
+SHARED_KEYS = {
+    "num_hidden_layers": 6,
+    "layer_types": [FULL, SLIDING, FULL, SLIDING, SLIDING, FULL],
+    "num_kv_shared_layers": 3,
+    "use_double_wide_mlp": True,
+    "hidden_size_per_layer_input": 32,
+    "vocab_size_per_layer_input": BASE["vocab_size"],
+}
+GEMMA_EXPERTS = {"enable_moe_block": True, "num_experts": 7, "top_k_experts": 3, "moe_intermediate_size": 64}
+ODD_GEMMA = {"hidden_size": 20, "intermediate_size": 13, "head_dim": 6, "attention_bias": True}
+GEMMA_SHAPES = {
+    "gemma3": ("gemma3", GEMMA3),
+    "gemma3-odd": ("gemma3_text", {**GEMMA3, **ODD_GEMMA, "final_logit_softcapping": 2.0}),
+    "gemma4": ("gemma4", {**GEMMA4, **SHARED_KEYS}),
+    "gemma4-odd": (
+        "gemma4_text",
+        {
+            **GEMMA4,
+            **SHARED_KEYS,
+            **KEYS_AS_VALUES,
+            **ODD_GEMMA,
+            "global_head_dim": 18,
+            "hidden_size_per_layer_input": 5,
+        },
+    ),
+    # With the published sizes of heads, which the tuned kernels are for.
+    "gemma4-wide": ("gemma4_text", {**GEMMA4, **KEYS_AS_VALUES, "head_dim": 256, "global_head_dim": 512}),
+    "gemma4_moe": ("gemma4_text", {**GEMMA4, **KEYS_AS_VALUES, **GEMMA_EXPERTS}),
+    "gemma4_unified": ("gemma4_unified", {**GEMMA4, **KEYS_AS_VALUES}),
+}
+QWEN_VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "num_position_embeddings": 4}
+TOWER = {"num_hidden_layers": 1, "hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+# The smallest image encoder of each multimodal type.
+VISION = {
+    "qwen3_5": QWEN_VISION | {"out_hidden_size": BASE["hidden_size"]},
+    "qwen3_5_moe": QWEN_VISION | {"out_hidden_size": BASE["hidden_size"]},
+    "gemma3": TOWER | {"image_size": 32, "patch_size": 2},
+    "gemma4": TOWER | {"num_key_value_heads": 2, "head_dim": 8, "patch_size": 2, "position_embedding_size": 4},
+    "gemma4_unified": {"mm_embed_dim": 16, "output_proj_dims": 16, "mm_posemb_size": 4, "patch_size": 2},
+}
 
 
 def records(count, seed=0):
@@ -237,10 +284,11 @@ def make_model(name, folder, dtype=torch.float32, shard_size="1GB", **changes):
     family, shape = ALL_SHAPES[name]
     torch.manual_seed(0)
     settings = copy.deepcopy({**BASE, "eos_token_id": 2, **shape, **changes})
-    if family in ("qwen3_5", "qwen3_5_moe"):
-        vision = VISION | {"out_hidden_size": settings["hidden_size"]}
-        tied = settings.get("tie_word_embeddings", False)
-        config = AutoConfig.for_model(family, text_config=settings, vision_config=vision, tie_word_embeddings=tied)
+    if family in VISION:
+        tied = settings.get("tie_word_embeddings", family.startswith("gemma"))
+        config = AutoConfig.for_model(
+            family, text_config=settings, vision_config=dict(VISION[family]), tie_word_embeddings=tied
+        )
         model = AutoModelForImageTextToText.from_config(config)
     else:
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **settings))
