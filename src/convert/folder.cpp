@@ -23,6 +23,8 @@ WeightFormat format_that_keeps_update(const ConvertSource& source, const SourceT
 
 WeightFormat format_unless_quantizing(const ConvertSource& source, const SourceTensor& tensor,
                                       const ConvertOptions& options) {
+  // MLX's attention takes its sinks only in the type of the queries.
+  if (tensor.name.ends_with(".sinks")) return {.dtype = options.dtype.value_or(source.dtype())};
   if (tensor.is_float32()) return {};
   if (!tensor.format.quantized()) return {.dtype = options.dtype.value_or(tensor.format.dtype)};
   const DType dtype = options.dtype.value_or(source.dtype());

@@ -9,9 +9,9 @@ import program
 import pytest
 import reference
 import torch
-from conversions import edit_config, logits_of, weights_of
+from conversions import IDS, edit_config, logits_of, weights_of
 from test_expert_models import with_weights
-from test_mlx import assert_mlx_agrees, mlx_lm, mlx_utils, mx, quantized_by_mlx, tuner
+from test_mlx import assert_mlx_agrees, mlx_lm, mlx_logits, mlx_utils, mx, quantized_by_mlx, tuner
 from test_models import PROMPT, assert_agrees, assert_as_close_as_transformers, generate
 from test_training import first_gradients, train
 from tiny_models import BASE, make_tokenizer, records
@@ -236,6 +236,13 @@ def test_mlx_lm_in_both_directions(for_mlx, tmp_path, device, quantize):
     assert_mlx_agrees(generate(theirs, device, **checks.SHORT_JOB), theirs)
     program.result("convert", model=for_mlx, output=tmp_path / "ours", quantize=quantize)
     assert_mlx_agrees(generate(tmp_path / "ours", device, **checks.SHORT_JOB), tmp_path / "ours")
+
+
+@pytest.mark.parametrize("written", ["mlx", "hf"])
+def test_mlx_lm_runs_our_bfloat16(for_mlx, tmp_path, written):
+    program.result("convert", model=for_mlx, output=tmp_path, format=written, dtype="bfloat16")
+    ours, exact = (mlx_logits(folder, ids=IDS[:12]) for folder in (tmp_path, for_mlx))
+    assert (ours - exact).norm(dim=-1).median() < 0.1 * exact.norm(dim=-1).median()
 
 
 def test_an_adapter_from_mlx_lm(for_mlx, tmp_path):
