@@ -104,6 +104,8 @@ WrittenNames names_of_base(const ConvertOptions& options, const StoredAdapter& a
     if (is_known_family(config)) return WrittenNames::of_model(config);
   } else if (options.format != "peft" && adapter.names().is_plain()) {
     notice("The adapter's base is not at hand. If it is multimodal, mlx-lm needs other names; give it as --model");
+  } else if (options.format == "peft" && adapter.names().is_nested()) {
+    notice("The adapter's base is not at hand, so it keeps the names of a multimodal class; give the base as --model");
   }
   return WrittenNames::of_adapter(adapter.names());
 }

@@ -71,7 +71,8 @@ def test_adapters_from_mlx_lm(published, tmp_path):
     adapter = tmp_path / "adapter"
     adapter.mkdir()
     mx.save_safetensors(str(adapter / "adapters.safetensors"), tensors)
-    (adapter / "adapter_config.json").write_text(json.dumps({"num_layers": -1, "lora_parameters": settings}))
+    config = {"model": str(published), "num_layers": -1, "lora_parameters": settings}
+    (adapter / "adapter_config.json").write_text(json.dumps(config))
 
     assert_mlx_agrees(generate(published, "cpu", lora=adapter, **SHORT_JOB), published, adapter)
     program.result("convert", lora=adapter, output=tmp_path / "peft", format="peft")
