@@ -106,14 +106,16 @@ def test_the_embeddings_scale_is_rounded_to_the_type(tiny, tmp_path):
 
 def test_a_teacher_and_a_student_have_their_own_caps(tiny, dataset, tmp_path):
     student, teacher = tiny("gemma4-wide"), tiny("gemma3-odd")
-    flags = {"alpha": 1, "temperature": 2, "max_steps": 1, "batch_size": 30, "dtype": "float32", "validation_split": 0}
+    flags = {"alpha": 1, "temperature": 2, "max_steps": 1, "batch_size": 30, "dtype": "float32"}
     program.result("distill", model=student, teacher=teacher, dataset=dataset, output=tmp_path, **flags)
     pairs = reference.examples(student, family_checks.records(30))
     ours, theirs = (
         torch.cat([(reference.log_probs(model, *pair) / 2).log_softmax(-1) for pair in pairs])
         for model in (reference.load(student), reference.load(teacher))
     )
-    assert program.metrics(tmp_path)[0] == pytest.approx(4 * (theirs.exp() * (theirs - ours)).sum(-1).mean(), abs=1e-4)
+    assert program.metrics(tmp_path)[0] == pytest.approx(
+        4 * (theirs.exp() * (theirs - ours)).sum(-1).mean().item(), abs=1e-4
+    )
 
 
 def test_gemma_3s_published_keys(tiny, dataset, tmp_path):

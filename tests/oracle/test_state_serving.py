@@ -47,7 +47,7 @@ def test_from_each_tier_as_transformers(model, tmp_path, device):
         answer.assert_same(first)
         assert answer.cached == server.status()["totals"][tier] - before >= 3 * BLOCK
 
-    flags = ["--kv-cache-tokens", 6 * BLOCK, "--hot-cache-max-size", "16MiB", "--max-concurrent-requests", 1]
+    flags = ["--kv-cache-tokens", 6 * BLOCK, "--hot-cache-max-size", "128MiB", "--max-concurrent-requests", 1]
     with serve(tmp_path, model, *flags, device=device) as server:
         first = complete(server, PROMPTS[0], 8)
         assert_comes_from("device_hits")

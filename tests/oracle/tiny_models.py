@@ -299,6 +299,8 @@ def make_model(name, folder, dtype=torch.float32, shard_size="1GB", **changes):
         for key, parameter in model.named_parameters():
             if key.endswith("dt_bias"):  # a fast decay would hide a state that is lost
                 parameter.sub_(6)
+            if family.startswith("gemma4") and key.endswith("q_norm.weight"):  # it stands in for the scores' scale
+                parameter.mul_(2 / len(parameter) ** 0.5)
             if key.endswith(("conv1d.weight", "conv.weight")):
                 parameter.normal_(std=0.5)
         for key, buffer in model.named_buffers():

@@ -49,7 +49,8 @@ void add_rank_settings(Table& table, RankOptions& options, RankUse use, bool pla
                set_hostfile);
   table.integer("--ranks", options.count, {1, kMaxRanks}, help("So many on this machine"));
   if (plan_only && use == RankUse::Pipeline)
-    table.list("--nodes", "SIZE", options.nodes, "Plan for machines with this much memory, such as 128GB,32GB");
+    table.list("--nodes", "SIZE", options.nodes,
+               "Plan for machines with this much memory, such as 80GB,128GiB:mac,128GB:shared");
 }
 
 void check_rank_use(const Table& table, RankUse use, ModelOptions& model) {
