@@ -109,9 +109,13 @@ void encode_from(const StoredTensor& origin, const std::vector<float>& values, c
 template <class Bits>
 void read_transposed(const StoredMatrix& matrix, int64_t first_row, int64_t row_step, const WeightMatrix& target) {
   const int64_t cols = matrix.cols;
-  const int64_t band = std::min(target.rows(), ceil_div(kBandBytes / int64_t{sizeof(Bits)}, cols));
+  // Reads are what takes the time, so a target that needs no conversion is itself the one band.
+  const bool converts = target.format != matrix.format;
+  const int64_t band =
+      converts ? std::min(target.rows(), ceil_div(kBandBytes / int64_t{sizeof(Bits)}, cols)) : target.rows();
   const int64_t start = first_row / matrix.stacked_rows * matrix.stacked_rows * cols + first_row % matrix.stacked_rows;
-  std::vector<Bits> gathered(static_cast<size_t>(band * cols));
+  std::vector<Bits> buffer(static_cast<size_t>(converts ? band * cols : 0));
+  Bits* gathered = converts ? buffer.data() : reinterpret_cast<Bits*>(target.codes.data);
   std::vector<Bits> column(static_cast<size_t>(band * row_step));
   std::vector<float> values(static_cast<size_t>(cols));
   for (int64_t done = 0; done < target.rows(); done += band) {
@@ -121,7 +125,7 @@ void read_transposed(const StoredMatrix& matrix, int64_t first_row, int64_t row_
                          matrix.format.dtype);
       for (int64_t row = 0; row < count; ++row) gathered[row * cols + col] = column[row * row_step];
     }
-    for (int64_t row = 0; row < count; ++row) {
+    for (int64_t row = 0; converts && row < count; ++row) {
       convert_floats(&gathered[row * cols], matrix.format.dtype, values.data(), DType::F32, values.size());
       encode_from(*matrix.codes, values, target.row_range(done + row, 1));
     }

@@ -42,13 +42,19 @@ std::vector<OutputTensor> choose_formats(const ConvertSource& source, const Conv
   const bool quantizes = !options.quantize.empty() && options.quantize != "none";
   const WeightFormat wanted =
       quantizes ? parse_weight_format(options.quantize, options.dtype.value_or(source.dtype())) : WeightFormat{};
+  // Another format of as many bits would only add error to experts that were published in MXFP4.
+  const bool keeps_mxfp4 = has_mxfp4_experts(source.config().json()) && wanted.bits >= 4;
+  const auto stays_mxfp4 = [&](const SourceTensor& tensor) {
+    return keeps_mxfp4 && tensor.format.mode == Quantization::MxFp4 && !tensor.is_adapted();
+  };
   std::vector<OutputTensor> tensors;
   size_t quantized = 0;
   size_t requantized = 0;
   size_t too_narrow = 0;
   for (const SourceTensor& tensor : source.tensors()) {
     // mlx-lm cuts kv_b_proj up while loading, which it cannot do exactly to a quantized one.
-    const bool asked = quantizes && tensor.is_matrix() && !tensor.is_spared() && !is_latent_expansion(tensor.module());
+    const bool asked = quantizes && tensor.is_matrix() && !stays_mxfp4(tensor) && !tensor.is_spared() &&
+                       !is_latent_expansion(tensor.module());
     if (asked && can_hold(wanted, tensor.cols())) {
       tensors.push_back({&tensor, wanted});
       ++quantized;

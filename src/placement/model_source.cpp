@@ -107,6 +107,8 @@ void ModelSource::declare_model(bool has_head) {
 void ModelSource::choose_formats(const Precision& precision) {
   const WeightFormat wanted =
       precision.quantizes() ? parse_weight_format(precision.quantize, stored_dtype_) : WeightFormat{};
+  // Another format of as many bits would only add error to experts that were published in MXFP4.
+  const bool keeps_mxfp4 = has_mxfp4_experts(config_.json()) && wanted.bits >= 4;
   size_t quantized = 0;
   size_t requantized = 0;
   size_t too_narrow = 0;
@@ -129,7 +131,8 @@ void ModelSource::choose_formats(const Precision& precision) {
         continue;
       }
       ++quantized;
-      if (name_of(slice.format) == name_of(wanted)) continue;
+      if (name_of(slice.format) == name_of(wanted) || (keeps_mxfp4 && slice.format.mode == Quantization::MxFp4))
+        continue;
       requantized += slice.format.quantized() ? 1 : 0;
       slice.format = wanted;
     }

@@ -10,9 +10,11 @@ import pytest
 import reference
 import torch
 from conversions import IDS, edit_config, logits_of, weights_of
+from served import complete
 from test_expert_models import with_weights
 from test_mlx import assert_mlx_agrees, mlx_lm, mlx_logits, mlx_utils, mx, quantized_by_mlx, tuner
 from test_models import PROMPT, assert_agrees, assert_as_close_as_transformers, generate
+from test_serve_results import serve
 from test_training import first_gradients, train
 from tiny_models import BASE, make_tokenizer, records
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -24,6 +26,7 @@ SHAPE = BASE | {"hidden_size": 192, "intermediate_size": 64, "head_dim": 16, "sl
 SHAPE |= {"num_local_experts": 5, "num_experts_per_tok": 2, "initializer_range": 0.06, "rope_parameters": YARN}
 EVERYTHING = {"r": 3, "target_modules": ["q_proj", "v_proj", "o_proj"]}
 EVERYTHING["target_parameters"] = ["router.weight", "experts.gate_up_proj", "experts.down_proj"]
+DOWN = "model.layers.0.mlp.experts.down_proj"
 BLOCKS = "model.layers.1.mlp.experts.gate_up_proj_blocks"
 pytestmark = pytest.mark.filterwarnings("error:Found missing adapter keys")
 
@@ -147,11 +150,14 @@ def test_a_misreading_would_show(dense, answer, name):
 
 
 def test_square_experts_and_settings_of_its_own(tmp_path):
-    """As in the published models, no shape tells that down_proj is transposed. Its rows take two bands to read."""
-    sizes = {"hidden_size": 384, "intermediate_size": 384, "num_hidden_layers": 1, "num_local_experts": 3}
+    """As in the published models, no shape tells that down_proj is transposed. Its rows take several bands to read."""
+    sizes = {"hidden_size": 544, "intermediate_size": 544, "num_hidden_layers": 1, "num_local_experts": 3}
     folder = write_both_forms(tmp_path, **sizes, swiglu_limit=3.0, swiglu_alpha=1.2, attention_bias=False) / "dense"
     edit_config(folder, layer_types=None, rope_parameters=None, max_position_embeddings=131072)
     assert_agrees(generate(folder, "cpu", **checks.SHORT_JOB), reference.load(folder), 1e-4)
+    program.result("convert", model=folder, output=tmp_path / "half", dtype="bfloat16")
+    assert torch.equal(weights_of(tmp_path / "half")[DOWN], weights_of(folder)[DOWN].bfloat16())
+    assert_agrees(generate(tmp_path / "half", "cpu", **checks.SHORT_JOB), reference.load(tmp_path / "half"), 1e-4)
     assert "'swiglu_limit'" in program.refusal("convert", model=folder, output=tmp_path / "a", format="mlx")["message"]
 
 
@@ -234,8 +240,16 @@ def test_mlx_lm_in_both_directions(for_mlx, tmp_path, device, quantize):
     theirs = quantized_by_mlx(source, tmp_path / "theirs", quantize)
     assert "model.layers.0.mlp.router.scales" in weights_of(theirs)
     assert_mlx_agrees(generate(theirs, device, **checks.SHORT_JOB), theirs)
-    program.result("convert", model=for_mlx, output=tmp_path / "ours", quantize=quantize)
+    program.result("convert", model=source, output=tmp_path / "ours", quantize=quantize)
     assert_mlx_agrees(generate(tmp_path / "ours", device, **checks.SHORT_JOB), tmp_path / "ours")
+
+
+def test_quantizing_leaves_mxfp4_experts_unless_it_saves_bits(for_mlx, tmp_path):
+    for quantize, kept in (("affine3", None), ("affine8", 6)):
+        result = program.result("convert", model=for_mlx, output=tmp_path / quantize, quantize=quantize)
+        assert result["matrices"].get("mxfp4") == kept
+        on_load = generate(for_mlx, "cpu", quantize=quantize, **checks.SHORT_JOB)
+        assert_mlx_agrees(on_load, tmp_path / quantize)
 
 
 @pytest.mark.parametrize("written", ["mlx", "hf"])
@@ -275,6 +289,17 @@ def test_experts_are_paged_from_the_disk(tmp_path, quantize):
     paged = program.result("infer", **job, max_memory=sum(parts.values()) - parts["weights"] // 2)
     assert paged["experts_per_token"]["disk_misses"] > 0
     assert paged["logprobs"] == program.result("infer", **job)["logprobs"]
+
+
+def test_serving_an_adapter_from_the_prefix_cache(mxfp4, dense, tmp_path, device):
+    lora = reference.make_adapter(dense, tmp_path / "lora", **EVERYTHING | {"target_parameters": ["router.weight"]})
+    expected = generate(mxfp4, device, lora=lora)
+    assert_agrees(expected, reference.load(dense, adapter=lora), 1e-4)
+    with serve(tmp_path, mxfp4, device, "--lora", f"tuned={lora}") as server:
+        answers = [complete(server, expected["prompt_ids"], 24, model="tuned") for _ in range(2)]
+    assert answers[0].cached == 0 < answers[1].cached
+    for served in answers:
+        assert served.logprobs == pytest.approx(expected["logprobs"], abs=1e-4)
 
 
 @pytest.mark.usefixtures("processes")
