@@ -1,4 +1,5 @@
 ferrule_layer(backend USES core)
 add_subdirectory(cpu)
 add_subdirectory(cuda)
+add_subdirectory(mlx)
 add_subdirectory(mpi)

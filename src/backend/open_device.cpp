@@ -9,6 +9,7 @@
 #include "core/os.h"
 #include "core/progress.h"
 #include "cuda_left_out.h"
+#include "mlx_left_out.h"
 
 namespace ferrule {
 namespace {
@@ -21,7 +22,8 @@ struct Backend {
   bool is_for_macs = false;
 };
 
-constexpr std::array kBackends = {Backend{"cuda", "CUDA", FERRULE_CUDA_LEFT_OUT}};
+constexpr std::array kBackends = {Backend{"cuda", "CUDA", FERRULE_CUDA_LEFT_OUT},
+                                  Backend{"mlx", "MLX", FERRULE_MLX_LEFT_OUT, true, true}};
 
 #ifdef __APPLE__
 constexpr bool kIsMac = true;
