@@ -80,7 +80,9 @@ INSTANTIATE_TEST_SUITE_P(On, ExpertsTest, ::testing::ValuesIn(platforms()), ::te
 // Routing knows only float32.
 class RoutingTest : public ExpertsTest {};
 
-INSTANTIATE_TEST_SUITE_P(On, RoutingTest, ::testing::Values(Platform{"cpu", DType::F32}, Platform{"cuda", DType::F32}),
+INSTANTIATE_TEST_SUITE_P(On, RoutingTest,
+                         ::testing::Values(Platform{"cpu", DType::F32}, Platform{"cuda", DType::F32},
+                                           Platform{"mlx", DType::F32}),
                          ::testing::PrintToStringParamName());
 
 TEST_P(RoutingTest, ForwardAndBackward) {

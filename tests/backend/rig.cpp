@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "backend/cpu/cpu_device.h"
+#include "backend/mlx_tolerance.h"
 #include "backend/open_device.h"
 #include "core/error.h"
 #include "support/missing_device.h"
@@ -57,6 +58,26 @@ Tensor as_words(std::byte* data, size_t bytes) {
   return {data, DType::I32, 1, words, words};
 }
 
+bool is_long_run() { return os::environment("FERRULE_LONG").has_value(); }
+
+// MLX's CPU back end multiplies slowly, and runs the delta rule as ops for each token. So a quick run takes bfloat16
+// alone, and leaves out the largest cases and those that fall back to the CPU device.
+bool is_slow_on_mlx(DType type) {
+  const ::testing::TestInfo& test = *::testing::UnitTest::GetInstance()->current_test_info();
+  const std::string name = std::string(test.test_suite_name()) + '.' + test.name();
+  if (name.find("RoutingTest") != std::string::npos) return false;
+  constexpr std::array kSlow = {
+      "GatedDeltaOnPacked", "GatedDeltaOverMany", "GatedDeltaWithRepeated", "ResultsRepeat",  "OfManyTiles",
+      "RowRanges",          "LatentTest",         "HeadMatmulTest",         "MambaTest.Scan", "Units"};
+  return type != DType::BF16 ||
+         std::ranges::any_of(kSlow, [&](const char* part) { return name.find(part) != std::string::npos; });
+}
+
+// MLX's Metal kernels may sum in any order.
+bool checks_a_second_run(const Device& device) {
+  return device.info().backend() != "mlx" || (is_long_run() && !device.info().accelerator);
+}
+
 Matrix decode(const Tensor& host) {
   Matrix matrix(host.rows, host.cols);
   std::vector<float> floats(host.cols);
@@ -96,7 +117,7 @@ void expect_close(const Outcome& outcome, const Matrix& actual) {
 
 std::vector<Platform> platforms() {
   std::vector<Platform> all;
-  for (const char* device : {"cpu", "cuda"}) {
+  for (const char* device : {"cpu", "cuda", "mlx"}) {
     for (const DType dtype : {DType::F32, DType::BF16, DType::F16}) all.push_back({device, dtype});
   }
   return all;
@@ -105,8 +126,16 @@ std::vector<Platform> platforms() {
 INSTANTIATE_TEST_SUITE_P(On, KernelTest, ::testing::ValuesIn(platforms()), ::testing::PrintToStringParamName());
 
 void KernelTest::SetUp() {
+  if (GetParam().device == "mlx") {
+    if (!std::filesystem::exists(os::own_file("libferrule_mlx.so"))) GTEST_SKIP() << "built without MLX";
+    if (!is_long_run() && is_slow_on_mlx(dtype())) GTEST_SKIP() << "./run test --long";
+  }
   const auto [entry, is_new] = opened_devices().try_emplace(GetParam().device);
   if (is_new) entry->second = open_variants(entry->first);
+  // MLX needs no GPU.
+  if (GetParam().device == "mlx") {
+    ASSERT_EQ(entry->second.refusal, "");
+  }
   if (!entry->second.refusal.empty()) SKIP_WITHOUT_DEVICE(entry->second.refusal);
   for (const auto& variant : entry->second.devices) devices_.push_back(variant.get());
 }
@@ -240,12 +269,20 @@ void KernelTest::compare(const Outcomes& outcomes, std::vector<Bytes> results) c
 
 Outcomes KernelTest::outcomes_of(const Kernel& call) const {
   const Reader reader = [this](const Tensor& tensor) { return read(tensor); };
-  return std::visit([&](const auto& kernel) { return twin(kernel, reader); }, call);
+  Outcomes outcomes = std::visit([&](const auto& kernel) { return twin(kernel, reader); }, call);
+  if (GetParam().device == "mlx") allow_for_mlx(call, outcomes);
+  return outcomes;
 }
 
 void KernelTest::check(const Kernel& call) {
   SCOPED_TRACE((std::array{"dense", "padded", "ragged"}).at(static_cast<size_t>(layout_)));
-  const Outcomes outcomes = outcomes_of(call);
+  Outcomes outcomes = outcomes_of(call);
+  if (const auto* attention = std::get_if<kernel::Attention>(&call); attention && GetParam().device == "mlx") {
+    // That device neither writes nor reads log_sum_exp. The backward twin reads it, so it gets the forward twin's.
+    const auto exact = std::ranges::find(outcomes, attention->log_sum_exp, &Outcome::tensor);
+    write(exact->tensor, [&](int64_t row, int64_t col) { return exact->value[row][col]; });
+    outcomes.erase(exact);
+  }
   const std::span<const Kernel> calls(&call, 1);
   std::vector<Bytes> kept;
   for (Device* runner : devices_) {
@@ -263,7 +300,7 @@ void KernelTest::check(const Kernel& call) {
       compare({}, download_all());
       graph->launch();
       compare(outcomes, download_all());
-    } else if (runner == devices_.front()) {
+    } else if (runner == devices_.front() && checks_a_second_run(*runner)) {
       upload_mirrors();
       runner->run(calls, scratch.bytes);
       EXPECT_TRUE(download_all() == kept) << "a second run gave other bits";
