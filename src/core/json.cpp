@@ -1,6 +1,7 @@
 #include "core/json.h"
 
 #include <algorithm>
+#include <array>
 #include <charconv>
 #include <nlohmann/json.hpp>
 
@@ -64,6 +65,27 @@ std::string without_lone_surrogates(std::string_view text) {
   return mended;
 }
 
+// Python writes the floats that JSON lacks as bare words, and published configs have them. They get the spelling of
+// transformers 5, such as {"__float__": "Infinity"}.
+std::string with_python_floats_spelled_out(std::string_view text) {
+  constexpr std::array<std::string_view, 3> kWords = {"-Infinity", "Infinity", "NaN"};
+  std::string spelled;
+  bool in_string = false;
+  while (!text.empty()) {
+    const auto word = std::ranges::find_if(kWords, [&](std::string_view own) { return text.starts_with(own); });
+    if (!in_string && word != kWords.end()) {
+      spelled.append(R"({"__float__": ")").append(*word).append("\"}");
+      text.remove_prefix(word->size());
+      continue;
+    }
+    if (text.front() == '"') in_string = !in_string;
+    const std::string_view next = text.substr(0, in_string && text.front() == '\\' ? 2 : 1);
+    spelled.append(next);
+    text.remove_prefix(next.size());
+  }
+  return spelled;
+}
+
 }  // namespace
 
 Json parse_json(std::string_view text, std::string_view origin) {
@@ -78,7 +100,7 @@ Json parse_json(std::string_view text, std::string_view origin) {
 }
 
 Json read_json_file(const std::filesystem::path& path) {
-  return parse_json(read_regular_file(path, kMaxFileBytes), path.string());
+  return parse_json(with_python_floats_spelled_out(read_regular_file(path, kMaxFileBytes)), path.string());
 }
 
 std::string json_text(const Json& value, int indent) {
