@@ -27,14 +27,23 @@ void replace_components(std::string& name, std::string_view from, std::string_vi
     name.replace(first, from.size(), to);
 }
 
-}  // namespace
-
-StoredNames StoredNames::of_checkpoint(const TensorFiles& files, const StoredNames& own) {
-  const bool is_renamed = std::ranges::any_of(own.modules_, [&](const Renamed& module) {
+bool has_any(const TensorFiles& files, std::span<const StoredNames::Renamed> modules) {
+  return std::ranges::any_of(modules, [&](const StoredNames::Renamed& module) {
     return std::ranges::any_of(files.tensors(), [&](const StoredTensor& tensor) {
       return find_components(tensor.name, module.stored) != std::string_view::npos;
     });
   });
+}
+
+// An adapter is read without its model, so it is told by these names, which mlx-lm gives and no family declares.
+constexpr StoredNames::Renamed kMlxFeedForward[] = {{"feed_forward.w1", "feed_forward.gate_proj"},
+                                                    {"feed_forward.w3", "feed_forward.up_proj"},
+                                                    {"feed_forward.w2", "feed_forward.down_proj"}};
+
+}  // namespace
+
+StoredNames StoredNames::of_checkpoint(const TensorFiles& files, const StoredNames& own) {
+  const bool is_renamed = has_any(files, own.modules_);
   for (StoredNames names : {StoredNames(), nested_for_transformers(), nested_for_mlx(), StoredNames("", kHead)}) {
     if (is_renamed) names.modules_ = own.modules_;
     if (files.find(names.stored("model.embed_tokens.weight")) != nullptr) return names;
@@ -51,6 +60,7 @@ StoredNames StoredNames::of_adapter(const TensorFiles& files, std::string_view p
   for (const StoredNames& names : {nested_for_transformers(), nested_for_mlx(), backbone()}) {
     if (has(names.body_)) return names;
   }
+  if (has_any(files, kMlxFeedForward)) return StoredNames(kMlxFeedForward);
   return has("model.embeddings.") ? StoredNames(kEmbeddings) : StoredNames();
 }
 
