@@ -11,13 +11,14 @@ namespace ferrule {
 
 // The one place where architectures are registered. Each function is defined in its families' file.
 std::span<const Family> llama_families(), qwen_families(), qwen3_5_families(), granite_families(), minimax_families(),
-    deepseek_families(), glm4_families(), gemma_families(), gpt_oss_families(), chronos_families();
+    deepseek_families(), glm4_families(), gemma_families(), gpt_oss_families(), lfm2_families(), nemotron_h_families(),
+    chronos_families();
 
 namespace {
 
-constexpr std::array kRegistry = {llama_families,   qwen_families,     qwen3_5_families, granite_families,
-                                  minimax_families, deepseek_families, glm4_families,    gemma_families,
-                                  gpt_oss_families, chronos_families};
+constexpr std::array kRegistry = {llama_families,   qwen_families,     qwen3_5_families,    granite_families,
+                                  minimax_families, deepseek_families, glm4_families,       gemma_families,
+                                  gpt_oss_families, lfm2_families,     nemotron_h_families, chronos_families};
 
 const Family* find_family(const Config& config) {
   const std::string type = config.text("model_type", "");

@@ -1,6 +1,9 @@
 #include "nn/delta_net.h"
 
+#include <optional>
+
 #include "core/error.h"
+#include "nn/short_conv.h"
 #include "ops/columns.h"
 
 namespace ferrule {
@@ -42,9 +45,7 @@ class DeltaNet final : public TokenMixer {
       ba_ = model.declare_linear({{prefix + "in_proj_b", heads}, {prefix + "in_proj_a", heads}}, hidden,
                                  {.spared = true});
     }
-    conv_ = model.declare({.role = Role::Convolution,
-                           .slices = {{prefix + "conv1d.weight", shape.channels() * shape.taps}},
-                           .stack = {shape.channels(), 1}});
+    conv_.emplace(model, prefix + "conv1d", shape.channels(), shape.taps);
     // Untrained decay rates span the range that transformers draws them from, 0.01 to 16.
     a_log_ = model.declare({.role = Role::Bias,
                             .slices = {{prefix + "A_log", heads}},
@@ -68,7 +69,7 @@ class DeltaNet final : public TokenMixer {
           ops::pack_columns(context, qkvz, ungrouping(shape.key_heads, {shape.key_dim, shape.key_dim, values, values}));
       ba = ops::pack_columns(context, ba, ungrouping(shape.key_heads, {heads, heads}));
     }
-    const ops::DeltaNetWeights weights{conv_->weight, a_log_->weight, dt_bias_->weight, norm_->weight,
+    const ops::DeltaNetWeights weights{conv_->weight(), a_log_->weight, dt_bias_->weight, norm_->weight,
                                        static_cast<float>(settings_.eps)};
     return (*output_)(context, ops::gated_delta_net(context, qkvz, ba, shape, weights, inputs.batch, states_));
   }
@@ -77,7 +78,8 @@ class DeltaNet final : public TokenMixer {
   DeltaNetSettings settings_;
   ops::DeltaNetStates states_;
   const Linear *qkvz_, *ba_, *output_;
-  const Parameter *conv_, *a_log_, *dt_bias_, *norm_;
+  std::optional<ConvFilter> conv_;
+  const Parameter *a_log_, *dt_bias_, *norm_;
 };
 
 }  // namespace
@@ -88,10 +90,9 @@ DeltaNetSettings read_delta_net(const Config& config) {
                                  .value_heads = config.size_up_to("linear_num_value_heads", kMaxHeads),
                                  .key_dim = config.size_up_to("linear_key_head_dim", kernel::kMaxDeltaHeadDim),
                                  .value_dim = config.size_up_to("linear_value_head_dim", kernel::kMaxDeltaHeadDim),
-                                 .taps = config.size_up_to("linear_conv_kernel_dim", kernel::kMaxConvTaps)};
+                                 .taps = read_taps(config, "linear_conv_kernel_dim")};
   if (shape.value_heads % shape.key_heads != 0)
     config.refuse("linear_num_key_heads", "but must divide linear_num_value_heads");
-  if (shape.taps < 2) config.refuse("linear_conv_kernel_dim", "but must be at least 2");
   config.choice("output_gate_type", {"silu", "swish"});
   return {shape, read_norm(config).eps};
 }

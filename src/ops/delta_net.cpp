@@ -2,26 +2,10 @@
 
 #include <array>
 
-#include "ops/shapes.h"
+#include "ops/recurrence.h"
 
 namespace ferrule::ops {
 namespace {
-
-// Calls visit(first row, sequences) for each run of rows that one kernel call takes.
-template <class Visit>
-void for_each_group(const Batch& batch, size_t state, int64_t state_size, const Visit& visit) {
-  if (batch.paged == nullptr) {
-    visit(0, kernel::Recurrence{batch.positions});
-    return;
-  }
-  const Tensor& states = batch.paged->caches[state];
-  check_shape("a layer's recurrent state", states, DType::F32, states.rows, state_size);
-  for (const PagedLayout::Group& group : batch.paged->groups) {
-    visit(group.first_row,
-          kernel::Recurrence{batch.positions.col_range(group.first_row, group.rows), states, group.offsets,
-                             group.state_sources, group.state_targets, group.max_queries});
-  }
-}
 
 std::array<Tensor, 3> split_qkv(const Tensor& qkv, const DeltaNetShape& shape) {
   const int64_t keys = shape.key_width();
@@ -62,12 +46,8 @@ Var gated_delta_net(Context& context, const Var& qkvz, const Var& ba, const Delt
   const Tensor out = context.result(dtype, tokens, shape.value_width());
 
   Recorded calls;
-  for_each_group(batch, states.conv, shape.conv_state_size(), [&](int64_t first, const kernel::Recurrence& sequences) {
-    const int64_t rows = sequences.positions.cols;
-    calls.conv = {sequences, qkvz.value.row_range(first, rows).col_range(0, shape.channels()), weights.conv.value,
-                  convolved.row_range(first, rows)};
-    context.launch(calls.conv);
-  });
+  calls.conv = convolve(context, {{}, qkvz.value.col_range(0, shape.channels()), weights.conv.value, convolved}, batch,
+                        states.conv);
   for_each_group(batch, states.delta, shape.delta_state_size(),
                  [&](int64_t first, const kernel::Recurrence& sequences) {
                    const int64_t rows = sequences.positions.cols;

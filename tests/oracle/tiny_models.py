@@ -191,8 +191,87 @@ HYBRID_SHAPES = {
     "qwen3_5_moe": ("qwen3_5_moe", {**HYBRID, **SHARED_EXPERT, "num_hidden_layers": 2}),
     "qwen3_next": ("qwen3_next", {**HYBRID, **SHARED_EXPERT, "mlp_only_layers": [1], "norm_topk_prob": False}),
 }
-# LFM2 and Nemotron-H.
-CONVOLUTION_SHAPES = {}
+LFM2 = {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"], "norm_eps": 1e-3}
+# Neither `expand` nor the bounds on the time step may have any effect.
+NEMOTRON = {
+    "num_hidden_layers": None,
+    "head_dim": 32,
+    "intermediate_size": 128,
+    "layer_norm_epsilon": 1e-3,
+    "mamba_num_heads": 8,
+    "mamba_head_dim": 24,
+    "n_groups": 2,
+    "ssm_state_size": 16,
+    "expand": 2,
+    "time_step_min": 0.5,
+    "time_step_max": 1.0,
+    "chunk_size": 16,
+    "n_routed_experts": 6,
+    "moe_intermediate_size": 64,
+    "moe_shared_expert_intermediate_size": 128,
+    "routed_scaling_factor": 2.5,
+}
+CONVOLUTION_SHAPES = {
+    "lfm2": ("lfm2", {**LFM2, "intermediate_size": 160, "block_multiple_of": 64}),
+    "lfm2-odd": (
+        "lfm2",
+        {
+            "hidden_size": 24,
+            "intermediate_size": 13,
+            "block_auto_adjust_ff_dim": False,
+            "full_attn_idxs": [1],
+            "conv_L_cache": 5,
+            "conv_bias": True,
+            "tie_word_embeddings": False,
+        },
+    ),
+    "lfm2_moe": (
+        "lfm2_moe",
+        {
+            **LFM2,
+            "intermediate_size": 128,
+            "num_dense_layers": 1,
+            "num_experts": 6,
+            "num_experts_per_tok": 2,
+            "moe_intermediate_size": 64,
+            "routed_scaling_factor": 1.5,
+        },
+    ),
+    "nemotron_h": ("nemotron_h", {**NEMOTRON, "hybrid_override_pattern": "ME*M-"}),
+    "nemotron_h-odd": (
+        "nemotron_h",
+        {
+            **NEMOTRON,
+            "hybrid_override_pattern": "M-*EM",
+            "hidden_size": 22,
+            "head_dim": 6,
+            "mamba_num_heads": 9,
+            "mamba_head_dim": 7,
+            "n_groups": 3,
+            "ssm_state_size": 5,
+            "conv_kernel": 3,
+            "use_conv_bias": False,
+            "use_bias": True,
+            "mlp_bias": True,
+            "moe_latent_size": 12,
+            "moe_intermediate_size": 20,
+            "n_group": 3,
+            "topk_group": 2,
+            "norm_topk_prob": False,
+        },
+    ),
+    # With the published sizes of heads and states, which the tuned kernels are for.
+    "nemotron_h-wide": (
+        "nemotron_h",
+        {
+            **NEMOTRON,
+            "hybrid_override_pattern": "M*-",
+            "mamba_num_heads": 4,
+            "mamba_head_dim": 64,
+            "ssm_state_size": 128,
+        },
+    ),
+}
 SLIDING, FULL = "sliding_attention", "full_attention"
 GEMMA = {"intermediate_size": 128, "head_dim": 32, "sliding_window": 9, "layer_types": [SLIDING, FULL]}
 GEMMA3_ROPE = {
