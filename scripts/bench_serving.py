@@ -117,13 +117,14 @@ class Bench:
     def batch(self) -> dict[str, Any]:
         clients, length, tokens = self.options.clients, self.options.prompt_tokens, self.options.decode_tokens
         speeds = []
-        with self.server(
-            "--max-concurrent-requests", clients, "--kv-cache-tokens", 2 * clients * (length + tokens)
-        ) as client:
+        room = [f"--max-concurrent-requests={clients}", f"--max-queued-requests={2 * clients}"]
+        with self.server(*room, "--kv-cache-tokens", 2 * clients * (length + tokens)) as client:
             for _ in range(self.options.rounds):
                 prompts = [client.ids(length) for _ in range(clients)]
                 start = time.perf_counter()
                 speeds.append(asyncio.run(client.streams(prompts, tokens)) / (time.perf_counter() - start))
+        if self.options.skip_engine:
+            return {"http": speeds}
         command = [self.options.ferrule, "bench", "--json", "--skip-training", f"--sequences={clients}"]
         command += [f"--prompt-tokens={length}", f"--decode-tokens={tokens}", *self.flags]
         engine = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)["output_tokens_per_s"]
@@ -147,6 +148,7 @@ def main() -> None:
     parser.add_argument("--prompt-tokens", type=int, default=128)
     parser.add_argument("--decode-tokens", type=int, default=128)
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--skip-engine", action="store_true", help="measure a batch over HTTP alone")
     parser.add_argument("--long-tokens", type=int, default=131072)
     options, flags = parser.parse_known_args()
     for name in options.measure or ["cache", "batch"]:
