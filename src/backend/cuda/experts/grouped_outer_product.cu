@@ -85,7 +85,10 @@ bool fits_tensor_cores(const kernel::GroupedOuterProduct& call) {
 
 }  // namespace
 
-std::string slow_path(const kernel::GroupedOuterProduct& call) { return fits_tensor_cores(call) ? "" : kPlainExperts; }
+// A bias's gradient has one column of x, and is a sum that tensor cores would not speed up.
+std::string slow_path(const kernel::GroupedOuterProduct& call) {
+  return fits_tensor_cores(call) || call.x.cols == 1 ? "" : kPlainExperts;
+}
 
 void enqueue(Context& context, const kernel::GroupedOuterProduct& call) {
   const int64_t experts = call.offsets.cols - 1;
