@@ -62,11 +62,12 @@ TEST_P(KernelTest, ProductsOfManyExperts) {
   // Tiles of every height, and more of them than there are multiprocessors; then more terms than a block has warps for.
   std::vector<int32_t> crowd = {300, 0, 200, 130, 65};
   crowd.resize(150, 2);
-  const std::vector<int32_t> steps = {1, 17, 48, 49, 80, 81, 0, 112, 128, 129, 200};
+  const std::vector<int32_t> steps = {1, 17, 48, 49, 80, 81, 0, 112, 128, 129, 160, 176, 192, 200};
   for (const WeightFormat& format : one_format_for_each_kernel(dtype())) {
     for (const auto& [counts, outputs, terms] : {std::tuple<std::vector<int32_t>, int64_t, int64_t>{crowd, 136, 128},
                                                  {steps, 328, 256},
-                                                 {{0, 19, 0, 0, 1}, 24, 4480}}) {
+                                                 {{0, 19, 0, 0, 1}, 24, 4480},
+                                                 {std::vector(40, 1), 120, 2176}}) {
       SCOPED_TRACE(format_text("{}, {} terms", describe(format), terms));
       start_case(Layout::Dense);
       std::vector<int32_t> offsets(counts.size() + 1);
@@ -78,6 +79,31 @@ TEST_P(KernelTest, ProductsOfManyExperts) {
                                   .c = output(offsets.back(), outputs),
                                   .transpose_b = true,
                                   .bias = random(std::ssize(counts), outputs)});
+    }
+  }
+}
+
+TEST_P(KernelTest, BackwardProductsOfManyExperts) {
+  if (GetParam().device != "cuda") GTEST_SKIP() << "only the CUDA device shares out work in this way";
+  std::vector<int32_t> crowd = {70, 0};
+  crowd.resize(150, 2);
+  const std::vector<int32_t> steps = {1, 33, 0, 96, 97, 160, 192, 200};
+  bool accumulate = false;
+  for (const WeightFormat& format : tuned_formats(dtype())) {
+    for (const auto& [counts, outputs, terms] :
+         {std::tuple<std::vector<int32_t>, int64_t, int64_t>{crowd, 64, 64}, {steps, 448, 192}, {{5, 9}, 320, 1216}}) {
+      SCOPED_TRACE(format_text("{}, {} terms", describe(format), terms));
+      start_case(Layout::Padded);
+      std::vector<int32_t> offsets(counts.size() + 1);
+      std::partial_sum(counts.begin(), counts.end(), offsets.begin() + 1);
+      accumulate = !accumulate;
+      check(kernel::GroupedMatmul{.a = random(offsets.back(), terms),
+                                  .offsets = integers(offsets),
+                                  .b = random_weights(format, std::ssize(counts) * terms, outputs),
+                                  .expert_rows = terms,
+                                  .c = random(offsets.back(), outputs),
+                                  .accumulate = accumulate,
+                                  .alpha = 0.7F});
     }
   }
 }

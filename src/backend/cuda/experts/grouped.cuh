@@ -90,7 +90,7 @@ inline Products products_of(const Context& context, Calls calls) {
 }
 
 // All of these take calls of a 16-bit type whose tensors are packed.
-bool suits_few_rows(const Call& call);
+bool suits_few_rows(const Gpu& gpu, const Call& call);
 void multiply_few_rows(Context& context, Calls calls);
 
 // For weights with a decoder. A `producer` of the calls' input is done too, if it is present.
@@ -98,6 +98,9 @@ void multiply_codes(Context& context, Calls calls, const kernel::Activate& produ
 size_t arranged_bytes(const Call& call);
 // `arranged` has the sorted rows of a, in whole spans whose terms are in the decoder's order.
 void multiply_codes_on_hopper(Context& context, Calls calls, const Tensor& arranged);
+
+// Without `transpose_b`. Returns false and does nothing if the call does not suit the kernel.
+bool multiply_codes_backward_on_hopper(Context& context, const Call& call);
 
 // For other weights, which pass through a ValueStage.
 void multiply_values_on_hopper(Context& context, const Call& call);

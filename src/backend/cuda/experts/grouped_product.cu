@@ -182,9 +182,12 @@ void enqueue(Context& context, const kernel::GroupedMatmul& call) {
   using namespace grouped;
   if (call.c.rows == 0) return;
   if (!fits_tensor_cores(call)) return multiply_plainly(context, call);
-  if (suits_few_rows(call)) return multiply_few_rows(context, {&call, 1});
+  if (suits_few_rows(context.gpu, call)) return multiply_few_rows(context, {&call, 1});
   if (has_decoder(call)) return multiply_codes(context, {&call, 1});
-  context.gpu.hopper ? multiply_values_on_hopper(context, call) : multiply_values(context, call);
+  if (context.gpu.hopper && multiply_codes_backward_on_hopper(context, call)) return;
+  // Hopper's kernel has one group of warps for decoding, which only high tiles keep from being the bottleneck.
+  const bool waits_for_decoding = call.b.format.quantized() && call.c.rows < 2 * kTileRows * experts_of(call);
+  context.gpu.hopper && !waits_for_decoding ? multiply_values_on_hopper(context, call) : multiply_values(context, call);
 }
 
 // As the gate and up projections are: side by side in one tensor.
@@ -196,18 +199,19 @@ bool enqueue_fused(Context& context, const kernel::GroupedMatmul& first, const k
   beside.c.data = first.c.address(0, first.c.cols);
   if (second != beside || first.c.rows == 0 || first.c.stride < 2 * first.c.cols || first.b.format != second.b.format ||
       !fits_tensor_cores(first) || !fits_tensor_cores(second) || has_decoder(first) != has_decoder(second) ||
-      !(suits_few_rows(first) || has_decoder(first))) {
+      !(suits_few_rows(context.gpu, first) || has_decoder(first))) {
     return false;
   }
   const std::array calls = {first, second};
-  suits_few_rows(first) ? multiply_few_rows(context, calls) : multiply_codes(context, calls);
+  suits_few_rows(context.gpu, first) ? multiply_few_rows(context, calls) : multiply_codes(context, calls);
   return true;
 }
 
 bool enqueue_fused(Context& context, const kernel::Activate& first, const kernel::GroupedMatmul& second) {
   using namespace grouped;
   if (first.out != second.a || second.a_rows || second.c.rows != first.out.rows || second.c.rows == 0 ||
-      !packed(first.gate_up) || !fits_tensor_cores(second) || suits_few_rows(second) || !has_decoder(second)) {
+      !packed(first.gate_up) || !fits_tensor_cores(second) || suits_few_rows(context.gpu, second) ||
+      !has_decoder(second)) {
     return false;
   }
   multiply_codes(context, {&second, 1}, first);

@@ -170,10 +170,20 @@ __device__ inline void put_transposed(uint32_t address, const Left& fragment) {
                : "memory");
 }
 
-// Where a box with rows of 64 or 128 bytes keeps one of its packs.
+// Four transposed 8 x 8 quarters, of which lane i names row i % 8 of quarter i / 8.
+__device__ inline Left read_transposed(uint32_t address) {
+  Left quarters;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(quarters.pairs[0]), "=r"(quarters.pairs[1]), "=r"(quarters.pairs[2]), "=r"(quarters.pairs[3])
+               : "r"(address)
+               : "memory");
+  return quarters;
+}
+
+// Where a box with rows of 32, 64 or 128 bytes keeps one of its packs.
 template <int RowBytes>
 __device__ uint32_t swizzled(int row, int pack) {
-  return row * RowBytes + (pack ^ (RowBytes == 128 ? row % 8 : row / 2 % 4)) * 16;
+  return row * RowBytes + (pack ^ (row / (128 / RowBytes) % (RowBytes / 16))) * 16;
 }
 
 // Describes such boxes as a factor of multiply_add().

@@ -15,7 +15,7 @@ CUtensorMap box_map(const Tensor& matrix, int box_rows, int box_cols);
 // Coordinates are (0, row, column / box_cols).
 CUtensorMap strip_map(const Tensor& matrix, int box_rows, int box_cols, int boxes);
 
-// For a matrix of bytes, whose rows start at multiples of 16. Its boxes are not swizzled.
-CUtensorMap byte_map(const Tensor& matrix, int box_rows, int box_cols);
+// For a matrix of bytes, whose rows start at multiples of 16. Rows of a swizzled box have 32 or 64 bytes.
+CUtensorMap byte_map(const Tensor& matrix, int box_rows, int box_cols, bool swizzled);
 
 }  // namespace ferrule::cuda

@@ -100,12 +100,19 @@ __device__ inline uint4 interleaved(const uint4& pack) {
           __byte_perm(pack.y, pack.w, 0x7632)};
 }
 
+// The last bit of 2^23 counts one, and converting an integer would be slower.
+__device__ inline float byte_value(uint32_t word, int byte) {
+  return __uint_as_float(__byte_perm(word, __float_as_uint(0x1p23F), 0x7440 + byte)) - 0x1p23F;
+}
+
 // A decoder is made from a strip, which holds kPacks packs. pair(pack, i) gives two weights of a pack, in an order
 // that arranged() also gives to a pack of a token.
 
 // Affine 4-bit codes whose scales have the type of the product.
 template <class T>
 class NibbleDecoder {
+  using Pair = std::conditional_t<std::is_same_v<T, Bf16>, __nv_bfloat162, __half2>;
+
  public:
   using Type = T;
   using Scale = uint16_t;
@@ -117,20 +124,19 @@ class NibbleDecoder {
 
   __device__ static uint4 arranged(const uint4& pack) { return interleaved(pack); }
 
-  __device__ uint32_t pair(int pack, int i) const { return decoded(word_of(codes_, pack) >> 4 * i); }
+  __device__ uint32_t pair(int pack, int i) const { return decoded(word_of(codes_, pack) >> 4 * i, scale_, bias_); }
 
- private:
-  __device__ uint32_t decoded(uint32_t word) const {
+  // Of nibbles 0 and 4.
+  __device__ static uint32_t decoded(uint32_t word, Pair scales, Pair biases) {
     // 128 or 1024, whose last bit counts one.
     constexpr uint32_t kBase = std::is_same_v<T, Bf16> ? 0x43004300 : 0x64006400;
     uint32_t raised = 0;
     // (a & b) | c. Spelled that way it takes two instructions.
     asm("lop3.b32 %0, %1, 0x000F000F, %2, 0xEA;" : "=r"(raised) : "r"(word), "n"(kBase));
-    return bits_of(__hfma2(as_pair<Pair>(raised) - as_pair<Pair>(kBase), scale_, bias_));
+    return bits_of(__hfma2(as_pair<Pair>(raised) - as_pair<Pair>(kBase), scales, biases));
   }
 
-  using Pair = std::conditional_t<std::is_same_v<T, Bf16>, __nv_bfloat162, __half2>;
-
+ private:
   uint4 codes_;
   Pair scale_;
   Pair bias_;
@@ -161,10 +167,7 @@ class AffineDecoder {
   }
 
  private:
-  // The last bit of 2^23 counts one, and converting an integer would be slower.
-  __device__ float weight(uint32_t word, int byte) const {
-    return fmaf(__uint_as_float(__byte_perm(word, __float_as_uint(0x1p23F), 0x7440 + byte)) - 0x1p23F, scale_, bias_);
-  }
+  __device__ float weight(uint32_t word, int byte) const { return fmaf(byte_value(word, byte), scale_, bias_); }
 
   uint4 codes_;
   float scale_;
@@ -174,6 +177,8 @@ class AffineDecoder {
 // By way of bfloat16, which holds every scale and weight exactly.
 template <class T>
 class MxFp4Decoder {
+  using Pair = __nv_bfloat162;
+
  public:
   using Type = T;
   using Scale = uint8_t;
@@ -185,23 +190,24 @@ class MxFp4Decoder {
 
   __device__ static uint4 arranged(const uint4& pack) { return interleaved(pack); }
 
-  __device__ uint32_t pair(int pack, int i) const { return decoded(word_of(codes_, pack) >> i / 2 * 8, i % 2 * 4); }
+  __device__ uint32_t pair(int pack, int i) const {
+    return decoded(word_of(codes_, pack) >> i / 2 * 8, i % 2 * 4, scale_);
+  }
 
- private:
   // e8m0_value() without branches. The first mantissa bit makes 2^-127 of code 0, and NaN of code 255.
   __device__ static uint32_t scale_bits(uint32_t code) { return code << 7 | (code - 1 >= 254 ? 0x40 : 0); }
 
-  __device__ uint32_t decoded(uint32_t word, int shift) const {
+  // Of nibbles 0 and 4, or with a shift of 4 of nibbles 1 and 5.
+  __device__ static uint32_t decoded(uint32_t word, int shift, Pair scales) {
     // The product holds each nibble twice: once with its sign in place, once with its exponent and mantissa.
     const uint32_t nibbles = word & 0x000F000FU << shift;
     const uint32_t tiny = nibbles * (0x1040U >> shift) & 0x81C081C0;
     constexpr uint32_t kRebias = 0x7E807E80;  // 2^126
-    const Pair weights = as_pair<Pair>(tiny) * as_pair<Pair>(kRebias) * scale_;
+    const Pair weights = as_pair<Pair>(tiny) * as_pair<Pair>(kRebias) * scales;
     return std::is_same_v<T, Bf16> ? bits_of(weights) : pair_of<T>(__low2float(weights), __high2float(weights));
   }
 
-  using Pair = __nv_bfloat162;
-
+ private:
   uint4 codes_;
   Pair scale_;
 };
