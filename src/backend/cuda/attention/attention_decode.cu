@@ -73,6 +73,8 @@ struct DecodeShared {
   // Each warp takes 16 keys of a stage. Where there are more warps than that needs, they share the values' columns.
   static constexpr int kKeyWarps = stage_keys(Dim) / kFragment;
   static constexpr int kWarpValues = Dim * kKeyWarps / kDecodeWarps;
+  // Narrow heads have small stages, so it takes more blocks to keep memory busy.
+  static constexpr int kResidentBlocks = is_wide(Dim) ? 2 : std::is_same_v<Stages, KeyStages<T, 64>> ? 5 : 3;
 
   union {
     Stages stages;
@@ -129,7 +131,7 @@ __device__ void store_new(Stages& stages, const kernel::PagedAttention& call, co
 // The rows of a fragment are query heads that share a key head, so the cache is read once. Blocks along x are
 // the key heads of each sequence, along y the splits, and along z further fragments of a large group.
 template <class T, int Dim, class Stages>
-__global__ void __launch_bounds__(kFlashThreads, is_wide(Dim) ? 2 : 3)
+__global__ void __launch_bounds__(kFlashThreads, (DecodeShared<T, Dim, Stages>::kResidentBlocks))
     decode_kernel(kernel::PagedAttention call, kernel::NormRope rope, Plan plan) {
   using Shared = DecodeShared<T, Dim, Stages>;
   constexpr int kKeys = stage_keys(Dim);
@@ -196,7 +198,7 @@ __global__ void __launch_bounds__(kFlashThreads, is_wide(Dim) ? 2 : 3)
   pipeline<2>((step.tiles - 1 - split) / step.splits + 1,
               [&](int turn, int stage) {
                 fetch_block<kFlashThreads>(shared.stages, stage, call, heads, sequence, key_head, key_of(turn),
-                                           last - 1);
+                                           {step.keys.first, last - 1});
               },
               [&](int turn, int stage) {
                 state.template fold<kFragment>(shared.stages.template open<kFlashThreads>(stage), warp_row,
@@ -267,13 +269,14 @@ void decode(Context& context, const kernel::PagedAttention& call, const kernel::
   const int unsplit_blocks = static_cast<int>(sequences) * heads.keys;
   const int tiles = static_cast<int>(most_key_tiles(call, stage_keys(heads.dim), 1));
   const bool is_short = call.in.window > 0 && tiles <= kShortWindowTiles;
+  const int64_t filling = ceil_div<int64_t>(kDecodeBlocks, unsplit_blocks);
   Plan plan{.heads = heads,
-            .filling_splits = is_short ? 1 : ceil_div<int>(kDecodeBlocks, unsplit_blocks),
-            .split_tiles = std::max(kLongSplitTiles, unsplit_blocks / kBlocksPerSplitTile),
+            .filling_splits = is_short ? 1 : static_cast<int>(std::min(filling, +kMaxSplits)),
+            .split_tiles = std::max(head_slices(heads.dim) * kLongSplitTiles, unsplit_blocks / kBlocksPerSplitTile),
             .merged_heads = unsplit_blocks >= 4 * kDecodeBlocks ? heads.group : 1,
             .constant_past = context.is_constant(call.offsets) && context.is_constant(call.in.positions) &&
                              context.is_constant(call.block_table) && context.writers_of(call.cache) == 1};
-  const int splits = plan.splits_of(tiles, most_splits(call));
+  const int splits = plan.splits_of(tiles, most_splits(call, std::clamp(filling, +kMaxSplits, +kMaxLongSplits)));
   plan.partials = partials_in_scratch(context, call, splits);
   with_stages(call, [&]<class T, class Stages>(T, auto dim, std::type_identity<Stages>) {
     const dim3 grid = blocks(sequences * heads.keys, splits, ceil_div(heads.group, kFragment));

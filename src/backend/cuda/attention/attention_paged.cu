@@ -66,7 +66,7 @@ __global__ void __launch_bounds__(flash_threads(Dim), resident_blocks(Dim))
   FlashState<T, Dim> state(warp_index() % head_slices(Dim));
   if (blockIdx.z == 0) state.start_with_sinks(in, [&](int) { return head; });
   attend_tile(state, stages, in, token, rows, head, own.key, own.tiles, ranges, [&](int stage, int key) {
-    fetch_block<flash_threads(Dim)>(stages, stage, call, heads, sequence, head / heads.group, key, last);
+    fetch_block<flash_threads(Dim)>(stages, stage, call, heads, sequence, head / heads.group, key, {0, last});
   });
   if (partials.splits == 1) return write_tile(state, stages, call.out, token, rows, head, heads.dim);
 #pragma unroll
@@ -114,7 +114,7 @@ void merge_splits(Context& context, const kernel::PagedAttention& call, const Pa
 
 // A bound on the partial results that only grows with the sizes.
 size_t scratch_bytes(const kernel::PagedAttention& call) {
-  return std::min(kMaxSplits * bytes_per_split(call), kProductScratchBytes);
+  return std::min(kMaxLongSplits * bytes_per_split(call), kProductScratchBytes);
 }
 
 std::string slow_path(const kernel::PagedAttention& call) {

@@ -23,6 +23,15 @@ inline int64_t most_key_tiles(const kernel::PagedAttention& call, int64_t tile_k
   return ceil_div(call.in.window > 0 ? std::min(in_window, call.max_context) : call.max_context, tile_keys);
 }
 
+// The rows of a stage from position `key` on that lie in a range of positions.
+struct WantedRows {
+  __device__ WantedRows(int key, const KeyRange& keys) : first(keys.first - key), count(keys.last + 1 - keys.first) {}
+  __device__ bool holds(int row) const { return static_cast<unsigned>(row - first) < count; }
+
+  int first;
+  unsigned count;
+};
+
 // Stands in for KeyStages where the cache is quantized.
 template <class T, int Dim>
 struct CodeStages {
@@ -54,43 +63,55 @@ struct CodeStages {
     return decoded;
   }
 
-  // Starts to read `rows` rows of one head from cache row `first` on, and makes the rest zeros.
+  // Starts to read the wanted rows of one head from cache row `first` on, and makes the rest zeros.
   template <int Threads, int Bytes>
-  __device__ static void fetch(Codes& target, const kernel::PagedAttention& call, int64_t first, int rows, int head) {
+  __device__ static void fetch(Codes& target, const kernel::PagedAttention& call, int64_t first, WantedRows rows,
+                               int head) {
     constexpr int kRowPieces = Dim / Bytes;
     const int col = threadIdx.x % kRowPieces * Bytes;
 #pragma unroll
     for (int pass = 0; pass < kKeys; pass += Threads / kRowPieces) {
       const int row = pass + threadIdx.x / kRowPieces;
       fetch_pack<Bytes>(shared_address(&target.codes[row][col]), codes_at(call, first + row, head) + col,
-                        row < rows && col < call.in.head_dim);
+                        rows.holds(row) && col < call.in.head_dim);
     }
     if (const int row = threadIdx.x; row < kKeys) {
-      fetch_pack<sizeof(float)>(shared_address(&target.scales[row]), scale_at(call, first + row, head), row < rows);
+      fetch_pack<sizeof(float)>(shared_address(&target.scales[row]), scale_at(call, first + row, head),
+                                rows.holds(row));
     }
   }
 };
 
-// These read the stage of keys that starts at position `key`, as far as position `last`.
+// These read the stage of keys that starts at position `key`, as far as it lies within `keys`, and make the rest zeros.
 template <int Threads, class T, int Dim>
 __device__ void fetch_block(KeyStages<T, Dim>& target, int stage, const kernel::PagedAttention& call,
-                            const Heads& heads, int sequence, int key_head, int key, int last) {
-  const T* keys = at<T>(call.cache, key <= last ? cache_row(call, sequence, key) : 0, key_head * heads.dim);
+                            const Heads& heads, int sequence, int key_head, int key, const KeyRange& keys) {
+  constexpr int kRowPacks = Dim / kPack;
+  const int own = threadIdx.x / kRowPacks;
+  const int col = threadIdx.x % kRowPacks * kPack;
+  const WantedRows rows(key, keys);
+  const T* source =
+      at<T>(call.cache, (key <= keys.last ? cache_row(call, sequence, key) : 0) + own, key_head * heads.dim + col);
   KeyStage<T, Dim>& tiles = target.stages[stage];
-  tiles.k.template fetch<Threads>(keys, call.cache.stride, last + 1 - key, heads.dim);
-  tiles.v.template fetch<Threads>(keys + call.in.k.cols, call.cache.stride, last + 1 - key, heads.dim);
+#pragma unroll
+  for (int pass = 0; pass < stage_keys(Dim); pass += Threads / kRowPacks) {
+    const bool present = rows.holds(pass + own) && col < heads.dim;
+    const T* pack = source + pass * call.cache.stride;
+    fetch_pack(shared_address(&tiles.k.values[pass + own][col]), pack, present);
+    fetch_pack(shared_address(&tiles.v.values[pass + own][col]), pack + call.in.k.cols, present);
+  }
 }
 
 template <int Threads, class T, int Dim>
 __device__ void fetch_block(CodeStages<T, Dim>& target, int stage, const kernel::PagedAttention& call,
-                            const Heads& heads, int sequence, int key_head, int key, int last) {
-  const int64_t row = key <= last ? cache_row(call, sequence, key) : 0;
+                            const Heads& heads, int sequence, int key_head, int key, const KeyRange& keys) {
+  const int64_t row = key <= keys.last ? cache_row(call, sequence, key) : 0;
   for (int half = 0; half < 2; ++half) {
     auto& codes = target.stages[stage][half];
     const int head = half * heads.keys + key_head;
     (heads.dim | call.cache.stride) % 16 == 0
-        ? target.template fetch<Threads, 16>(codes, call, row, last + 1 - key, head)
-        : target.template fetch<Threads, kPack>(codes, call, row, last + 1 - key, head);
+        ? target.template fetch<Threads, 16>(codes, call, row, {key, keys}, head)
+        : target.template fetch<Threads, kPack>(codes, call, row, {key, keys}, head);
   }
 }
 

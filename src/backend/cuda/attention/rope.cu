@@ -65,9 +65,16 @@ __device__ void norm_rope_backward(const kernel::NormRopeBackward& call, const H
     Pairs<N> x;
     Pairs<N> dnormed;
   };
+  // A head that lacks a norm or weights reads a stand-in, since branches would keep the loads from overlapping.
+  const T* x = share.is_normed() ? share.template in<T>(forward.qk, forward.v) : dqk;
+  const T* weight = share.is_weighted ? norm_weight<T>(forward, share) : x;
   const auto part_at = [&](int col) {
-    return Part{share.is_normed() ? share.read(share.template in<T>(forward.qk, forward.v), col) : Pairs<N>{},
-                weighted<T>(unrotated(col), forward, share, col)};
+    Pairs<N> weights = norm_weights_at(forward, share, weight, col);
+    for (int i = 0; i < N; ++i) {
+      weights.low[i] = share.is_weighted ? weights.low[i] : 1;
+      weights.high[i] = share.is_weighted ? weights.high[i] : 1;
+    }
+    return Part{share.read(x, col), times(unrotated(col), weights)};
   };
   Part part = share.first < share.end ? part_at(share.first) : Part{};
   float squares = dot(part.x, part.x);
@@ -81,6 +88,7 @@ __device__ void norm_rope_backward(const kernel::NormRopeBackward& call, const H
   const float mean = reduce_lanes(squares, share.lanes) / static_cast<float>(share.dim);
   const float factor = share.is_normed() ? rsqrtf(mean + forward.eps) : 1;
   projection = reduce_lanes(projection, share.lanes) / static_cast<float>(share.dim) * factor * factor;
+  if (!share.is_normed()) projection = 0;
 #pragma unroll 1
   for (int col = share.first; col < share.end; col += share.step) {
     if (N == 1 && col != share.first) part = part_at(col);

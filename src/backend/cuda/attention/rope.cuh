@@ -109,16 +109,16 @@ __device__ const T* norm_weight(const kernel::NormRope& call, const HeadShare<N>
   return at<T>(share.head < call.query_heads ? call.q_weight : call.k_weight, 0);
 }
 
-// x times the norm's weights with their offset, if the head has any.
+// With their offset.
 template <class T, int N>
-__device__ Pairs<N> weighted(const Pairs<N>& x, const kernel::NormRope& call, const HeadShare<N>& share, int pair) {
-  if (!share.is_weighted) return x;
-  Pairs<N> weights = share.read(norm_weight<T>(call, share), pair);
+__device__ Pairs<N> norm_weights_at(const kernel::NormRope& call, const HeadShare<N>& share, const T* weight,
+                                    int pair) {
+  Pairs<N> weights = share.read(weight, pair);
   for (int i = 0; i < N; ++i) {
     weights.low[i] += call.weight_offset;
     weights.high[i] += call.weight_offset;
   }
-  return times(x, weights);
+  return weights;
 }
 
 // Calls emit(col, pairs) with the share's results. The whole warp must call it.
@@ -133,7 +133,9 @@ __device__ void norm_rope(const kernel::NormRope& call, const HeadShare<N>& shar
   const auto part_at = [&](int col) {
     const auto x = share.read(share.template in<T>(call.qk, call.v), col);
     const Rotation<N> rotation(call, share, col);
-    return Part{rotation.applied_to(weighted<T>(x, call, share, col), 1), dot(x, x)};
+    const auto weighted =
+        share.is_weighted ? times(x, norm_weights_at(call, share, norm_weight<T>(call, share), col)) : x;
+    return Part{rotation.applied_to(weighted, 1), dot(x, x)};
   };
   Part part = share.first < share.end ? part_at(share.first) : Part{};
   float squares = part.squares;

@@ -6,6 +6,8 @@
 namespace ferrule::cuda {
 
 constexpr int64_t kMaxSplits = 48;
+// So many are worth their merging only where one or two key heads would leave most of the GPU idle for a long context.
+constexpr int64_t kMaxLongSplits = 128;
 
 // For each head of each token, and each split: the output over its keys, then log2 of their divisor.
 struct Partials {
@@ -60,8 +62,8 @@ inline size_t bytes_per_split(const kernel::PagedAttention& call) {
 }
 
 // The most that the call's scratch has room for.
-inline int64_t most_splits(const kernel::PagedAttention& call) {
-  return std::clamp<int64_t>(kProductScratchBytes / bytes_per_split(call), 1, kMaxSplits);
+inline int64_t most_splits(const kernel::PagedAttention& call, int64_t limit = kMaxSplits) {
+  return std::clamp<int64_t>(kProductScratchBytes / bytes_per_split(call), 1, limit);
 }
 
 inline Partials partials_in_scratch(const Context& context, const kernel::PagedAttention& call, int64_t splits) {
