@@ -142,7 +142,7 @@ ExampleEncoder::Ids ExampleEncoder::encode_answer(std::string_view text, size_t 
 void ExampleEncoder::drop_excess(std::string& text) const {
   const size_t enough = max_length_ + 1024;
   // A template may drop the reasoning, and print only what follows.
-  if (text.size() < 8 * enough || text.find(text::kThinkClose) != std::string::npos) return;
+  if (text.size() < 8 * enough || text::after_reasoning(text).size() < text.size()) return;
   for (size_t bytes = 8 * enough; bytes < text.size(); bytes *= 4) {
     const std::string_view start = text::whole_characters(text, bytes);
     if (tokenizer_.encode_as(start, {.limit = enough}).size() < enough) continue;

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/error.h"
+#include "text/reply/harmony.h"
 #include "text/reply/markup.h"
 #include "text/unicode.h"
 
@@ -36,6 +37,10 @@ size_t find_answer(const ChatEncoder& chat, Conversation conversation, const Rep
   // The template wrote the earlier turns differently, so find this one by changing it.
   conversation.messages.push_back({.role = "assistant", .content = std::string(kMarker)});
   const size_t start = common_length(finished, chat.render_with(conversation, repairs, false));
+  // Harmony's first header is a part of the answer. An earlier analysis, which the prompt has, is gone from `finished`.
+  using text::harmony::kAssistant;
+  if (const size_t header = finished.rfind(kAssistant, start); prompt.ends_with(kAssistant) && header != kNotFound)
+    return header + kAssistant.size();
   const bool lacks_space = start > 0 && finished[start - 1] == ' ' && !prompt.ends_with(' ');
   return lacks_space ? start - 1 : start;
 }
@@ -49,20 +54,22 @@ std::string_view reasoning_of(const ChatMessage& message) {
 }
 
 // Makes an answer carry on from a prompt that opens or closes the reasoning, where the finished turn does not.
-void match_reasoning(std::string_view prompt, const ChatMessage& message, std::string& answer) {
+void match_reasoning(std::string_view prompt, const ChatMessage& message, ReasoningFormat format, std::string& answer) {
+  const text::ReasoningMarks& marks = text::marks_of(format);
   const std::string_view thought = reasoning_of(message);
-  if (without_outer_blank(prompt).ends_with(kThinkOpen)) {
-    if (answer.starts_with(kThinkOpen)) answer.erase(0, kThinkOpen.size());
-    if (answer.find(kThinkClose) != kNotFound) return;
+  if (ends_in_open_reasoning(prompt, format)) {
+    if (answer.starts_with(marks.open)) answer.erase(0, marks.open.size());
+    if (answer.find(marks.close) != kNotFound) return;
     answer.erase(0, answer.find_first_not_of('\n'));
-    answer = format_text("{}{}{}\n\n{}", thought, thought.empty() ? "" : "\n", kThinkClose, answer);
-  } else if (without_outer_blank(prompt).ends_with(kThinkClose) && answer.find(kThinkClose) != kNotFound) {
+    answer = format_text("{}{}{}", thought, thought.empty() ? text::without_leading_blank(marks.ending) : marks.ending,
+                         answer);
+  } else if (without_outer_blank(prompt).ends_with(marks.close) && answer.find(marks.close) != kNotFound) {
     if (!thought.empty()) {
       throw InputError(
           "the answer has reasoning, but the chat template's prompt rules that out; remove it, or turn thinking on "
           "in the record's chat_template_kwargs");
     }
-    answer.erase(0, answer.find(kThinkClose) + kThinkClose.size());
+    answer.erase(0, answer.find(marks.close) + marks.close.size());
   }
 }
 
@@ -75,7 +82,7 @@ std::string render_answer(const ChatEncoder& chat, const Conversation& conversat
     answer.erase(0, prompt.size());
   } else {
     answer.erase(0, find_answer(chat, conversation, repairs, prompt, answer));
-    match_reasoning(prompt, message, answer);
+    match_reasoning(prompt, message, reasoning_format_of(chat.chat_template().call_format()), answer);
   }
   // A template that skips the message would leave only the stop token to train on. Seeing the text spares the check.
   constexpr size_t kSampleBytes = 16;

@@ -10,6 +10,7 @@
 #include "server/prompt.h"
 #include "server/prompt_ids.h"
 #include "text/constraints.h"
+#include "text/reply/harmony.h"
 
 namespace ferrule::server {
 namespace {
@@ -27,6 +28,17 @@ GrammarSource chat_grammar(const Chat& chat, const Json& tools, const Constraint
   const Json schema = parse_json(constraint.text, "the schema");
   choice.answer_schema = &schema;
   return constrain_to_calls(tools, choice, shape);
+}
+
+// No stop token ends Harmony's system and developer messages, so the part that conversations share is found by the
+// user's first header.
+void mark_shared_start(Job& job) {
+  const Prompt header = job.model->tokenizer->encode_continuation(text::harmony::kUser);
+  for (Order& order : job.orders) {
+    const auto& prompt = order.request.prompt;
+    if (const auto found = std::ranges::search(prompt, header); !found.empty())
+      order.request.shared_length = found.begin() - prompt.begin();
+  }
 }
 
 }  // namespace
@@ -123,7 +135,8 @@ Job make_chat_job(const ModelPool& pool, std::shared_ptr<const ServedModel> mode
     throw InputError("'tool_choice' requires a call, but there are no tools");
   refuse_if_plainly_too_long(pool, *model, shown_texts(chat));
   const auto tools = std::make_shared<const Json>(tools_json(chat.tools));
-  const ChatPrompt prompt = render_prompt(*model, chat, tools);
+  ChatPrompt prompt = render_prompt(*model, chat, tools);
+  prompt.shape.answer_is_constrained = options.constraint.kind != Constraint::Kind::None && !chat.call_required;
   const GrammarSource grammar = chat_grammar(chat, *tools, options.constraint, prompt.shape);
   if (chat.is_prefilled && !prompt.shape.starts_in_reasoning && !grammar.empty()) {
     throw InputError("an assistant prefill cannot be used with a schema, a grammar, or forced or strict tools");
@@ -131,7 +144,9 @@ Job make_chat_job(const ModelPool& pool, std::shared_ptr<const ServedModel> mode
   refuse_if_plainly_too_long(pool, *model, std::array<std::string_view, 1>{prompt.text});
   const std::vector<Prompt> prompts = {model->chat->encode(prompt.text)};
   Job job = make_job(std::move(model), std::move(options), prompts, grammar);
-  if (prompt.shape.may_reason || !tools->empty()) job.shape = prompt.shape;
+  if (prompt.shape.reasoning == ReasoningFormat::Harmony) mark_shared_start(job);
+  const bool has_channels = prompt.shape.reasoning != ReasoningFormat::Think;  // whose marks are never text
+  if (prompt.shape.may_reason || has_channels || !tools->empty()) job.shape = prompt.shape;
   job.tools = tools;
   job.parallel_calls = chat.parallel_calls;
   job.continues_text = chat.is_prefilled;

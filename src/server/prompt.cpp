@@ -4,7 +4,9 @@
 #include <span>
 #include <utility>
 
+#include "server/api_error.h"
 #include "server/http/http_limits.h"
+#include "text/reply/harmony.h"
 #include "text/reply/markup.h"
 
 namespace ferrule::server {
@@ -22,32 +24,47 @@ void shorten_results(Messages& messages, const Tokenizer& tokenizer, size_t most
   }
 }
 
+// Harmony knows three efforts, and prints the word in its system message.
+std::string effort_for(const ServedModel& model, const std::string& effort) {
+  if (model.chat->chat_template().call_format() != CallFormat::Harmony) return effort;
+  if (effort == "minimal" || effort == "low") return "low";
+  if (effort == "high" || effort == "xhigh" || effort == "max") return "high";
+  if (effort == "medium") return effort;
+  throw InputError("the reasoning effort {} is not known; use low, medium or high", excerpt(effort));
+}
+
 Json template_variables(const ServedModel& model, const Chat& chat) {
   Json variables = Json::object();
   if (chat.thinking_by_default) variables["enable_thinking"] = *chat.thinking_by_default;
   variables.update(parse_json(model.template_arguments, "the model's chat_template_kwargs"));
   if (chat.thinking) variables["enable_thinking"] = *chat.thinking;
-  if (!chat.effort.empty()) variables["reasoning_effort"] = chat.effort;
+  if (!chat.effort.empty()) variables["reasoning_effort"] = effort_for(model, chat.effort);
   for (const auto& entry : chat.template_arguments->items()) {
     if (!entry.value().is_null()) variables[entry.key()] = entry.value();
   }
   return variables;
 }
 
-// The start of the answer as the model would write it, from its opening tag on.
-std::string answer_start(const ChatMessage& start, bool prompt_opens_reasoning) {
-  if (start.content.starts_with(text::kThinkOpen)) return start.content;
-  if (!prompt_opens_reasoning && start.reasoning.empty()) return start.content;
-  return format_text("{}\n{}{}{}", text::kThinkOpen, start.reasoning, start.content.empty() ? "" : kReasoningEnd,
-                     start.content);
-}
-
+// Appends the start of the answer as the model would write it, from its opening mark on.
 void prefill(ChatPrompt& prompt, const ChatMessage& start, const text::ControlTokens& control_tokens) {
-  const std::string answer = control_tokens.escape(answer_start(start, prompt.shape.starts_in_reasoning), true);
-  if (prompt.shape.starts_in_reasoning) prompt.text.resize(prompt.text.rfind(text::kThinkOpen));
+  ReplyShape& shape = prompt.shape;
+  const text::ReasoningMarks& marks = text::marks_of(shape.reasoning);
+  const bool is_harmony = shape.reasoning == ReasoningFormat::Harmony;
+  if (shape.starts_in_reasoning) prompt.text.resize(prompt.text.rfind(marks.open));
+  if (shape.starts_in_answer) prompt.text.resize(prompt.text.rfind(text::harmony::kFinal));
+
+  std::string answer = control_tokens.escape(start.content, true);
+  if (!answer.starts_with(marks.open) && (shape.starts_in_reasoning || !start.reasoning.empty())) {
+    answer = format_text("{}{}{}{}", marks.opening, control_tokens.escape(start.reasoning, true),
+                         answer.empty() ? "" : reasoning_end(shape.reasoning, false), answer);
+  } else if (is_harmony && !answer.starts_with(marks.open)) {
+    answer.insert(0, text::harmony::kFinal);
+  }
   prompt.text += answer;
-  const bool is_open = answer.starts_with(text::kThinkOpen) && answer.find(text::kThinkClose) == std::string::npos;
-  prompt.shape.starts_in_reasoning = prompt.shape.may_reason = is_open;
+  const bool is_open =
+      start.content.empty() || (answer.starts_with(marks.open) && answer.find(marks.close) == std::string::npos);
+  shape.starts_in_reasoning = shape.may_reason = is_open;
+  shape.starts_in_answer = is_harmony && !is_open;
 }
 
 }  // namespace
@@ -85,12 +102,7 @@ ChatPrompt render_prompt(const ServedModel& model, Chat& chat, std::shared_ptr<c
                             std::make_shared<const Json>(template_variables(model, chat))};
   ChatPrompt prompt = model.chat->prompt(std::move(conversation), chat.add_generation_prompt || chat.continues_last);
 
-  // Some templates open the reasoning whatever they are told.
-  const bool must_not_think = chat.thinking == false || chat.thinking_budget == 0;
-  if (must_not_think && ends_in_open_reasoning(prompt.text)) {
-    prompt.text += kReasoningEnd;
-    prompt.shape.starts_in_reasoning = prompt.shape.may_reason = false;
-  }
+  if (chat.thinking == false || chat.thinking_budget == 0) prompt.skip_reasoning(!chat.tools.empty());
   chat.is_prefilled = !start.content.empty() || !start.reasoning.empty();
   if (chat.is_prefilled) prefill(prompt, start, model.chat->control_tokens());
   return prompt;

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <string>
-#include <string_view>
 #include <vector>
 
 #include "core/json.h"
@@ -10,9 +9,6 @@
 #include "workers/model_pool.h"
 
 namespace ferrule::server {
-
-// What ends the reasoning when we do so for the model.
-constexpr std::string_view kReasoningEnd = "\n</think>\n\n";
 
 // In the layout of OpenAI's chat completions, which templates expect.
 Json tools_json(const std::vector<Tool>& tools);

@@ -1,9 +1,9 @@
 #include "server/reply.h"
 
+#include <nlohmann/json.hpp>
 #include <utility>
 
 #include "server/ids.h"
-#include "server/prompt.h"
 
 namespace ferrule::server {
 
@@ -11,7 +11,8 @@ Reply::Reply(const Job& job, size_t choice, std::vector<Event>& events)
     : job_(job), choice_(choice), events_(events), decoder_(*job.model->tokenizer), stops_(job.options.stops) {
   const Tokenizer& tokenizer = *job.model->tokenizer;
   if (job.shape) parser_ = std::make_unique<ReplyParser>(*job.shape, *job.tools);
-  if (job.thinking_budget) reasoning_end_ = tokenizer.encode_continuation(kReasoningEnd);
+  if (job.thinking_budget)
+    reasoning_end_ = tokenizer.encode_continuation(reasoning_end(job.shape->reasoning, !job.tools->empty()));
   if (!job.continues_text) return;
   // Some decoders drop a space at the start of a text.
   for (const int32_t id : tokenizer.encode_continuation("a")) decoder_.push(id);
@@ -36,7 +37,9 @@ bool Reply::is_over_thinking_budget() const {
 }
 
 void Reply::end_reasoning() {
-  for (const int32_t id : std::exchange(reasoning_end_, {})) add_token(id);
+  for (const int32_t id : reasoning_end_) add_token(id);
+  // A Harmony model that was left free to call a tool may start another analysis instead. It then has to answer.
+  reasoning_end_ = job_.model->tokenizer->encode_continuation(reasoning_end(job_.shape->reasoning, false));
 }
 
 void Reply::end(Finish reason) {

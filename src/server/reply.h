@@ -74,7 +74,7 @@ class Reply {
   StreamDecoder decoder_;
   std::unique_ptr<ReplyParser> parser_;
   StopStrings stops_;
-  std::vector<int32_t> reasoning_end_;  // empty once it is used, or without a budget
+  std::vector<int32_t> reasoning_end_;  // empty without a budget
   bool has_call_ = false;
 };
 

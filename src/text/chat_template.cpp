@@ -10,6 +10,7 @@
 #include "text/jinja/budget.h"
 #include "text/jinja/evaluator.h"
 #include "text/jinja/parser.h"
+#include "text/reply/harmony.h"
 #include "text/reply/markup.h"
 #include "text/tokenizer_config.h"
 #include "text/unicode.h"
@@ -100,14 +101,15 @@ bool mentions(const std::map<std::string, TemplateSource>& sources, std::string_
 
 struct ChatTemplate::Parts {
   Parts(const std::map<std::string, TemplateSource>& found, const std::filesystem::path& config_folder)
-      : standard(found.at("default")),
-        named_tokens(text::TokenizerConfig::read(config_folder).named_tokens),
-        reasons(mentions(found, text::kThinkOpen) || mentions(found, text::kThinkClose)) {
+      : standard(found.at("default")), named_tokens(text::TokenizerConfig::read(config_folder).named_tokens) {
     if (found.contains("tool_use")) with_tools.emplace(found.at("tool_use"));
     const auto fits = [&](const text::Markup& markup) {
+      if (!markup.other_signature.empty() && mentions(found, markup.other_signature)) return true;
       return mentions(found, markup.signature) && mentions(found, markup.second_signature);
     };
     call_format = std::ranges::find_if(text::markups(), fits)->format;  // the last has an empty signature
+    const text::ReasoningMarks& marks = text::marks_of(reasoning_format_of(call_format));
+    reasons = mentions(found, marks.open) || mentions(found, marks.close);
     for (const char* name : {"default", "tool_use"}) {
       if (found.contains(name)) sources[name] = found.at(name).text;
     }
@@ -168,10 +170,12 @@ const std::map<std::string, std::string>& ChatTemplate::sources() const { return
 CallFormat ChatTemplate::call_format() const { return parts_->call_format; }
 
 ReplyShape ChatTemplate::reply_shape(std::string_view prompt) const {
-  const bool has_reasoned = text::without_trailing_blank(prompt).ends_with(text::kThinkClose);
-  return {.format = call_format(),
-          .starts_in_reasoning = parts_->reasons && ends_in_open_reasoning(prompt),
-          .may_reason = parts_->reasons && !has_reasoned};
+  ReplyShape shape{.format = call_format()};
+  const bool has_reasoned = text::without_trailing_blank(prompt).ends_with(text::marks_of(shape.reasoning).close);
+  shape.starts_in_answer = shape.reasoning == ReasoningFormat::Harmony && prompt.ends_with(text::harmony::kFinal);
+  shape.starts_in_reasoning = parts_->reasons && ends_in_open_reasoning(prompt, shape.reasoning);
+  shape.may_reason = parts_->reasons && !has_reasoned && !shape.starts_in_answer;
+  return shape;
 }
 
 }  // namespace ferrule

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "core/error.h"
+#include "text/reply/harmony.h"
 #include "text/reply/markup.h"
 #include "text/rules/meter.h"
 #include "text/rules/rules.h"
@@ -27,11 +28,16 @@ constexpr size_t kAnswerBytes = size_t{128} << 20;
 
 // To the library, a token without text is never allowed, unless it is a stop token.
 xgrammar::TokenizerInfo describe(const Tokenizer& tokenizer, int64_t vocab_size, std::span<const int32_t> stop_ids) {
+  const bool has_harmony = std::ranges::all_of(
+      text::harmony::kTokens, [&](std::string_view token) { return tokenizer.id_of(token).has_value(); });
+  const auto may_write = [&](std::string_view token) {
+    return text::is_marker(token) || (has_harmony && std::ranges::count(text::harmony::kTokens, token) > 0);
+  };
   std::vector<std::string> texts(vocab_size);
   for (int32_t id = 0; id < vocab_size; ++id) {
     texts[id] = tokenizer.bytes_of(id);
     const bool stops = std::ranges::find(stop_ids, id) != stop_ids.end();
-    if (stops || (tokenizer.is_special(id) && !text::is_marker(texts[id]))) texts[id].clear();
+    if (stops || (tokenizer.is_special(id) && !may_write(texts[id]))) texts[id].clear();
   }
   return {texts, xgrammar::VocabType::RAW, static_cast<int>(vocab_size), std::vector(stop_ids.begin(), stop_ids.end())};
 }

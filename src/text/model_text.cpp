@@ -5,6 +5,7 @@
 
 #include "core/error.h"
 #include "text/chat/encoder.h"
+#include "text/reply/harmony.h"
 #include "text/tokenizer_config.h"
 
 namespace ferrule {
@@ -62,6 +63,12 @@ ModelText ModelText::load(const TextOptions& options) {
     auto chat_template = load_template(options, text.config_folder);
     if (!chat_template) return text;
     text.template_sources = chat_template->sources();
+    for (const std::string_view stop : text::markup_of(chat_template->call_format()).stops) {
+      if (const auto id = stop.empty() ? std::nullopt : text.tokenizer->id_of(stop)) add_stops({*id});
+    }
+    // To stop there would end every reply after its analysis.
+    if (chat_template->call_format() == CallFormat::Harmony)
+      std::erase(text.stop_ids, text.tokenizer->id_of(text::harmony::kEnd).value_or(-1));
     text.chat = std::make_shared<const ChatEncoder>(text.tokenizer, *std::move(chat_template), text.stop_ids,
                                                     options.allow_special_tokens);
   } catch (const InputError& error) {
@@ -70,6 +77,9 @@ ModelText ModelText::load(const TextOptions& options) {
     return text;
   }
   text.end_mark = text.chat->end_mark();
+  // A Harmony template that closes even the last answer with <|end|> does not make that a stop token either.
+  if (text.chat->chat_template().call_format() == CallFormat::Harmony)
+    text.end_mark = text.tokenizer->id_of("<|return|>");
   if (text.end_mark) add_stops({*text.end_mark});
   return text;
 }

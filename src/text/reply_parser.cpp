@@ -2,11 +2,13 @@
 
 #include <algorithm>
 #include <nlohmann/json.hpp>
+#include <optional>
 #include <span>
 #include <utility>
 
 #include "core/error.h"
 #include "text/reply/call_reader.h"
+#include "text/reply/harmony.h"
 #include "text/reply/tools.h"
 #include "text/unicode.h"
 
@@ -28,32 +30,70 @@ CallFormat parse_call_format(std::string_view name) {
 
 std::string_view call_format_name(CallFormat format) { return text::markup_of(format).name; }
 
-bool ends_in_open_reasoning(std::string_view prompt) {
-  return text::without_trailing_blank(prompt).ends_with(text::kThinkOpen);
+bool ends_in_open_reasoning(std::string_view prompt, ReasoningFormat format) {
+  return text::without_trailing_blank(prompt).ends_with(text::marks_of(format).open);
+}
+
+std::string reasoning_end(ReasoningFormat format, bool may_call) {
+  const bool needs_header = format == ReasoningFormat::Harmony && !may_call;
+  return format_text("{}{}", text::marks_of(format).ending, needs_header ? text::harmony::kFinal : "");
 }
 
 struct ReplyParser::State {
   enum class Phase : uint8_t { Start, Reasoning, Content, Call };
 
-  State(const ReplyShape& shape, const Json& offered) : markup(text::markup_of(shape.format)) {
+  State(const ReplyShape& shape, const Json& offered)
+      : markup(text::markup_of(shape.format)),
+        marks(text::marks_of(shape.reasoning)),
+        has_stray_marks(shape.reasoning == ReasoningFormat::Gemma4 && !shape.answer_is_constrained) {
     if (shape.starts_in_reasoning) {
       enter(Phase::Reasoning, "\n");
-    } else if (!shape.may_reason) {
+    } else if (!shape.may_reason && !has_stray_marks) {
       enter(Phase::Content, "");
     }
-    if (shape.format == CallFormat::None) return;
-    tools = offered;
+    if (shape.format != CallFormat::None) tools = offered;
     for (const text::Tool& tool : text::list_tools(tools)) schemas.emplace(tool.name, tool.parameters);
-    if (schemas.empty()) return;
-    calls = markup.names_outside ? make_named_call_reader(markup)
-            : markup.is_json()   ? make_json_call_reader(markup, schemas)
-                                 : make_xml_call_reader(markup, schemas);
+    if (shape.reasoning == ReasoningFormat::Harmony) {
+      const bool is_native = shape.format == CallFormat::Harmony;
+      harmony.emplace(shape, is_native && !schemas.empty());
+      if (!is_native) content = std::make_unique<State>(content_shape(), tools);
+    } else if (!schemas.empty() && shape.format != CallFormat::Harmony) {
+      calls = markup.syntax != text::Syntax::Json ? make_literal_call_reader(markup, schemas)
+              : markup.names_outside              ? make_named_call_reader(markup)
+              : markup.is_json()                  ? make_json_call_reader(markup, schemas)
+                                                  : make_xml_call_reader(markup, schemas);
+    }
+  }
+
+  // Of a text that holds only content and calls.
+  ReplyShape content_shape() const {
+    return {.format = markup.format, .may_reason = false, .reasoning = ReasoningFormat::Think};
   }
 
   std::vector<ReplyPiece> read() {
-    while (step()) {
+    if (harmony) {
+      harmony->read(reply);
+      if (content) find_calls_in_content();
+    } else {
+      while (step()) {
+      }
     }
     return std::exchange(reply.pieces, {});
+  }
+
+  void find_calls_in_content() {
+    const auto pass_on = [&] { std::ranges::move(content->read(), std::back_inserter(reply.pieces)); };
+    for (ReplyPiece& piece : std::exchange(reply.pieces, {})) {
+      if (piece.kind == Kind::Content) {
+        content->reply.text += piece.text;
+        pass_on();
+      } else {
+        reply.pieces.push_back(std::move(piece));
+      }
+    }
+    content->reply.ended = reply.ended;
+    pass_on();
+    reply.in_arguments = content->reply.in_arguments;
   }
 
   // Each step returns false when it has used all the text that it can.
@@ -75,10 +115,11 @@ struct ReplyParser::State {
   }
 
   bool read_start() {
-    const Probe opened = reply.probe().tag(text::kThinkOpen);
-    if (opened.match() == Match::Undecided) return false;
+    const Probe opened = reply.probe().tag(marks.open);
+    const Probe start = opened.otherwise(reply.probe().only_if(has_stray_marks).tag(marks.close));
+    if (start.match() == Match::Undecided) return false;
+    if (start.match() == Match::Yes) reply.at = start.at();
     if (opened.match() == Match::Yes) {
-      reply.at = opened.at();
       enter(Phase::Reasoning, "\n");
     } else {
       enter(Phase::Content, "");
@@ -86,13 +127,13 @@ struct ReplyParser::State {
     return true;
   }
 
-  // From the first call on, reasoning is held back. A call before </think> was only drafted, but a model may also end
+  // From the first call on, reasoning is held back. A call before its end was only drafted, but a model may also end
   // its turn with calls and never close the reasoning, and an agent would halt without them.
   bool read_reasoning() {
     const std::string_view opener = markup.block_open.empty() ? markup.name_open : markup.block_open;
     Probe closed = reply.probe().only_if(false);
     for (; seek("<["); ++reply.at) {
-      closed = reply.probe().literal(text::kThinkClose);
+      closed = reply.probe().literal(marks.close);
       if (closed.match() != Match::No) break;
       const Match opens = reply.probe().only_if(calls != nullptr).literal(opener).match();
       if (opens == Match::Undecided) break;
@@ -112,7 +153,7 @@ struct ReplyParser::State {
   bool take_drafts() {
     constexpr size_t kMostTried = 64;  // each try reads the rest of the text
     for (const size_t start : std::span(drafts).last(std::min(drafts.size(), kMostTried))) {
-      State ending({.format = markup.format, .may_reason = false}, tools);
+      State ending(content_shape(), tools);
       ending.reply.text = reply.text.substr(start);
       ending.reply.ended = true;
       const std::vector<ReplyPiece> pieces = ending.read();
@@ -172,7 +213,7 @@ struct ReplyParser::State {
   size_t start_of_separator(size_t call) const {
     const size_t blank = start_of_run(call, text::kBlank);
     if (markup.trims_content || blank == stretch) return blank;
-    return reply.text[call - 1] == '\n' ? call - 1 : call;
+    return !markup.adjoins_content && reply.text[call - 1] == '\n' ? call - 1 : call;
   }
 
   void emit_up_to(Kind kind, size_t end) {
@@ -183,9 +224,13 @@ struct ReplyParser::State {
   }
 
   const text::Markup& markup;
+  const text::ReasoningMarks& marks;
+  bool has_stray_marks;  // with thinking off, Gemma 4 may still open a thought, or close one that is not open
   Json tools;
   text::ToolSchemas schemas;
   std::unique_ptr<CallReader> calls;
+  std::optional<text::harmony::Reader> harmony;  // if set, it reads the reply in place of the steps above
+  std::unique_ptr<State> content;                // reads Harmony's content, if calls come there in another format
 
   text::Reply reply;
   std::string incomplete_character;
@@ -216,7 +261,10 @@ std::vector<ReplyPiece> ReplyParser::finish() {
   return state_->read();
 }
 
-bool ReplyParser::in_reasoning() const { return state_->phase == State::Phase::Reasoning; }
+bool ReplyParser::in_reasoning() const {
+  return state_->harmony ? state_->harmony->in_reasoning(state_->reply) : state_->phase == State::Phase::Reasoning;
+}
+
 bool ReplyParser::cut_off() const { return state_->reply.ended && state_->reply.in_arguments; }
 
 }  // namespace ferrule

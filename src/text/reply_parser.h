@@ -21,8 +21,19 @@ enum class CallFormat : uint8_t {
   Mistral,
   MistralList,
   DeepSeek3,
-  DeepSeek31
+  DeepSeek31,
+  Gemma4,
+  Harmony,
+  Lfm2
 };
+
+// How a model sets its reasoning apart: with <think>, in Gemma 4's thought channel, or in Harmony's analysis channel.
+enum class ReasoningFormat : uint8_t { Think, Gemma4, Harmony };
+
+constexpr ReasoningFormat reasoning_format_of(CallFormat format) {
+  if (format == CallFormat::Gemma4) return ReasoningFormat::Gemma4;
+  return format == CallFormat::Harmony ? ReasoningFormat::Harmony : ReasoningFormat::Think;
+}
 
 // By the names in docs/tools.md, or "none". Throws InputError for any other.
 CallFormat parse_call_format(std::string_view name);
@@ -30,11 +41,17 @@ std::string_view call_format_name(CallFormat format);
 
 struct ReplyShape {
   CallFormat format = CallFormat::None;
-  bool starts_in_reasoning = false;  // the prompt ended inside an open <think>
+  bool starts_in_reasoning = false;  // the prompt ended inside open reasoning
   bool may_reason = true;            // else <think> is plain text, as it always is after the start
+  // It stays the template's where calls are asked for in another format.
+  ReasoningFormat reasoning = reasoning_format_of(format);
+  bool starts_in_answer = false;       // the prompt ended inside Harmony's final message
+  bool answer_is_constrained = false;  // by a schema, pattern or grammar, so any marker in it is text
 };
 
-bool ends_in_open_reasoning(std::string_view prompt);
+bool ends_in_open_reasoning(std::string_view prompt, ReasoningFormat format = ReasoningFormat::Think);
+// What to write for a model to end its reasoning. Unless it `may_call`, this also starts the answer.
+std::string reasoning_end(ReasoningFormat format, bool may_call);
 
 struct ReplyPiece {
   enum class Kind : uint8_t {

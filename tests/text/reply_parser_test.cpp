@@ -9,6 +9,8 @@
 #include "core/error.h"
 #include "parsed_reply.h"
 #include "support/expect_error.h"
+#include "text/reply/literals.h"
+#include "text/reply/markup.h"
 
 namespace ferrule {
 namespace testing {
@@ -24,7 +26,9 @@ using enum CallFormat;
 using testing::parse_reply;
 using testing::ParsedReply;
 
-constexpr std::array kFormats = {Qwen3, Qwen3Coder, Llama3, MiniMax, Glm, Mistral, MistralList, DeepSeek3, DeepSeek31};
+// Harmony, which frames every part of a reply, has tests of its own.
+constexpr std::array kFormats = {Qwen3,       Qwen3Coder, Llama3,     MiniMax, Glm, Mistral,
+                                 MistralList, DeepSeek3,  DeepSeek31, Gemma4,  Lfm2};
 
 const Json& tools() {
   static const Json list = Json::parse(R"([
@@ -54,6 +58,15 @@ std::string written(CallFormat format, const std::string& name, const Json& argu
   if (format == Qwen3) {
     return format_text("<tool_call>\n{{\"name\": \"{}\", \"arguments\": {}}}\n</tool_call>", name, arguments.dump());
   }
+  if (format == Gemma4) return format_text("<|tool_call>call:{}{}<tool_call|>", name, text::gemma_literal(arguments));
+  if (format == Harmony)
+    return format_text("<|channel|>commentary to=functions.{} <|constrain|>json<|message|>{}", name, arguments.dump());
+  if (format == Lfm2) {
+    std::string list;
+    for (const auto& [key, value] : arguments.items())
+      list += (list.empty() ? "" : ", ") + key + '=' + text::python_literal(value);
+    return format_text("<|tool_call_start|>[{}({})]<|tool_call_end|>", name, list);
+  }
   if (format == Mistral) return format_text("[TOOL_CALLS]{}[ARGS]{}", name, arguments.dump());
   if (format == MistralList)
     return format_text(R"([TOOL_CALLS] [{{"name": "{}", "arguments": {}}}])", name, arguments.dump());
@@ -77,6 +90,9 @@ std::string written(CallFormat format, const std::string& name, const Json& argu
   return format_text("<minimax:tool_call>\n<invoke name=\"{}\">\n{}</invoke>\n</minimax:tool_call>", name, body);
 }
 
+std::string thinking(CallFormat format) { return std::string(text::marks_of(reasoning_format_of(format)).open); }
+std::string thought_over(CallFormat format) { return std::string(text::marks_of(reasoning_format_of(format)).close); }
+
 std::string joined(const std::vector<std::string>& words) {
   std::string text;
   for (const int index : *rc::gen::container<std::vector<int>>(rc::gen::inRange<int>(0, 1 << 20))) {
@@ -97,8 +113,30 @@ std::vector<std::string> cut_anywhere(const std::string& text) {
 }
 
 std::string awkward_text() {
-  return joined({"a", " ", "\n", "\"", "\\", "<", ">", "{", "}", "é", "😀", "\t", "\x01", "</parameter>x",
-                 "</arg_value>x", "<think>", "12", "null", "<tool_call>x"});
+  return joined({"a",
+                 " ",
+                 "\n",
+                 "\"",
+                 "\\",
+                 "<",
+                 ">",
+                 "{",
+                 "}",
+                 "é",
+                 "😀",
+                 "\t",
+                 "\x01",
+                 "</parameter>x",
+                 "</arg_value>x",
+                 "<think>",
+                 "12",
+                 "null",
+                 "<tool_call>x",
+                 "'",
+                 "',",
+                 "<|",
+                 "<tool_call|>",
+                 ")]"});
 }
 
 TEST(ReplyParser, ReasoningLosesItsMarkersAndTheirLineBreaks) {
@@ -222,14 +260,172 @@ TEST(ReplyParser, ReadsSeveralCallsOfMistralAndDeepSeek) {
       two);
 }
 
+TEST(ReplyParser, ReadsGemmasOwnQuoting) {
+  const auto arguments = [](const std::string& text) {
+    return parse({Gemma4}, "<|tool_call>call:f" + text + "<tool_call|>");
+  };
+  EXPECT_EQ(arguments(R"({k:<|"|>a "b", c:{d}\n<|"|>,n:1})"), call("f", R"({"k": "a \"b\", c:{d}\\n", "n": 1})"));
+  EXPECT_EQ(arguments(R"({a:[-1.5e-07,true,null,{<|"|>b,<|"|>:[]}],file name:{},xml:lang:<|"|><|"|>})"),
+            call("f", R"({"a": [-1.5e-07, true, null, {"b,": []}], "file name": {}, "xml:lang": ""})"));
+  // Slips: JSON's quotes, none, Python's constants, and one brace too many or too few.
+  const ParsedReply expected = call("f", R"({"a": "b c", "d": [null]})");
+  for (const char* text : {R"({"a": "b c", "d": [null]})", "{a:b c,d:[None,],}}", "{ a : 'b c', d:[null"})
+    EXPECT_EQ(arguments(text), expected);
+}
+
+TEST(ReplyParser, GemmasThoughtIsNeverText) {
+  const ParsedReply expected = {.reasoning = "Hm.", .content = "<think>So.</think>"};
+  EXPECT_EQ(parse({Gemma4}, "<|channel>thought\nHm.\n<channel|><think>So.</think>"), expected);
+  EXPECT_EQ(parse({.format = Gemma4, .starts_in_reasoning = true}, "Hm.<channel|><think>So.</think>"), expected);
+  for (const char* text : {"<|channel>thought\n<channel|>So.", "<channel|>So."})
+    EXPECT_EQ(parse({.format = Gemma4, .may_reason = false}, text), ParsedReply{.content = "So."});
+  EXPECT_EQ(parse({Gemma4}, "So.\n\n<|tool_call>call:now{}<tool_call|>").content, "So.\n\n");
+}
+
+TEST(ReplyParser, ReadsPythonCalls) {
+  const auto calls = [](const std::string& text) {
+    return parse({Lfm2}, "<|tool_call_start|>" + text + "<|tool_call_end|>");
+  };
+  EXPECT_EQ(calls(R"([f(a='it\'s', b="\x41\101\U0001F600\d", c=(1, .5, None), d={'e': True, "f": false},), now()])"),
+            (ParsedReply{
+                .calls = {{"f", R"({"a": "it's", "b": "AA😀\\d", "c": [1, 0.5, null], "d": {"e": true, "f": false}})"},
+                          {"now", "{}"}}}));
+  EXPECT_EQ(calls("[f(text='''a\n'b', c''')]"), call("f", R"({"text": "a\n'b', c"})"));
+  EXPECT_EQ(calls("[f(text='it's 5 o'clock')]"), call("f", R"({"text": "it's 5 o'clock"})"));
+  EXPECT_EQ(calls("f('a', 2, flag = True"), call("f", R"({"text": "a", "count": 2, "flag": true})"));
+  EXPECT_EQ(parse({Lfm2}, "<|tool_call_start|>[now()]<|tool_call_end|>Checking."),
+            (ParsedReply{.content = "Checking.", .calls = {{"now", "{}"}}}));
+  EXPECT_EQ(calls("[f(text=open('a'))]"),
+            (ParsedReply{.content = "('a'))]<|tool_call_end|>", .calls = {{"f", R"({"text": "open")"}}}));
+}
+
+constexpr const char* kNext = "<|end|><|start|>assistant";
+
+TEST(Harmony, TheRecipientComesBeforeOrAfterTheChannel) {
+  for (const std::string header :
+       {" to=functions.f<|channel|>commentary json", " to=functions.f<|channel|>commentary <|constrain|>json",
+        "<|channel|>commentary to=functions.f <|constrain|>json",
+        "<|channel|>commentary to=functions.f<|constrain|>json", "<|channel|>commentary to=functions.f",
+        "<|channel|>analysis to=functions.f code", "<|channel|>commentary to=f",
+        "<|channel|>commentary to=functions.f<|channel|>commentary json"}) {
+    const std::string text = header + R"(<|message|>{"text": "<|end|><|start|>"})";
+    ParsedReply expected = call("f", R"({"text": "<|end|><|start|>"})");
+    EXPECT_EQ(parse({Harmony}, text), expected);
+    expected.reasoning = "Hm.";
+    expected.content = "Wait.";
+    EXPECT_EQ(
+        parse({Harmony},
+              format_text("<|channel|>analysis<|message|>Hm.{0}<|channel|>commentary<|message|>Wait.{0}{1}<|call|>",
+                          kNext, text)),
+        expected);
+  }
+}
+
+TEST(Harmony, MessagesKeepTheirText) {
+  EXPECT_EQ(
+      parse({.format = Harmony, .starts_in_reasoning = true},
+            format_text("a{0}<|channel|>analysis<|message|>b {0}<|channel|>final<|message|>\nUse <|end|> so.", kNext)),
+      (ParsedReply{.reasoning = "a\nb ", .content = "\nUse <|end|> so."}));
+  for (const char* text : {"Yes, sir.", "<|channel|>final Yes, sir.", "<|channel|>final<|message|>Yes, sir.<|end|>",
+                           "<|channel|>final <|constrain|>json<|message|>Yes, sir.<|return|>"})
+    EXPECT_EQ(parse({Harmony}, text), ParsedReply{.content = "Yes, sir."});
+  const std::string odd = format_text("\"{}\"", kNext);
+  EXPECT_EQ(parse({.format = Harmony, .starts_in_answer = true, .answer_is_constrained = true}, odd).content, odd);
+  EXPECT_EQ(parse({Harmony}, "<|channel|>analysis to=python<|message|>print(1)"), call("python", "print(1)"));
+  EXPECT_EQ(parse({Harmony}, " to=functions.now<|channel|>commentary<|message|>"), call("now", "{}"));
+  EXPECT_EQ(parse_reply({Harmony}, Json(), {written(Harmony, "now", Json::object())}).content, "to=functions.now {}");
+}
+
+TEST(Harmony, AReplyThatIsCutShowsNoHeader) {
+  for (const char* header : {"", "<|channel|>", "<|channel|>comment", "<|channel|>commentary to", " to=functions.no"}) {
+    EXPECT_EQ(parse({Harmony}, format_text("<|channel|>analysis<|message|>a{}{}", kNext, header)),
+              ParsedReply{.reasoning = "a"});
+  }
+  ReplyParser parser({Harmony}, tools());
+  parser.push("<|channel|>analysis<|message|>a");
+  EXPECT_TRUE(parser.in_reasoning());
+  parser.push("<|end|>");
+  EXPECT_FALSE(parser.in_reasoning());
+  ParsedReply reply;
+  reply.add(parser.push(R"(<|start|>assistant to=functions.f<|channel|>commentary<|message|>{"text": "so far)"));
+  EXPECT_EQ(reply, call("f", R"({"text": "so far)"));
+  parser.finish();
+  EXPECT_TRUE(parser.cut_off());
+}
+
+TEST(Harmony, CallsMayComeInAnotherFormat) {
+  EXPECT_EQ(parse({.format = Qwen3, .reasoning = ReasoningFormat::Harmony},
+                  format_text("<|channel|>analysis<|message|>a{}<|channel|>final<|message|>b\n{}", kNext,
+                              written(Qwen3, "now", Json::object()))),
+            (ParsedReply{.reasoning = "a", .content = "b", .calls = {{"now", "{}"}}}));
+}
+
+TEST(Harmony, GeneratedRepliesComeBack) {
+  EXPECT_TRUE(rc::check([] {
+    const Json arguments = {{"text", awkward_text()}, {"list", {awkward_text(), nullptr}}};
+    ParsedReply expected = {.reasoning = awkward_text(), .content = awkward_text()};
+    if (*rc::gen::arbitrary<bool>()) expected.calls = {{"f", arguments.dump()}};
+    std::string text = format_text("<|channel|>analysis<|message|>{}{}<|channel|>{}<|message|>{}", expected.reasoning,
+                                   kNext, expected.calls.empty() ? "final" : "commentary", expected.content);
+    if (!expected.calls.empty()) text += kNext + written(Harmony, "f", arguments);
+    RC_ASSERT(::testing::PrintToString(parse_reply({Harmony}, tools(), cut_anywhere(text))) ==
+              ::testing::PrintToString(expected));
+  }));
+}
+
+TEST(Harmony, AnyTextGivesTheSameHoweverItIsCut) {
+  EXPECT_TRUE(rc::check([] {
+    const std::string text = joined({kNext,
+                                     "<|end|>",
+                                     "<|call|>",
+                                     "<|start|>",
+                                     "<|channel|>",
+                                     "<|message|>",
+                                     "<|message|>",
+                                     "<|constrain|>",
+                                     "analysis",
+                                     "final",
+                                     "commentary",
+                                     " to=functions.f",
+                                     "to",
+                                     "json",
+                                     " ",
+                                     std::string(250, ' '),
+                                     "{",
+                                     "}",
+                                     "\"",
+                                     "\\",
+                                     "<",
+                                     "\xE2\x82",
+                                     "\xAC",
+                                     "<tool_call>",
+                                     R"({"name": "f", "arguments": )"});
+    for (const CallFormat format : {Harmony, Qwen3}) {
+      const ReplyShape shape = {.format = format,
+                                .starts_in_reasoning = *rc::gen::arbitrary<bool>(),
+                                .reasoning = ReasoningFormat::Harmony,
+                                .answer_is_constrained = *rc::gen::arbitrary<bool>()};
+      RC_ASSERT(::testing::PrintToString(parse_reply(shape, tools(), cut_anywhere(text))) ==
+                ::testing::PrintToString(parse_reply(shape, tools(), {text})));
+    }
+  }));
+}
+
+TEST(ReplyParser, RewardsSeeOnlyTheAnswer) {
+  for (const char* reply : {"7", "<think>6</think>7", "<|channel>thought\n6<channel|>7",
+                            "<|channel|>analysis<|message|>6<|end|><|start|>assistant<|channel|>final<|message|>7"})
+    EXPECT_EQ(text::after_reasoning(reply), "7");
+}
+
 TEST(ReplyParser, WholeCallsThatEndOpenReasoningCount) {
-  for (const CallFormat format : {Qwen3, Qwen3Coder, MiniMax, Glm, Mistral, MistralList, DeepSeek3, DeepSeek31}) {
+  for (const CallFormat format :
+       {Qwen3, Qwen3Coder, MiniMax, Glm, Mistral, MistralList, DeepSeek3, DeepSeek31, Gemma4, Lfm2}) {
     const std::string one = written(format, "now", Json::object());
-    EXPECT_EQ(parse({format}, "<think>Not " + one + ", but:\n\n" + one + '\n' + one + '\n'),
+    EXPECT_EQ(parse({format}, thinking(format) + "Not " + one + ", but:\n\n" + one + '\n' + one + '\n'),
               (ParsedReply{.reasoning = "Not " + one + ", but:", .calls = {{"now", "{}"}, {"now", "{}"}}}));
     const std::string other = written(format, "f", {{"text", "so far"}});
     for (const std::string& thought : {one + " perhaps", other.substr(0, other.find(" far"))})
-      EXPECT_EQ(parse({format}, "<think>" + thought), ParsedReply{.reasoning = thought});
+      EXPECT_EQ(parse({format}, thinking(format) + thought), ParsedReply{.reasoning = thought});
   }
 }
 
@@ -239,12 +435,13 @@ TEST(ReplyParser, WhatIsNotACallStaysAsItIs) {
          {"a <tool_ca", "Use \n<tool_call> and </tool_call> for that.", "<tool_call>\n{\"name\": 1}\n</tool_call>",
           "<tool_call>{\"name\": \"f\" oops}</tool_call>", R"({"name": "Ann", "parameters": {}})", "{\"a\": 1}\n",
           R"({"name": "f", "age": 3})", "<function=other>\n</function>", "<minimax:tool_call>\n<invoke name=f>",
-          "<|python_tag|>print(1)", R"(Say {"name": "f", "parameters": {}})", " \n"}) {
+          "<|python_tag|>print(1)", "<|tool_call>call me", "<|tool_call_start|>[1, 2]",
+          R"(Say {"name": "f", "parameters": {}})", " \n"}) {
       EXPECT_EQ(parse({format}, text), ParsedReply{.content = text});
     }
     const std::string text = written(format, "f", {{"count", 1}});
     EXPECT_EQ(parse_reply({format}, Json::array(), {text}), ParsedReply{.content = text});
-    EXPECT_EQ(parse({format}, "<think>" + text + "</think>"), ParsedReply{.reasoning = text});
+    EXPECT_EQ(parse({format}, thinking(format) + text + thought_over(format)), ParsedReply{.reasoning = text});
   }
 }
 
@@ -261,7 +458,7 @@ TEST(ReplyParser, GeneratedCallsComeBack) {
     for (const CallFormat format : kFormats) {
       const std::string reasoning = "r" + awkward_text() + ".";
       const std::string content = format == Llama3 || *rc::gen::arbitrary<bool>() ? "" : "Let me <see>.";
-      std::string text = "<think>\n" + reasoning + "\n</think>\n\n" + content;
+      std::string text = thinking(format) + '\n' + reasoning + '\n' + thought_over(format) + "\n\n" + content;
       std::vector<Json> calls(*rc::gen::element(1, 2, 3));
       for (Json& arguments : calls) {
         arguments = {{"text", awkward_text()},
@@ -271,7 +468,7 @@ TEST(ReplyParser, GeneratedCallsComeBack) {
                      {"maybe", nullptr},
                      {"either", {{"k", awkward_text()}}}};
         for (int left_out = *rc::gen::element(0, 2, 6); left_out > 0; --left_out) arguments.erase(arguments.begin());
-        text += '\n' + written(format, "f", arguments);
+        text += (text::markup_of(format).adjoins_content ? "" : "\n") + written(format, "f", arguments);
       }
       const ParsedReply reply = parse_reply({format}, tools(), cut_anywhere(text));
       RC_ASSERT(reply.reasoning == reasoning);
@@ -279,7 +476,10 @@ TEST(ReplyParser, GeneratedCallsComeBack) {
       RC_ASSERT(reply.calls.size() == calls.size() && !reply.cut_off);
       for (size_t index = 0; index < calls.size(); ++index) {
         RC_ASSERT(reply.calls[index].first == "f");
-        RC_ASSERT(Json::parse(reply.calls[index].second).dump() == calls[index].dump());
+        const auto spelled = [&](const Json& value) {
+          return format == Gemma4 ? text::gemma_literal(value) : value.dump();  // Gemma sorts the keys
+        };
+        RC_ASSERT(spelled(Json::parse(reply.calls[index].second)) == spelled(calls[index]));
       }
     }
   }));
@@ -288,9 +488,31 @@ TEST(ReplyParser, GeneratedCallsComeBack) {
 TEST(ReplyParser, AnyTextGivesTheSameHoweverItIsCut) {
   EXPECT_TRUE(rc::check([] {
     for (const CallFormat format : kFormats) {
-      std::vector<std::string> words = {
-          "<think>", "</think>", "\n", " ", std::string(250, '\n'), "\xE2\x82", "\xAC", "\xFF", "{",   "}",
-          "\"",      "\\",       ";",  "<", "<|python_tag|>",       "@",        "@",    "@",    {'\0'}};
+      std::vector<std::string> words = {thinking(format),
+                                        thought_over(format),
+                                        "'",
+                                        ",",
+                                        ":",
+                                        "[",
+                                        ")",
+                                        "u",
+                                        "\n",
+                                        " ",
+                                        std::string(250, '\n'),
+                                        "\xE2\x82",
+                                        "\xAC",
+                                        "\xFF",
+                                        "{",
+                                        "}",
+                                        "\"",
+                                        "\\",
+                                        ";",
+                                        "<",
+                                        "<|python_tag|>",
+                                        "@",
+                                        "@",
+                                        "@",
+                                        {'\0'}};
       const std::string sample = written(format, "f", {{"text", "@"}, {"either", {{"a", 1}}}, {"unknown", 1}});
       for (int count = 0; count < 10; ++count) {
         const auto at = *rc::gen::resize(100, rc::gen::inRange<size_t>(0, sample.size()));
@@ -316,6 +538,10 @@ TEST(ReplyParser, LongRepliesTakeLinearTime) {
            {Qwen3, R"(<tool_call>{"arguments": {"a": ")", "x"},
            {Qwen3, "", R"(<tool_call>{"arguments": ")"},
            {Qwen3Coder, "<function=f><parameter=either>{", "\n"},
+           {Gemma4, "<|tool_call>call:f{list:", "["},
+           {Gemma4, R"(<|tool_call>call:f{text:<|"|>)", "<|"},
+           {Lfm2, "<|tool_call_start|>[f(text='", "' "},
+           {Harmony, "<|channel|>final<|message|>", "<|end|> "},
            {Glm, "<tool_call>f<arg_key>text</arg_key><arg_value>", "</arg_value>"}}) {
     std::vector<std::string> parts(300'000 / unit.size(), unit);
     parts[0] = start;

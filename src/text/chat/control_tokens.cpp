@@ -12,7 +12,9 @@ ControlTokens::ControlTokens(const Tokenizer& tokenizer, std::span<const int32_t
   for (const Tokenizer::Added& token : tokenizer.added_tokens()) {
     const bool marks_reply = is_marker(token.content);
     const bool is_further = !marks_reply && std::ranges::find(further, token.id) != further.end();
-    if ((!token.special && !is_further) || without_leading_blank(token.content).empty()) continue;
+    // LFM2.5 does not mark <|tool_call_start|> as special.
+    const bool is_special = token.special || (marks_reply && token.content.starts_with("<|"));
+    if ((!is_special && !is_further) || without_leading_blank(token.content).empty()) continue;
     all_.add(token.content, {}, token.id);
     if (!marks_reply) in_answers_.add(token.content, {}, token.id);
   }

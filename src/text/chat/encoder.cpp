@@ -7,6 +7,8 @@
 #include "core/error.h"
 #include "text/chat/repairs.h"
 #include "text/chat/tool_list.h"
+#include "text/reply/harmony.h"
+#include "text/unicode.h"
 
 namespace ferrule {
 namespace {
@@ -59,13 +61,48 @@ void escape(ChatMessage& message, const text::ControlTokens& tokens) {
   }
 }
 
+// Gemma 4's templates cut an answer at these, even after an escape, so the escape goes inside them.
+void hide_channel_marks(ChatMessage& message) {
+  if (message.role != "assistant") return;
+  for (const std::string_view mark : {"<|channel>", "<channel|>"}) {
+    const std::string hidden = format_text("<{}{}", text::kEscape, mark.substr(1));
+    message.content = text::replaced(message.content, mark, hidden);
+  }
+}
+
+// Gemma 4 reasons only where its system turn says so, which by default it does not.
+void think_if_trained_to(Conversation& conversation) {
+  const auto reasons = [](const ChatMessage& message) { return message.trained && !message.reasoning.empty(); };
+  if (std::ranges::none_of(conversation.messages, reasons)) return;
+  Json variables = conversation.variables ? *conversation.variables : Json::object();
+  if (variables["enable_thinking"].is_null()) variables["enable_thinking"] = true;
+  conversation.variables = std::make_shared<const Json>(std::move(variables));
+}
+
 }  // namespace
+
+void ChatPrompt::skip_reasoning(bool may_call) {
+  const text::ReasoningMarks& marks = text::marks_of(shape.reasoning);
+  const bool is_harmony = shape.reasoning == ReasoningFormat::Harmony;
+  if (ends_in_open_reasoning(text, shape.reasoning)) {
+    text += shape.reasoning == ReasoningFormat::Gemma4 ? std::string(marks.close)
+                                                       : reasoning_end(shape.reasoning, may_call);
+  } else if (is_harmony && text.ends_with(text::harmony::kAssistant)) {
+    // A call needs a header of its own, so only an empty analysis can tell the model to go on.
+    text += may_call ? format_text("{}{}", marks.open, marks.ending) : std::string(text::harmony::kFinal);
+  } else {
+    return;
+  }
+  shape.starts_in_reasoning = shape.may_reason = false;
+  shape.starts_in_answer = is_harmony && !may_call;
+}
 
 ChatEncoder::ChatEncoder(std::shared_ptr<const Tokenizer> tokenizer, ChatTemplate chat_template,
                          std::span<const int32_t> stop_ids, bool allow_special_tokens)
     : tokenizer_(std::move(tokenizer)),
       renderer_(std::move(chat_template)),
-      marks_(text::TurnMarks::find(renderer_, *tokenizer_, stop_ids)) {
+      marks_(text::TurnMarks::find(renderer_, *tokenizer_, stop_ids)),
+      allow_special_tokens_(allow_special_tokens) {
   if (allow_special_tokens) return;
   // DeepSeek's <｜User｜> opens a turn, and is not marked as special. A plain word that a tokenizer adds is no such
   // mark.
@@ -82,10 +119,14 @@ ChatPrompt ChatEncoder::prompt(Conversation conversation, bool add_generation_pr
 
 Conversation ChatEncoder::prepare(Conversation conversation) const {
   std::vector<ChatMessage>& messages = conversation.messages;
+  const ReasoningFormat reasoning = reasoning_format_of(chat_template().call_format());
   for (size_t index = 0; index < messages.size(); ++index) {
     messages[index].number = index + 1;
+    if (reasoning != ReasoningFormat::Think) text::separate_reasoning(messages[index]);
     escape(messages[index], control_tokens_);
+    if (reasoning == ReasoningFormat::Gemma4 && !allow_special_tokens_) hide_channel_marks(messages[index]);
   }
+  if (reasoning == ReasoningFormat::Gemma4) think_if_trained_to(conversation);
   Json tools = conversation.tools ? control_tokens_.escape_json(text::standard_tools(*conversation.tools)) : Json();
   conversation.tools = tools.empty() ? nullptr : std::make_shared<const Json>(std::move(tools));
 

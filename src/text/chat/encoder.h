@@ -32,6 +32,9 @@ struct ChatPrompt {
   std::string text;  // escaped, so only ChatEncoder::encode() may tokenize it
   ReplyShape shape;
   Repairs repairs;
+
+  // Makes the model answer at once, where the template lets it reason whatever it is told. `may_call` if it has tools.
+  void skip_reasoning(bool may_call);
 };
 
 // The one step from a conversation to tokens, for training, `infer`, the library and the server. Several threads may
@@ -68,6 +71,7 @@ class ChatEncoder {
   text::Renderer renderer_;
   text::TurnMarks marks_;
   text::ControlTokens control_tokens_;
+  bool allow_special_tokens_;
 };
 
 }  // namespace ferrule

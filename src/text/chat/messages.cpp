@@ -85,6 +85,12 @@ class MessageReader {
       if (turn.has(name)) read_calls(turn.take(name), message);
     }
     if (!message.calls.empty() && message.role != "assistant") throw InputError("only the assistant can call tools");
+    if (!message.calls.empty() && turn.has("tool_responses") && !turn.peek("tool_responses")->empty()) {
+      // In Gemma's own layout one message holds the calls, their results, and the answer that follows them.
+      messages_.push_back(std::exchange(message, {.role = "assistant", .trained = message.trained}));
+      read_responses(turn.take("tool_responses"));
+      if (!turn.has(key) || turn.take(key) == "") return;
+    }
     const size_t before = messages_.size();
     if (turn.has(key) || (message.calls.empty() && !turn.has("refusal"))) read_content(turn, key, message);
     append_line(message.content, turn.optional_text("refusal"));
@@ -105,6 +111,16 @@ class MessageReader {
     // The text and the calls before it are of the same turn of the assistant's.
     if (messages_.empty() || messages_.back().role != "assistant") return messages_.push_back(std::move(message));
     std::ranges::move(message.calls, std::back_inserter(messages_.back().calls));
+  }
+
+  void read_responses(const Json& responses) {
+    if (!responses.is_array()) throw InputError("'tool_responses' must be a list, not {}", responses.type_name());
+    for (const Json& response : responses) {
+      LooseFields fields(response, spellings_);
+      messages_.push_back({.role = "tool",
+                           .content = fields.spelled("response", fields.take("response")),
+                           .name = fields.optional_text("name")});
+    }
   }
 
   void read_calls(const Json& value, ChatMessage& message) const {

@@ -9,6 +9,7 @@
 #include "core/error.h"
 #include "core/random.h"
 #include "text/added_tokens.h"
+#include "text/chat/call_placement.h"
 #include "text/chat/fields.h"
 #include "text/json_values.h"
 #include "text/unicode.h"
@@ -24,6 +25,11 @@ std::string short_id(const std::string& id) {
 }
 
 Json message_json(const ChatMessage& message, const TemplateTraits& traits) {
+  if (traits.calls_in_content && !message.calls.empty()) {
+    ChatMessage spelled = message;
+    spelled.content += python_calls(std::exchange(spelled.calls, {}), markup_of(CallFormat::Lfm2));
+    return message_json(spelled, traits);
+  }
   const auto id = [&](const std::string& given) { return traits.short_ids ? short_id(given) : given; };
   Json json = {{"role", message.role == "tool" ? traits.result_role : message.role}, {"content", message.content}};
   if (traits.content_as_parts) json["content"] = Json::array({{{"type", "text"}, {"text", message.content}}});
@@ -129,8 +135,12 @@ std::string Renderer::render(const Conversation& conversation, bool add_generati
   request["add_generation_prompt"] = add_generation_prompt;
   request["tools"] = conversation.tools ? *conversation.tools : Json();
   Json& messages = request["messages"] = Json::array();
-  for (const ChatMessage& message : conversation.messages) messages.push_back(message_json(message, traits_));
-  std::string text = template_.render(std::move(request));
+  Preambles preambles(markup_of(template_.call_format()));
+  for (const ChatMessage& message : conversation.messages) {
+    messages.push_back(message_json(message, traits_));
+    preambles.take(message, messages.back());
+  }
+  std::string text = preambles.put_back(template_.render(std::move(request)));
 
   // tojson(ensure_ascii=true) spells our escape out. Before a control token, that is no text of the user's.
   constexpr std::string_view kSpelledEscape = "\\ufdd1";
@@ -169,10 +179,11 @@ void Renderer::find_tool_traits() {
   const TemplateTraits without_tools = traits_;
   traits_.lists_tools = shows_all({{said("user")}, std::make_shared<const Json>(tools)});
   for (const char* role : {"tool", "ipython", "observation", "function"}) {
-    for (const int choice : {0, 1, 2}) {
+    for (const int choice : {0, 1, 2, 3}) {
       traits_.result_role = role;
       traits_.short_ids = choice == 1;
       traits_.arguments_as_text = choice == 2;
+      traits_.calls_in_content = choice == 3 && template_.call_format() == CallFormat::Lfm2;
       if (!shows_all(tool_use(1, ""))) continue;
       traits_.native_tools = true;
       traits_.several_calls = shows_all(tool_use(2, ""));

@@ -18,7 +18,8 @@ struct TemplateTraits {
   bool lists_tools = true;  // DeepSeek's leave that to the system message
   std::string result_role = "tool";
   bool arguments_as_text = false;
-  bool short_ids = false;  // of nine letters and digits, as Mistral's demand
+  bool short_ids = false;         // of nine letters and digits, as Mistral's demand
+  bool calls_in_content = false;  // it prints none, so they are written into the message's text
   bool several_calls = true;
   bool text_beside_calls = true;
 };

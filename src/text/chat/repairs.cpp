@@ -18,6 +18,9 @@ using Messages = std::vector<ChatMessage>;
 bool is_system(const ChatMessage& message) { return message.role == "system"; }
 
 std::string example_call(const Markup& markup) {
+  if (markup.format == CallFormat::Gemma4) return R"(<|tool_call>call:NAME{KEY:<|"|>TEXT<|"|>,KEY:NUMBER}<tool_call|>)";
+  if (markup.format == CallFormat::Harmony) return "a JSON object on the commentary channel, to=functions.NAME";
+  if (markup.format == CallFormat::Lfm2) return "<|tool_call_start|>[NAME(KEY=VALUE)]<|tool_call_end|>";
   if (!markup.arguments_key.empty()) {
     const std::string call = format_text(R"({{"name": NAME, "{}": OBJECT}})", markup.arguments_key);
     if (markup.lists_calls) return format_text("{}[{}]", markup.block_open, call);
@@ -37,6 +40,29 @@ void append_paragraph(std::string& text, std::string_view paragraph) {
 }
 
 }  // namespace
+
+void separate_reasoning(ChatMessage& message) {
+  if (message.role != "assistant" || !message.reasoning.empty()) return;
+  const std::string_view content = without_leading_blank(message.content);
+  if (content.starts_with("<|channel|>")) {  // a whole Harmony reply, as `infer` and the library give it
+    ReplyParser parser({.format = CallFormat::Harmony}, Json::array());
+    std::vector<ReplyPiece> pieces = parser.push(content);
+    std::ranges::move(parser.finish(), std::back_inserter(pieces));
+    if (pieces.empty()) return;
+    message.content.clear();
+    for (const auto& [kind, piece] : pieces)
+      (kind == ReplyPiece::Kind::Reasoning ? message.reasoning : message.content) += piece;
+    return;
+  }
+  for (const ReasoningFormat format : {ReasoningFormat::Think, ReasoningFormat::Gemma4}) {
+    const ReasoningMarks& marks = marks_of(format);
+    const size_t end = content.starts_with(marks.open) ? content.find(marks.close) : std::string_view::npos;
+    if (end == std::string_view::npos) continue;
+    message.reasoning = without_outer_blank(content.substr(marks.open.size(), end - marks.open.size()));
+    message.content = std::string(without_leading_blank(content.substr(end + marks.close.size())));
+    return;
+  }
+}
 
 void link_results(Messages& messages) {
   std::unordered_map<std::string_view, std::string_view> names;

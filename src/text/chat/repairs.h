@@ -8,6 +8,10 @@
 // Ways to reshape a conversation for a template that would reject it, or leave a part of it out. None loses any text.
 namespace ferrule::text {
 
+// Moves reasoning that opens an answer's content, in the marks of any format, to the message's own field. That is the
+// only place where the templates of Gemma 4 and Harmony look for it.
+void separate_reasoning(ChatMessage& message);
+
 // Gives each call an id, and each result the id and name of its call.
 void link_results(std::vector<ChatMessage>& messages);
 

@@ -49,6 +49,7 @@ class CallReader {
 
 // The arguments must outlive the reader.
 std::unique_ptr<CallReader> make_json_call_reader(const Markup& markup, const ToolSchemas& tools);
+std::unique_ptr<CallReader> make_literal_call_reader(const Markup& markup, const ToolSchemas& tools);
 std::unique_ptr<CallReader> make_named_call_reader(const Markup& markup);
 std::unique_ptr<CallReader> make_xml_call_reader(const Markup& markup, const ToolSchemas& tools);
 

@@ -3,10 +3,39 @@
 #include <algorithm>
 #include <array>
 
+#include "text/reply/harmony.h"
+#include "text/reply/literals.h"
+
 namespace ferrule::text {
 namespace {
 
+// In the order of ReasoningFormat.
+constexpr std::array kReasoningMarks = {
+    ReasoningMarks{kThinkOpen, kThinkClose, "<think>\n", "\n</think>\n\n"},
+    ReasoningMarks{"<|channel>thought", "<channel|>", "<|channel>thought\n", "\n<channel|>"},
+    ReasoningMarks{harmony::kAnalysis, harmony::kEnd, harmony::kAnalysis, harmony::kNextMessage},
+};
+
 constexpr std::array kMarkups = {
+    Markup{.format = CallFormat::Gemma4,
+           .name = "gemma4",
+           .signature = "<|tool_call>",
+           .block_open = "<|tool_call>",
+           .name_open = "call:",
+           .call_close = "<tool_call|>",
+           .tokens = {kGemmaQuote, "<|channel>", "<channel|>"},
+           .syntax = Syntax::Gemma,
+           .adjoins_content = true,
+           .stops = {"<turn|>", "<|tool_response>"},
+           .call_start = "<|tool_call>call:"},
+    Markup{.format = CallFormat::Harmony,
+           .name = "harmony",
+           .signature = "<|channel|>",
+           .second_signature = "<|message|>",
+           .stops = {"<|return|>", "<|call|>"},
+           .call_start = "<|start|>assistant to=functions.",
+           .preamble_open = "<|start|>assistant<|channel|>commentary<|message|>",
+           .preamble_close = harmony::kEnd},
     Markup{.format = CallFormat::MiniMax,
            .name = "minimax",
            .signature = "<minimax:tool_call>",
@@ -87,10 +116,32 @@ constexpr std::array kMarkups = {
            .call_close = "<｜tool▁call▁end｜>",
            .names_outside = true,
            .tokens = {"<｜tool▁call▁begin｜>", "<｜tool▁sep｜>"}},
+    Markup{.format = CallFormat::Lfm2,
+           .name = "lfm2",
+           .signature = "<|tool_call_start|>",
+           .other_signature = R"(else "") + "List of tools: )",
+           .block_open = "<|tool_call_start|>",
+           .block_close = "<|tool_call_end|>",
+           .syntax = Syntax::Python,
+           .adjoins_content = true},
     Markup{.format = CallFormat::None, .name = "none"},
 };
 
 }  // namespace
+
+const ReasoningMarks& marks_of(ReasoningFormat format) { return kReasoningMarks.at(static_cast<size_t>(format)); }
+
+std::string_view after_reasoning(std::string_view reply) {
+  constexpr std::string_view kBody = "<|message|>";
+  if (const size_t header = reply.rfind("<|channel|>final"); header != std::string_view::npos) {
+    if (const size_t body = reply.find(kBody, header); body != std::string_view::npos)
+      return reply.substr(body + kBody.size());
+  }
+  for (const std::string_view close : {marks_of(ReasoningFormat::Gemma4).close, kThinkClose}) {
+    if (const size_t end = reply.rfind(close); end != std::string_view::npos) return reply.substr(end + close.size());
+  }
+  return reply;
+}
 
 std::span<const Markup> markups() { return kMarkups; }
 

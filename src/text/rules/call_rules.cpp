@@ -4,6 +4,8 @@
 #include <nlohmann/json.hpp>
 
 #include "core/error.h"
+#include "text/reply/harmony.h"
+#include "text/reply/literals.h"
 #include "text/reply/probe.h"
 #include "text/rules/json_rules.h"
 #include "text/rules/pattern.h"
@@ -50,6 +52,7 @@ class TaggedArguments {
     std::vector<Expression> values;
     for (const Variant& variant : variants) {
       values.push_back(rules_.named(json_.value(variant, kAnyType & ~kString)));
+      if (markup_.pads_values) values.push_back(python_constants(variant));
       if ((variant.types & kString) != 0) values.push_back(rules_.named(bare_string(variant, misread)));
     }
     const std::string pad = markup_.pads_values ? "\n" : "";
@@ -57,6 +60,17 @@ class TaggedArguments {
         markup_.value_open.empty() ? literal(pad) : sequence({gap(markup_), literal(markup_.value_open)});
     return sequence({literal(markup_.key_open), key, literal(markup_.key_close), opener, choice(values),
                      literal(pad + std::string(markup_.value_close)), gap(markup_)});
+  }
+
+  // True, False and None, as these formats' templates print them.
+  static Expression python_constants(const Variant& variant) {
+    std::vector<Expression> constants;
+    for (const Json& constant : {Json(true), Json(false), Json()}) {
+      const auto is_it = [&](const Json* value) { return *value == constant; };
+      if ((variant.types & type_of(constant)) != 0 && (!variant.values || std::ranges::any_of(*variant.values, is_it)))
+        constants.push_back(literal(python_literal(constant)));
+    }
+    return choice(constants);
   }
 
   // A string must not start like another type that the parser would take it for, unless all of that type is valid.
@@ -112,20 +126,61 @@ class TaggedArguments {
   Rules& rules_;
 };
 
+// The name of a tool ends at the first blank or bracket in the formats that do not put it between quotes or tags.
+void check_bare_name(std::string_view name, const Markup& markup) {
+  const size_t most = kMaxRun - harmony::kFunctions.size();
+  if (name.size() <= most && name.find_first_of("{}[](),' ") == std::string_view::npos) return;
+  throw InputError(
+      "it cannot be called in the format {}: use a name of at most {} bytes, without spaces, brackets, "
+      "commas or quotes",
+      markup.name, most);
+}
+
+// key=value, as in a call of a Python function.
+Expression keyword_arguments(const Variant& variant, JsonRules& json) {
+  if (variant.values) throw InputError("'enum' and 'const' cannot be enforced on the whole of a tool's parameters");
+  const auto write = [&](const Expression& key, const Schemas& schemas, std::optional<std::string_view> name) {
+    if (name && !is_bare_key(*name))
+      throw InputError("'{}' cannot be a keyword in a Python call", name->substr(0, kMaxRun));
+    return sequence({key, literal("="), json.value(schemas)});
+  };
+  const auto [entries, may_be_empty] = json.properties(variant, {sequence({literal(","), "[ ]?"}), write, false});
+  return may_be_empty ? maybe(entries) : entries;
+}
+
+// The recipient comes before or after the channel.
+Expression harmony_header(std::string_view name, Rules& rules) {
+  const Expression recipient = literal(format_text(" to={}{}", harmony::kFunctions, name));
+  const Expression channel = literal("<|channel|>commentary");
+  const Expression type = choice({literal(" json"), sequence({"[ ]?", literal("<|constrain|>json")})});
+  return sequence({choice({sequence({recipient, channel}), sequence({channel, recipient})}),
+                   rules.named(sequence({maybe(type), literal("<|message|>")}))});
+}
+
 Expression call_of(const Tool& tool, const Markup& markup, Rules& rules) {
   check_name(tool.name);
+  const bool is_tagged = !markup.value_close.empty();
+  if (markup.syntax != Syntax::Json || markup.format == CallFormat::Harmony) check_bare_name(tool.name, markup);
   const Json no_parameters = {{"properties", Json::object()}};
   const Json& parameters = tool.parameters ? *tool.parameters : no_parameters;
-  JsonRules json(parameters, rules,
-                 markup.is_json() ? std::vector<std::string_view>() : std::vector{markup.value_close});
+  JsonRules json(parameters, rules, is_tagged ? std::vector{markup.value_close} : std::vector<std::string_view>(),
+                 markup.syntax);
   TaggedArguments tagged(parameters, markup, json, rules);
   std::vector<Expression> forms;
   for (const Variant& variant : json.variants({&parameters})) {
-    if ((variant.types & kObject) != 0)
-      forms.push_back(markup.is_json() ? json.value(variant, kObject) : tagged.of(variant));
+    if ((variant.types & kObject) == 0) continue;
+    forms.push_back(is_tagged                         ? tagged.of(variant)
+                    : markup.syntax == Syntax::Python ? keyword_arguments(variant, json)
+                                                      : json.value(variant, kObject));
   }
   const Expression arguments = rules.named(choice(forms));
   if (arguments.empty()) throw InputError("no object satisfies its parameters");
+  if (markup.format == CallFormat::Harmony) return sequence({harmony_header(tool.name, rules), arguments});
+  if (markup.syntax == Syntax::Python) return sequence({literal(tool.name), literal("("), arguments, literal(")")});
+  if (markup.syntax == Syntax::Gemma) {
+    return sequence({literal(format_text("{}{}{}", markup.block_open, markup.name_open, tool.name)), arguments,
+                     literal(markup.call_close)});
+  }
   if (markup.names_outside) {
     return sequence({literal(format_text("{}{}{}", markup.name_open, tool.name, markup.name_close)), arguments,
                      literal(markup.call_close)});
@@ -171,10 +226,16 @@ Expression calls_of(const std::vector<Tool>& tools, const Markup& markup, bool p
   Expression call = rules.named(choice(calls));
   // Llama 3's templates take one call a turn.
   if (markup.format == CallFormat::Llama3) return sequence({maybe(literal(markup.block_open)), call});
+  if (markup.format == CallFormat::Harmony) return call;  // the token that ends it is a stop token
 
   const auto list = [&](const Expression& separator) {
     return parallel ? sequence({call, repeated(sequence({separator, call}), {})}) : call;
   };
+  if (markup.syntax == Syntax::Gemma) return list(Expression(kEmptyText));
+  if (markup.syntax == Syntax::Python) {
+    return sequence({literal(markup.block_open), literal("["), list(sequence({literal(","), "[ ]?"})), literal("]"),
+                     literal(markup.block_close)});
+  }
   if (markup.lists_calls)
     return sequence({literal(markup.block_open), "[ ]?", literal("["), list(literal(", ")), literal("]")});
   if (markup.names_outside) return sequence({literal(markup.block_open), list("[\\n]?"), literal(markup.block_close)});

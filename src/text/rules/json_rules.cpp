@@ -5,6 +5,7 @@
 
 #include "core/error.h"
 #include "text/json_values.h"
+#include "text/reply/literals.h"
 #include "text/reply/probe.h"
 #include "text/rules/pattern.h"
 #include "text/unicode.h"
@@ -14,9 +15,10 @@ namespace {
 
 constexpr size_t kMaxSchemaBytes = size_t{256} << 10;
 
-Characters plain_characters() { return ~(Characters(0, 0x1F) | Characters::of("\"\\")); }
-
-Expression quoted(const Expression& content) { return sequence({literal("\""), content, literal("\"")}); }
+// Those that stand for themselves in a string.
+Characters plain_characters(std::string_view quote) {
+  return quote == kGemmaQuote ? ~Characters() : ~(Characters(0, 0x1F) | Characters::of("\\") | Characters::of(quote));
+}
 
 // `count` entries, of which there is at least one.
 Expression list(const Expression& entry, const Expression& separator, Count count) {
@@ -27,8 +29,8 @@ Expression list(const Expression& entry, const Expression& separator, Count coun
 
 }  // namespace
 
-JsonRules::JsonRules(const Json& root, Rules& rules, std::vector<std::string_view> markers)
-    : root_(root), rules_(rules), markers_(std::move(markers)) {
+JsonRules::JsonRules(const Json& root, Rules& rules, std::vector<std::string_view> markers, Syntax syntax)
+    : root_(root), rules_(rules), markers_(std::move(markers)), syntax_(syntax) {
   const size_t bytes = json_text(root).size();
   if (bytes > kMaxSchemaBytes) {
     throw InputError("the schema has {}; the limit is {}", format_bytes(bytes), format_bytes(kMaxSchemaBytes));
@@ -68,54 +70,81 @@ Expression JsonRules::value(const Variant& variant, Types types) {
   std::vector<Expression> forms;
   if (variant.values) {
     for (const Json* listed : *variant.values) {
-      if ((type_of(*listed) & types) != 0) forms.push_back(literal(spaced_json(*listed)));
+      if ((type_of(*listed) & types) != 0) forms.push_back(exactly(*listed));
     }
     return choice(forms);
   }
   if ((types & kObject) != 0) forms.push_back(object(variant));
   if ((types & kArray) != 0) forms.push_back(array(variant));
-  if ((types & kString) != 0) forms.push_back(rules_.named(quoted(string_content(variant))));
+  if ((types & kString) != 0)
+    forms.push_back(rules_.named(quoted([&](std::string_view quote) { return string_content(variant, quote); })));
   if ((types & kNumber) != 0) {
     forms.push_back(rules_.named((types & kFraction) != 0 ? variant.range.decimals() : variant.range.integers()));
   }
-  if ((types & kBoolean) != 0) forms.insert(forms.end(), {literal("true"), literal("false")});
-  if ((types & kNull) != 0) forms.push_back(literal("null"));
+  if ((types & kBoolean) != 0) forms.insert(forms.end(), {exactly(true), exactly(false)});
+  if ((types & kNull) != 0) forms.push_back(exactly(nullptr));
   return choice(forms);
 }
 
 // Bounded, since a weak model would otherwise go on with it for ever.
-Expression JsonRules::blank() { return rules_.named(R"("" | " " | "\n" [ \t]{0,40})"); }
+Expression JsonRules::blank() {
+  return syntax_ == Syntax::Gemma ? Expression(kEmptyText) : rules_.named(R"("" | " " | "\n" [ \t]{0,40})");
+}
 
-Expression JsonRules::spell(const Characters& set) {
-  std::vector<Expression> forms = {(set - ~plain_characters()).expression()};
+Expression JsonRules::exactly(const Json& listed) const {
+  const std::string json = spaced_json(listed);
+  if (syntax_ == Syntax::Gemma)
+    return json.find(json_escaped(kGemmaQuote)) == std::string::npos ? literal(gemma_literal(listed)) : "";
+  const std::string python = syntax_ == Syntax::Python ? python_literal(listed) : json;
+  return choice({literal(json), python != json ? literal(python) : ""});
+}
+
+Expression JsonRules::quoted(const std::function<Expression(std::string_view quote)>& content) const {
+  const auto between = [&](std::string_view quote) {
+    return sequence({literal(quote), content(quote), literal(quote)});
+  };
+  if (syntax_ == Syntax::Gemma) return between(kGemmaQuote);
+  return choice({between("\""), syntax_ == Syntax::Python ? between("'") : ""});
+}
+
+Expression JsonRules::spell(const Characters& set, std::string_view quote) {
+  // A wide class would let the string run over its closing quote.
+  if (quote == kGemmaQuote) return (set.contains('|') ? set - Characters::of("<") : set).expression();
+  std::vector<Expression> forms = {(set - ~plain_characters(quote)).expression()};
   for (char code = 0; code <= '\\'; ++code) {
-    const bool is_common = std::string_view("\"\\\n\r\t").find(code) != std::string_view::npos;
+    const bool is_common = code == quote[0] || std::string_view("\\\n\r\t").find(code) != std::string_view::npos;
     if (set.contains(code) && (is_common || (code < ' ' && forms[0].empty()))) {
-      forms.push_back(literal(json_escaped({&code, 1})));
+      forms.push_back(literal(code == '\'' ? "\\'" : json_escaped({&code, 1})));
     }
   }
   return forms.size() == 1 ? forms[0] : rules_.named(choice(forms));
 }
 
-Expression JsonRules::any_characters() {
+Expression JsonRules::any_characters(std::string_view quote) {
+  if (quote == kGemmaQuote) return rules_.bytes_without({quote});
   const Expression escape =
-      rules_.named(R"(["\\/bfnrt] | "u" ([0-9a-cA-CefEF] [0-9a-fA-F] | [dD] [0-7] | )"
+      rules_.named(std::string(syntax_ == Syntax::Python ? R"(["'\\bfnrt])" : R"(["\\/bfnrt])") +
+                   R"( | "u" ([0-9a-cA-CefEF] [0-9a-fA-F] | [dD] [0-7] | )"
                    R"([dD] [89abAB] [0-9a-fA-F] [0-9a-fA-F] "\\u" [dD] [c-fC-F]) [0-9a-fA-F] [0-9a-fA-F])");
-  const Expression plain = rules_.text_without(markers_, plain_characters());
+  const Expression plain = rules_.text_without(markers_, plain_characters(quote));
   return sequence({plain, repeated(sequence({literal("\\"), escape, plain}), {})});
 }
 
-Expression JsonRules::string_content(const Variant& variant) {
-  if (!variant.format.empty())
-    return texts_of_format(variant.format, variant.length, rules_, [&](const Characters& set) { return spell(set); });
-  if (variant.pattern) {
-    return texts_with_match(*variant.pattern, variant.length, rules_,
-                            [&](const Characters& set) { return spell(set); });
+Expression JsonRules::string_content(const Variant& variant, std::string_view quote) {
+  const Spelling spelling = [&](const Characters& set) { return spell(set, quote); };
+  if (!variant.format.empty()) return texts_of_format(variant.format, variant.length, rules_, spelling);
+  if (variant.pattern) return texts_with_match(*variant.pattern, variant.length, rules_, spelling);
+  if (variant.length.is_free()) return any_characters(quote);
+  const Characters plain = plain_characters(quote);
+  if (quote == kGemmaQuote) {
+    // Stray bytes would not be counted, and would come out as a character each.
+    const bool is_bounded = variant.length.most != kUnbounded;
+    return rules_.with_length_in_tags(variant.length, plain, "",
+                                      is_bounded ? rules_.text_without({quote}, plain) : any_characters(quote));
   }
-  if (variant.length.is_free()) return any_characters();
-  const Expression escape = spell(Characters::of("\"\\\n\r\t"));
-  return markers_.empty() ? rules_.with_length(variant.length, plain_characters(), escape, any_characters())
-                          : rules_.with_length_in_tags(variant.length, plain_characters(), escape, any_characters());
+  const Expression escape = spell(Characters::of(quote) | Characters::of("\\\n\r\t"), quote);
+  return markers_.empty() ? rules_.with_length(variant.length, plain, escape, any_characters(quote))
+                          : rules_.with_length_in_tags(variant.length, plain, escape, any_characters(quote));
 }
 
 Expression JsonRules::array(const Variant& variant) {
@@ -138,14 +167,15 @@ Expression JsonRules::array(const Variant& variant) {
 
 Expression JsonRules::object(const Variant& variant) {
   const auto entry = [&](const Expression& key, const Schemas& schemas, std::optional<std::string_view> /*name*/) {
-    return sequence({key, literal(":"), "[ ]?", value(schemas)});
+    return sequence({key, literal(":"), syntax_ == Syntax::Gemma ? Expression(kEmptyText) : "[ ]?", value(schemas)});
   };
   const auto [entries, may_be_empty] = properties(variant, {sequence({literal(","), blank()}), entry});
   return choice({may_be_empty ? literal("{}") : "", sequence({literal("{"), blank(), entries, blank(), literal("}")})});
 }
 
 std::pair<Expression, bool> JsonRules::properties(const Variant& variant, const Layout& layout) {
-  const std::vector<Property> declared = variant.properties();
+  std::vector<Property> declared = variant.properties();
+  if (syntax_ == Syntax::Gemma) std::ranges::stable_sort(declared, sorts_before, &Property::name);
   rules_.spend((declared.size() + 1) * (variant.parts.size() + declared.size() / 8));
   const auto required = std::ranges::count(declared, true, &Property::required);
   const Count count = variant.property_count;
@@ -164,7 +194,8 @@ std::pair<Expression, bool> JsonRules::properties(const Variant& variant, const 
   std::vector<Expression> starts = {list(further, layout.separator, further_count)};
   Expression rest = repeated(sequence({layout.separator, further}), further_count);
   for (auto property = declared.rbegin(); property != declared.rend(); ++property) {
-    const Expression name = literal(layout.quotes_keys ? json_text(property->name) : std::string(property->name));
+    const bool is_bare = !layout.quotes_keys || (syntax_ == Syntax::Gemma && is_bare_key(property->name));
+    const Expression name = is_bare ? literal(property->name) : exactly(property->name);
     const Expression entry = rules_.named(layout.entry(name, variant.of_property(property->name), property->name));
     if (property->required) starts.clear();
     starts.push_back(sequence({entry, rest}));
@@ -194,11 +225,16 @@ Expression JsonRules::further_key(const Variant& variant, const std::vector<Prop
     if (property.name.size() > kMaxRun) throw InputError("the name of a property has over {} bytes", kMaxRun);
     taken.push_back(property.name);
   }
-  if (is_quoted && taken.empty()) return quoted(any_characters());
-  if (is_quoted) return quoted(rules_.other_than(taken, plain_characters(), any_characters(), true));
+  const auto other_string = [&](std::string_view quote) {
+    if (taken.empty()) return any_characters(quote);
+    const Characters starts = plain_characters(quote) - Characters::of(quote == kGemmaQuote ? "<" : "");
+    return rules_.other_than(taken, starts, any_characters(quote), true);
+  };
+  Expression in_quotes = is_quoted ? quoted(other_string) : "";
+  if (is_quoted && syntax_ != Syntax::Gemma) return in_quotes;
   const Characters letters = Characters('a', 'z') | Characters('A', 'Z') | Characters('0', '9') | Characters::of("_.-");
   taken.emplace_back("");
-  return rules_.other_than(taken, letters, repeated(letters.expression(), {0, 64}), true);
+  return choice({in_quotes, rules_.other_than(taken, letters, repeated(letters.expression(), {0, 64}), true)});
 }
 
 }  // namespace ferrule::text

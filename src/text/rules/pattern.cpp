@@ -25,8 +25,8 @@ struct Term {
 
   static Term of(const Characters& set, Count times, const Spelling& spell) {
     if (times.most <= 1) return {.unit = spell(set), .times = times};
-    // A slash stays with the "<" that a spelling may drop beside it.
-    const Characters plain = set - (Characters(0, 0x1F) | Characters::of("\"\\</"));
+    // A slash and a bar stay with the "<" that a spelling may drop beside them.
+    const Characters plain = set - (Characters(0, 0x1F) | Characters::of("\"'\\</|"));
     return {.unit = spell(set), .times = times, .plain = plain, .special = spell(set - plain)};
   }
 

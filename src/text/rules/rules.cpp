@@ -261,7 +261,7 @@ Expression Rules::with_length_in_tags(Count length, const Characters& letters, c
   // near the limit.
   const bool has_room = most - 2 * least > (least <= 2 ? 1 : kLongestToken);
   if (!has_room) return with_length(length, plain, special, rest);
-  const Expression tag_start = sequence({literal("<"), (plain - Characters::of("/")).expression()});
+  const Expression tag_start = sequence({literal("<"), (plain - Characters::of("/|")).expression()});
   return named(with_length({.least = least}, plain, choice({special, tag_start}), rest), most);
 }
 

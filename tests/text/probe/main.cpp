@@ -1,5 +1,5 @@
 // Answers one JSON request a line for tests/oracle/test_constraints.py: compiles a constraint, then follows the given
-// `texts` through it, and takes `walks` random walks under its masks.
+// `texts` through it, and takes `walks` random walks under its masks. Or it only parses the reply in `parse`.
 #include <algorithm>
 #include <iostream>
 #include <map>
@@ -97,10 +97,19 @@ std::optional<std::string> walk(const Model& model, const Grammar& grammar, cons
   return std::nullopt;
 }
 
+Json parsed(const Json& request, const ReplyShape& shape, const std::vector<std::string>& parts) {
+  const testing::ParsedReply reply = testing::parse_reply(shape, request.value("tools", Json()), parts);
+  return {
+      {"reasoning", reply.reasoning}, {"content", reply.content}, {"calls", reply.calls}, {"cut_off", reply.cut_off}};
+}
+
 Json answer(const Json& request, Model& model) {
-  const ReplyShape shape = {.format = parse_call_format(request.value("format", "none")),
-                            .starts_in_reasoning = request.value("starts_in_reasoning", false),
-                            .may_reason = request.value("may_reason", false)};
+  const ReplyShape shape = {
+      .format = parse_call_format(request.value("format", "none")),
+      .starts_in_reasoning = request.value("starts_in_reasoning", false),
+      .may_reason = request.value("may_reason", false),
+      .answer_is_constrained = request.contains("schema") || request.contains("regex") || request.contains("ebnf")};
+  if (request.contains("parse")) return parsed(request, shape, request["parse"].get<std::vector<std::string>>());
   Stopwatch watch;
   const GrammarSource source = source_of(request, shape);
   Json reply = {{"rule_bytes", source.size()}, {"rule_seconds", watch.lap()}};
@@ -114,9 +123,8 @@ Json answer(const Json& request, Model& model) {
   for (int count = request.value("walks", 0); count > 0; --count) {
     const auto text = walk(model, *grammar, request.at("favoured").get<std::vector<int32_t>>(), random);
     if (!text) continue;
-    const testing::ParsedReply parsed = testing::parse_reply(shape, request.value("tools", Json()), {*text});
-    reply["walks"].push_back(
-        {{"text", *text}, {"content", parsed.content}, {"calls", parsed.calls}, {"cut_off", parsed.cut_off}});
+    reply["walks"].push_back(parsed(request, shape, {*text}));
+    reply["walks"].back()["text"] = *text;
   }
   return reply;
 }
