@@ -15,26 +15,55 @@ from text_support import Probe, Refused
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 FORMATS = ["qwen3", "qwen3_coder", "llama3", "minimax", "glm", "mistral", "mistral_list", "deepseek_v3", "deepseek_v31"]
+FORMATS += ["gemma4", "harmony", "lfm2"]
+QUOTE, NEXT, FINAL = '<|"|>', "<|end|><|start|>assistant", "<|channel|>final<|message|>"
+CHANNELS = [
+    QUOTE,
+    "<|channel>",
+    "<channel|>",
+    "<|tool_call>",
+    "<tool_call|>",
+    "<|tool_call_start|>",
+    "<|tool_call_end|>",
+]
+CHANNELS += ["<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"]
+THOUGHTS = {"gemma4": "<|channel>thought\nHm.<channel|>", "harmony": f"<|channel|>analysis<|message|>Hm.{NEXT}"}
 DEEPSEEK = [f"<｜tool▁{name}｜>" for name in ("calls▁begin", "call▁begin", "sep", "call▁end", "calls▁end")]
 MARKERS = "<think> </think> <tool_call> </tool_call> <arg_key> </arg_key> <arg_value> </arg_value>".split()
 # Tokens that reach over the end of one part of a grammar into the next.
 STRADDLING = ["\n</parameter>\n", "</parameter>", "</function>", '",', '"}', '":', '{"', "},", "]}", "\\n", "12"]
 
 
-@pytest.fixture(scope="module")
-def ask(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("vocabulary")
+def write_vocabulary(folder, stop, special, closers):
+    """Returns the tokens that random walks favour."""
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     tokenizer = Tokenizer(models.BPE({letter: index for index, letter in enumerate(alphabet)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_tokens(MARKERS + STRADDLING)
-    tokenizer.add_special_tokens(["<|end|>", "<|start|>", "<|python_tag|>", "[TOOL_CALLS]", "[ARGS]", *DEEPSEEK])
+    tokenizer.add_special_tokens([stop, *special])
     tokenizer.save(str(folder / "tokenizer.json"))
-    (folder / "tokenizer_config.json").write_text('{"eos_token": "<|end|>"}')
-    favoured = tokenizer.encode(" ".join([*MARKERS, *STRADDLING, '" } ] , \\ < / 0 9 .', "<|end|>"])).ids
+    (folder / "tokenizer_config.json").write_text(json.dumps({"eos_token": stop}))
+    return sorted(set(tokenizer.encode(" ".join([*MARKERS, *STRADDLING, '" } ] , \\ < / 0 9 .', *closers, stop])).ids))
+
+
+@pytest.fixture(scope="module")
+def ask(tmp_path_factory):
+    # <|end|> stops other models, and only ends a message in Harmony.
+    usual, channels = tmp_path_factory.mktemp("vocabulary"), tmp_path_factory.mktemp("channels")
+    favoured = {
+        usual: write_vocabulary(
+            usual, "<|end|>", ["<|start|>", "<|python_tag|>", "[TOOL_CALLS]", "[ARGS]", *DEEPSEEK], []
+        ),
+        channels: write_vocabulary(channels, "<|return|>", CHANNELS, ["' )", QUOTE, "<channel|>", "<|end|>"]),
+    }
+
+    def ask(**request):
+        folder = channels if request.get("format") in FORMATS[-3:] else usual
+        return probe.ask(folder, favoured=favoured[folder], **request)
+
     with Probe("grammar_probe") as probe:
-        yield lambda **request: probe.ask(folder, favoured=sorted(set(favoured)), **request)
+        yield ask
 
 
 def walks(ask, count=30, **request):
@@ -164,8 +193,28 @@ def tool(name, parameters=None, strict=True):
     return {"type": "function", "function": {"name": name, "parameters": parameters, "strict": strict}}
 
 
+def gemma(value):
+    if isinstance(value, dict):
+        keys = sorted(value, key=lambda key: key.lower() or "~")  # an undeclared key comes last
+        return (
+            "{"
+            + ",".join(f"{key if key.isalpha() or key.isdigit() else gemma(key)}:{gemma(value[key])}" for key in keys)
+            + "}"
+        )
+    if isinstance(value, list):
+        return "[" + ",".join(map(gemma, value)) + "]"
+    return QUOTE + value + QUOTE if isinstance(value, str) else json.dumps(value)
+
+
 def written(form, name, arguments):
     """A call as the format's chat templates write it."""
+    if form == "gemma4":
+        return f"<|tool_call>call:{name}{gemma(arguments)}<tool_call|>"
+    if form == "harmony":
+        return f" to=functions.{name}<|channel|>commentary json<|message|>{json.dumps(arguments, ensure_ascii=False)}"
+    if form == "lfm2":
+        as_json = {key: json.dumps(value, ensure_ascii=False) for key, value in arguments.items()}
+        return f"<|tool_call_start|>[{name}({', '.join(map('='.join, as_json.items()))})]<|tool_call_end|>"
     if form in ("qwen3", "llama3"):
         call = json.dumps(
             {"name": name, "arguments" if form == "qwen3" else "parameters": arguments}, ensure_ascii=False
@@ -233,8 +282,9 @@ def test_a_call_of_any_tool_follows_the_reasoning(ask, form, reasoning):
         assert not walk["content"], walk
         check_calls(walk, TOOLS)
     assert len({name for walk in found for name, _ in walk["calls"]}) > 2
-    assert any("</think>" in walk["text"] for walk in found)
-    assert any(len(walk["calls"]) > 1 for walk in found) == (form != "llama3")
+    close = {"gemma4": "<channel|>", "harmony": NEXT}.get(form, "</think>")
+    assert any(close in walk["text"] for walk in found)
+    assert any(len(walk["calls"]) > 1 for walk in found) == (form not in ("llama3", "harmony"))
 
 
 @pytest.mark.parametrize("form", FORMATS)
@@ -244,9 +294,32 @@ def test_the_model_may_answer_instead(ask, form):
         assert len(walk["calls"]) <= 1
         check_calls(walk, TOOLS)
     good, bad = written(form, "write", {"path": "a"}), written(form, "write", {"lines": 1})
-    texts = ["It is <b>noon</b>.", f"<think>Hm.</think>\n\n{good}", bad, f"{good}\n{good}", '{"hour": 12}']
+    thought, header = THOUGHTS.get(form, "<think>Hm.</think>\n\n"), FINAL * (form == "harmony")
+    texts = [header + "It is <b>noon</b>.", thought + good, bad, f"{good}\n{good}", header + '{"hour": 12}']
     assert accepted(ask, texts[:4], **request) == [True, True, False, False]
     assert accepted(ask, texts, schema=record(hour=INTEGER), **request) == [False, True, False, False, True]
+
+
+@pytest.mark.parametrize("form", ["gemma4", "harmony"])
+@pytest.mark.parametrize("reasoning", ["may_reason", "starts_in_reasoning"])
+def test_json_follows_a_channel_of_reasoning(ask, form, reasoning):
+    schema = record(x=STRING)
+    found = walks(ask, format=form, schema=schema, **{reasoning: True})
+    for walk in found:
+        jsonschema.validate(json.loads(walk["content"]), schema)
+    assert any(walk["reasoning"] for walk in found)
+
+
+def test_calls_are_accepted_as_the_models_write_them(ask):
+    tools = [tool("f", record(["b"], b=STRING, a={"type": "array"}, Z={"enum": ["it's", None]}))]
+    for form, good, bad in [
+        ("gemma4", '<|tool_call>call:f{a:[true],b:<|"|>"\n<|"|>,Z:null}<tool_call|>', '<|tool_call>call:f{b:"a"}'),
+        ("lfm2", r"<|tool_call_start|>[f(b='\'\"', a=[True, {'k': None}], Z='it\'s')]<|tool_call_end|>", "[f(b='a')]"),
+        ("harmony", '<|channel|>commentary to=functions.f <|constrain|>json<|message|>{"b":""}', FINAL + '{"b":""}'),
+    ]:
+        assert accepted(ask, [good, bad], format=form, tools=tools) == [True, False], form
+    preamble = f"<|channel|>commentary<|message|>Wait.{NEXT}" + good
+    assert accepted(ask, [preamble], format="harmony", tools=tools, required=False) == [True]
 
 
 def test_ranges_hold_exactly_their_numbers(ask):
@@ -300,7 +373,7 @@ def test_large_counts_are_exact(ask):
         assert accepted(ask, texts, regex=source) == [bool(re.fullmatch(source, text)) for text in texts], source
 
 
-@pytest.mark.parametrize("form", [None, "qwen3_coder", "glm"])
+@pytest.mark.parametrize("form", [None, "qwen3_coder", "glm", "gemma4"])
 @pytest.mark.parametrize("more", [{}, {"pattern": "^[^@]+$"}, {"type": ["string", "integer"]}])
 def test_lengths_are_exact(ask, form, more):
     for least, most in [(1, None), (30, None), (200, None), (30, 30), (30, 40), (1, 9), (140, 600)]:
@@ -383,6 +456,8 @@ REFUSED = [
     ({"tools": TOOLS, "format": "glm", "name": "none"}, "'none' is not among"),
     ({"tools": [tool("f", STRING)], "format": "qwen3"}, "tool 'f': no object"),
     ({"tools": [tool("f", record(**{"a>": STRING}))], "format": "qwen3_coder"}, "'a>' cannot be a name"),
+    ({"tools": [tool("f", record(**{"a=": STRING}))], "format": "lfm2"}, "'a=' cannot be a keyword"),
+    ({"tools": [tool("f g")], "format": "harmony"}, "cannot be called in the format harmony"),
 ]
 
 

@@ -19,7 +19,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers.utils.chat_template_utils import render_jinja_template
 
 MARK = re.compile(
-    r"<[|｜][\w▁|｜-]*>|<\w+\|>|</?(?:s|bos|eos|start_of_turn|end_of_turn|end_of_utterance)>|\[e~\[|\[/?[A-Z_]{4,}\]"
+    r"<[|｜][\w▁|｜\"-]*>|<\w+\|>|</?(?:s|bos|eos|start_of_turn|end_of_turn|end_of_utterance)>|\[e~\[|\[/?[A-Z_]{4,}\]"
 )
 TOKENS = {"bos_token": "<s>", "eos_token": "</s>"}
 SAID = [
@@ -113,6 +113,8 @@ def check(server, folder, template, dataset):
     assert [text for text in [*SAID[:4], SAID[5]] if text in answers] == []
     if "You can use these tools:" in last_prompt:
         return "tools described" if "<tool_response>" in last_prompt else "own format, tools described"
+    if "<|tool_call_start|>" in last_prompt and "<|tool_call_start|>" not in template:
+        return "own format, calls written into the text"
     assert last_prompt == as_transformers_renders(template, messages[:-1])
     return "own format" if messages is TOGETHER else "own format, a turn for each call"
 
@@ -145,9 +147,11 @@ def test_published_templates(tiny, tmp_path):
     print({outcome: len(names) for outcome, names in outcomes.items()}, "refused:", outcomes["refused"])
     assert not outcomes["failed"], "\n".join(outcomes["failed"])
     assert {"qwen3", "qwen2_5", "qwen3_coder", "glm4moe", "mistral_large_4"} <= set(outcomes["own format"])
-    assert "llama3_1" in outcomes["own format, a turn for each call"]
+    assert {"gemma4", "gemma4_v10", "lfm2_2_5_v4", "glm4_7", "nemotron_3_nano"} <= set(outcomes["own format"])
+    assert {"llama3_1", "gptoss"} <= set(outcomes["own format, a turn for each call"])
+    assert "lfm2" in outcomes["own format, calls written into the text"]
     assert "deepseekv3" in outcomes["own format, tools described"]
-    assert {"smollm2", "gemma", "llama3", "phi3"} <= set(outcomes["tools described"])
+    assert {"smollm2", "gemma", "gemma3", "llama3", "phi3"} <= set(outcomes["tools described"])
 
 
 @pytest.mark.parametrize("allowed", [False, True])

@@ -126,6 +126,11 @@ FAMILIES = {
     "qwen": lambda: byte_level(split(QWEN), normalizer=normalizers.NFC()),
     "llama3": lambda: with_bos(byte_level(split(QWEN.replace(r"|\p{N}|", r"|\p{N}{1,3}|")), ignore_merges=True)),
     "minimax": lambda: byte_level(split(O200K, "removed", invert=True), normalizer=normalizers.NFC()),
+    "o200k": lambda: byte_level(split(O200K), ignore_merges=True),
+    "lfm2": lambda: with_bos(byte_level(split(QWEN.replace(r"|\p{N}|", r"|\p{N}{1,3}|")))),
+    "nemotron": lambda: byte_level(
+        split(O200K.replace(CONTRACTIONS + "?", "").replace("{1,3}", "")), ignore_merges=True
+    ),
     "tekken": lambda: with_bos(byte_level(split(O200K.replace(CONTRACTIONS + "?", "").replace("{1,3}", "")))),
     "deepseek": lambda: byte_level(split(r"\p{N}{1,3}"), split("[一-龥ぁ-ゟ゠-ヿ]+"), split(DEEPSEEK_WORDS)),
     "llama2": lambda: byte_fallback(normalizers.Sequence([normalizers.Prepend("▁"), MARK_SPACES])),
