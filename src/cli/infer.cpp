@@ -150,7 +150,7 @@ void infer(Invocation& call) {
   table.text("--system", "TEXT", options.system, "The system message");
   table.text("--tools", "FILE", options.tools_file, "Tools in OpenAI's JSON format");
   table.toggle("--no-thinking", options.thinking, "Tell the template enable_thinking=false", false);
-  table.toggle("--hide-thinking", options.hide_thinking, "Leave <think>...</think> out of the text");
+  table.toggle("--hide-thinking", options.hide_thinking, "Leave the reasoning out of the text");
   table.integer("--max-tokens", options.max_tokens, kAnswerTokensRange, "The longest answer");
   table.toggle("--ignore-eos", options.ignore_eos, "Go on past stop tokens");
   table.toggle("--detect-repetition", options.detect_repetition, "Stop an answer that loops");

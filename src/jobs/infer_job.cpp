@@ -10,7 +10,6 @@
 #include "core/stopwatch.h"
 #include "text/chat/encoder.h"
 #include "text/chat/tool_list.h"
-#include "text/reply_parser.h"
 
 namespace ferrule {
 namespace {
@@ -90,8 +89,10 @@ InferJob::Prompt InferJob::encode(const std::string& message) {
     if (!options_.system.empty()) messages.insert(messages.begin(), {.role = "system", .content = options_.system});
     messages.push_back({.role = "user", .content = message});
     if (!options_.thinking) conversation.variables = std::make_shared<const Json>(Json{{"enable_thinking", false}});
-    const std::string text = text_.chat->prompt(std::move(conversation)).text;
-    prompt = {text_.chat->encode(text, counted), ends_in_open_reasoning(text)};
+    ChatPrompt rendered = text_.chat->prompt(std::move(conversation));
+    if (!options_.thinking) rendered.skip_reasoning(tools_ != nullptr);
+    prompt = {text_.chat->encode(rendered.text, counted), rendered.shape};
+    prompt.shape.may_reason = true;  // --hide-thinking holds for a model that reasons unasked, too
   }
   if (prompt.ids.size() < context) return prompt;
   throw InputError(
@@ -106,7 +107,7 @@ Answer InferJob::answer(const std::string& message, const TextSink& on_text) {
   const Prompt prompt = encode(message);
   answer.prompt_ids = request_.prompt = prompt.ids;
 
-  ReplyParser parser({.starts_in_reasoning = prompt.starts_in_reasoning}, Json::array());
+  ReplyParser parser(prompt.shape, Json::array());
   std::string whole;
   const auto show = [&](const std::string& piece) {
     answer.text += piece;

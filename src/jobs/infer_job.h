@@ -10,6 +10,7 @@
 #include "jobs/model_defaults.h"
 #include "plan/generation_planner.h"
 #include "text/chat/conversation.h"
+#include "text/reply_parser.h"
 
 namespace ferrule {
 
@@ -55,7 +56,7 @@ class InferJob {
  private:
   struct Prompt {
     std::vector<int32_t> ids;
-    bool starts_in_reasoning = false;
+    ReplyShape shape;
   };
 
   // Throws InputError if it leaves no room for an answer.

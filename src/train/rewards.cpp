@@ -27,15 +27,10 @@ std::optional<double> expected_number(const Record& record, const std::string& c
   return reference ? reference_value(*reference) : std::nullopt;
 }
 
-std::string_view after_reasoning(std::string_view answer) {
-  const size_t end = answer.rfind(text::kThinkClose);
-  return end == std::string_view::npos ? answer : answer.substr(end + text::kThinkClose.size());
-}
-
 bool is_valid_json(std::string_view text, const Json& schema) {
   Json value;
   try {
-    value = parse_json(after_reasoning(text), "an answer");
+    value = parse_json(text::after_reasoning(text), "an answer");
   } catch (const InputError&) {
     return false;
   }
@@ -87,7 +82,7 @@ Rewards::Rewards(RewardOptions options, std::shared_ptr<const Tokenizer> tokeniz
 Rewards::Reward Rewards::make(const std::string& kind) const {
   if (kind == "number") {
     return checking([this](const Sample& sample, const std::string& text) {
-      const auto given = final_value(after_reasoning(text));
+      const auto given = final_value(text::after_reasoning(text));
       const auto expected = expected_number(*sample.record, options_.answer_column);
       return given && expected && same_value(*given, *expected);
     });

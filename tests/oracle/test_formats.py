@@ -422,3 +422,14 @@ def test_calls_come_back_from_the_templates_and_from_python(models):
                 for call in ast.parse(f"[{source}]", mode="eval").body.elts
             ]
             assert parse("lfm2", f"<|tool_call_start|>[{source}]<|tool_call_end|>") == by_python, source
+
+
+@pytest.mark.parametrize("name", ["gemma4", "gpt_oss"])
+def test_infer_hides_and_skips_the_reasoning(models, name):
+    family = FAMILIES[name]
+    flags = {"model": models / name, "prompt": "Rain?", "chat": True, "temperature": 0}
+    assert program.result("infer", **flags)["text"] == "".join(family.thought + family.call[:-1])
+    hidden = program.result("infer", hide_thinking=True, **flags)["text"]
+    assert hidden == REMARK + ("".join(family.call[1:-1]) if name == "gemma4" else f"\nto=functions.weather {JSON}")
+    ids = program.result("infer", no_thinking=True, max_tokens=1, **flags)["prompt_ids"]
+    assert tokenizer_of(models, name).decode(ids, False).endswith(("<channel|>", "<|channel|>final<|message|>"))
