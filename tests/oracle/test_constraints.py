@@ -373,7 +373,7 @@ def test_large_counts_are_exact(ask):
         assert accepted(ask, texts, regex=source) == [bool(re.fullmatch(source, text)) for text in texts], source
 
 
-@pytest.mark.parametrize("form", [None, "qwen3_coder", "glm", "gemma4"])
+@pytest.mark.parametrize("form", [None, "qwen3_coder", "glm", "gemma4", "lfm2"])
 @pytest.mark.parametrize("more", [{}, {"pattern": "^[^@]+$"}, {"type": ["string", "integer"]}])
 def test_lengths_are_exact(ask, form, more):
     for least, most in [(1, None), (30, None), (200, None), (30, 30), (30, 40), (1, 9), (140, 600)]:
@@ -385,6 +385,12 @@ def test_lengths_are_exact(ask, form, more):
         assert accepted(ask, texts, **request) == [False, True, True, not most], schema
         for walk in walks(ask, 3, **request):
             jsonschema.validate(json.loads(walk["calls"][0][1] if form else walk["content"]), schema)
+
+
+@pytest.mark.parametrize(("least", "most"), [(1, 9), (2, 5)])
+def test_a_first_token_is_no_longer_than_the_string(ask, least, most):
+    for walk in walks(ask, 60, schema=STRING | {"minLength": least, "maxLength": most}):
+        assert least <= len(json.loads(walk["content"])) <= most
 
 
 def test_a_costly_constraint_ends_its_own_answer(ask):

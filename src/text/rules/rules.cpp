@@ -250,7 +250,9 @@ Expression Rules::with_length(Count length, const Characters& plain, const Expre
   const Expression restart = further == 0 ? Expression(kEmptyText) : maybe(dead_end(plain, further));
   const Expression unit =
       named(choice({(plain - ascii).expression(), (plain - ~ascii).expression(), sequence({special, restart})}));
-  return sequence({maybe(dead_end(plain, most)), repeated(unit, {least, least}), tail});
+  const Expression whole = sequence({maybe(dead_end(plain, most)), repeated(unit, {least, least}), tail});
+  // XGrammar's mask does not hold a token to the tail's limit if it starts within the count, but does to an outer one.
+  return further > 0 && further < kLongestToken ? named(whole, most) : whole;
 }
 
 Expression Rules::with_length_in_tags(Count length, const Characters& letters, const Expression& special,
