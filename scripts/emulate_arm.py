@@ -29,7 +29,7 @@ ALL_SOURCES = ["src/core/*.cpp", "src/backend/*.cpp", "src/backend/cpu/**/*.cpp"
 GEMM_SOURCES = [
     *["src/core/*.cpp", "src/backend/*.cpp", "src/backend/cpu/matmul/*.cpp"],
     *[f"src/backend/cpu/{name}.cpp" for name in ("cpu_device", "team")],
-    *[f"tests/backend/{name}.cpp" for name in ("rig", "random_weights", "instruction_sets_test")],
+    *[f"tests/backend/{name}.cpp" for name in ("rig", "mlx_tolerance", "random_weights", "instruction_sets_test")],
     *[f"tests/backend/{name}.cpp" for name in ("matmul_test", "quantized_twins")],  # for their twins
 ]
 GEMM_TESTS = "*InstructionSetsTest*"
