@@ -22,7 +22,9 @@ void RequestQueue::order_running() {
   std::ranges::sort(running_, {}, &LiveSequence::id);
   std::map<GroupKey, size_t> counts;
   std::vector<std::tuple<size_t, uint64_t, LiveSequence*>> ranked;
-  for (LiveSequence* sequence : running_) ranked.emplace_back(counts[group_of(*sequence)]++, sequence->id, sequence);
+  ranked.reserve(running_.size());
+  for (LiveSequence* sequence : running_)
+    ranked.emplace_back(sequence->request.group == 0 ? 0 : counts[group_of(*sequence)]++, sequence->id, sequence);
   std::ranges::sort(ranked);
   for (size_t i = 0; i < ranked.size(); ++i) running_[i] = std::get<LiveSequence*>(ranked[i]);
 }

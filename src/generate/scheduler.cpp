@@ -4,7 +4,9 @@
 #include <cmath>
 #include <map>
 #include <ranges>
+#include <set>
 #include <tuple>
+#include <unordered_map>
 #include <utility>
 
 #include "core/error.h"
@@ -40,6 +42,29 @@ StepRunner::Piece piece_of(const LiveSequence& sequence, int64_t position, int64
     piece.scored = {first - position, end - first, cached.tokens[end], sequence.sampler.top_count()};
   return piece;
 }
+
+// Prompts that others may wait for. They are found by the block that each computes next, since comparing every two of
+// a thousand prompts would keep the device waiting at each step.
+class Leaders {
+ public:
+  void add(CachedTokens& leader) {
+    const auto next = static_cast<size_t>(leader.computed / kernel::kCacheBlockTokens + 1);
+    if (next < leader.keys.size()) by_next_block_[next][leader.keys[next]].push_back(&leader);
+  }
+
+  // Whether the follower is to wait for one of them. The furthest are asked first.
+  bool lead(const CachedTokens& follower, const PrefixCache& cache) const {
+    for (const auto& [next, by_key] : std::views::reverse(by_next_block_)) {
+      const auto alike = next < follower.keys.size() ? by_key.find(follower.keys[next]) : by_key.end();
+      const auto leads = [&](CachedTokens* leader) { return cache.await(follower, *leader); };
+      if (alike != by_key.end() && std::ranges::any_of(alike->second, leads)) return true;
+    }
+    return false;
+  }
+
+ private:
+  std::map<size_t, std::unordered_map<BlockKey, std::vector<CachedTokens*>, BlockKey::Hash>> by_next_block_;
+};
 
 }  // namespace
 
@@ -233,15 +258,16 @@ void Scheduler::schedule_prefill(std::vector<LiveSequence*> prefilling, std::vec
   // Of those that start alike, the one that is furthest computes that start for all.
   std::vector<LiveSequence*> by_progress = prefilling;
   std::ranges::stable_sort(by_progress, std::greater(), [](const LiveSequence* own) { return own->cached.computed; });
-  std::vector<LiveSequence*> leaders;
+  Leaders leaders;
+  std::set<const LiveSequence*> followers;
   for (LiveSequence* sequence : by_progress) {
-    const auto leads = [&](LiveSequence* leader) { return cache_.await(sequence->cached, leader->cached); };
-    if (std::ranges::any_of(leaders, leads)) {
-      std::erase(prefilling, sequence);
+    if (leaders.lead(sequence->cached, cache_)) {
+      followers.insert(sequence);
     } else {
-      leaders.push_back(sequence);
+      leaders.add(sequence->cached);
     }
   }
+  std::erase_if(prefilling, [&](const LiveSequence* sequence) { return followers.contains(sequence); });
   // Short prompts go first, so that a long one does not hold them up; but the oldest always gets somewhere. As in fair
   // queuing, a prompt counts as long as itself and the shorter ones of its group together.
   const LiveSequence* oldest = prefilling.front();
