@@ -21,8 +21,11 @@ struct GenerationPlan {
   int64_t resume_points = 0;    // whose snapshots and windows have room beside those of the running sequences
 
   DType cache_type(DType dtype) const { return quantize_cache ? DType::U8 : dtype; }
-  // The groups of these states in a model of that type, with the blocks that each gets.
+  // The groups of all the states of a model of that type, with the blocks that each gets.
   std::vector<StateGroup> groups(std::span<const MixerState> states, DType dtype) const;
+  // The same blocks, with only the bytes that one stage of a pipeline holds of each.
+  std::vector<StateGroup> stage_groups(std::span<const MixerState> states, std::span<const MixerState> of_stage,
+                                       DType dtype) const;
 };
 
 }  // namespace ferrule

@@ -14,7 +14,8 @@ Pipeline::Pipeline(Context& context, const Model& model, DType dtype, const Gene
       groups_(plan.groups(model.states(), dtype)),
       block_offsets_(groups_.size(), {0}) {
   for (int rank = 0; rank <= last(); ++rank) {
-    const auto parts = plan.groups(model.states_of(rank == 0 ? model.kept() : stages_.layers[rank]), dtype);
+    const auto parts =
+        plan.stage_groups(model.states(), model.states_of(rank == 0 ? model.kept() : stages_.layers[rank]), dtype);
     for (size_t group = 0; group < parts.size(); ++group)
       block_offsets_[group].push_back(block_offsets_[group].back() + parts[group].block_bytes);
   }

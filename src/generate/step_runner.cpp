@@ -152,7 +152,8 @@ StepRunner::StepRunner(Context& context, const Model& model, DType dtype, const 
       dtype_(dtype),
       plan_(plan),
       cache_(context, model.states_of(model.kept()), plan.cache_type(dtype),
-             plan.groups(model.states_of(model.kept()), dtype), context.stream().captures() && plan.sequences > 1),
+             plan.stage_groups(model.states(), model.states_of(model.kept()), dtype),
+             context.stream().captures() && plan.sequences > 1),
       adapters_(context, model, dtype, plan.adapter_slots, plan.adapter_rank),
       scorer_(context, model, std::max(plan.sequences, kFewestScoredRows)) {
   for (const StateGroup& group : cache_.groups()) padding_tables_.push_back({{static_cast<int32_t>(group.blocks)}});

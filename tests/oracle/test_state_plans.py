@@ -34,6 +34,25 @@ RECURRENT = FULL | {
     "linear_num_value_heads": 48,
 }
 SLOT_BYTES = 48 * 4 * (48 * 128 * 128 + 3 * (2 * 16 + 48) * 128)
+# The states of Gemma-4-31B, with small matrices. Its window layers' rows are twice as wide as its full layers'.
+GEMMA = {
+    "model_type": "gemma4_text",
+    "dtype": "bfloat16",
+    "vocab_size": 512,
+    "hidden_size": 64,
+    "intermediate_size": 64,
+    "hidden_size_per_layer_input": 0,
+    "num_hidden_layers": 60,
+    "layer_types": 10 * (5 * ["sliding_attention"] + ["full_attention"]),
+    "sliding_window": 1024,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 16,
+    "head_dim": 256,
+    "num_global_key_value_heads": 4,
+    "global_head_dim": 512,
+    "attention_k_eq_v": True,
+    "max_position_embeddings": 262144,
+}
 
 
 def plan(folder, config, *command, **flags):
@@ -52,6 +71,18 @@ def test_window_layers_cost_what_their_windows_imply(tmp_path, device):
     assert implied <= cache_bytes(plan(tmp_path, WINDOWS, "infer", **flags)) <= 1.1 * implied
     flags |= {"max_concurrent_requests": 1, "base_path": tmp_path / "base"}
     assert implied <= cache_bytes(plan(tmp_path, WINDOWS, "serve", **flags)) <= 1.1 * implied
+
+
+@pytest.mark.parametrize("kv_bits", [16, 8])
+def test_gemmas_wide_window_layers_cost_what_their_windows_imply(tmp_path, device, kv_bits):
+    def row_bytes(heads, size):
+        return 2 * heads * (2 * size if kv_bits == 16 else size + 4)
+
+    implied = 10 * CONTEXT * row_bytes(4, 512) + 50 * 1024 * row_bytes(16, 256)
+    flags = {"device": device, "max_context": CONTEXT, "max_memory": "16GiB", "kv_bits": kv_bits}
+    assert implied <= cache_bytes(plan(tmp_path, GEMMA, "infer", **flags)) <= 1.1 * implied
+    flags |= {"max_concurrent_requests": 1, "base_path": tmp_path / "base"}
+    assert implied <= cache_bytes(plan(tmp_path, GEMMA, "serve", **flags)) <= 1.1 * implied
 
 
 def test_windows_lengthen_the_context_that_fits(tmp_path):
