@@ -8,11 +8,7 @@
 #include <sys/resource.h>
 #include <sys/stat.h>
 #include <unistd.h>
-#ifdef __APPLE__
-#include <mach-o/dyld.h>
-#include <mach/mach.h>
-#include <sys/sysctl.h>
-#else
+#ifndef __APPLE__
 #include <malloc.h>
 #include <sched.h>
 #endif
@@ -20,6 +16,7 @@
 #include <algorithm>
 #include <atomic>
 #include <cerrno>
+#include <climits>
 #include <csignal>
 #include <cstdlib>
 #include <set>
@@ -28,6 +25,7 @@
 
 #include "core/error.h"
 #include "core/os_cgroups.h"
+#include "core/os_proc.h"
 #include "core/parallel.h"
 #include "core/private_memory.h"
 #include "core/progress.h"
@@ -178,50 +176,7 @@ void release_pages(std::span<std::byte> pages) {
 
 size_t total_memory() { return static_cast<size_t>(sysconf(_SC_PHYS_PAGES)) * page_size(); }
 
-#ifdef __APPLE__
-
-void trim_heap() {}
-
-size_t available_memory() {
-  vm_statistics64_data_t pages{};
-  mach_msg_type_number_t count = HOST_VM_INFO64_COUNT;
-  host_statistics64(mach_host_self(), HOST_VM_INFO64, reinterpret_cast<host_info64_t>(&pages), &count);
-  return (size_t{pages.free_count} + pages.inactive_count) * page_size();
-}
-
-static mach_task_basic_info task_memory() {
-  mach_task_basic_info info{};
-  mach_msg_type_number_t count = MACH_TASK_BASIC_INFO_COUNT;
-  task_info(mach_task_self(), MACH_TASK_BASIC_INFO, reinterpret_cast<task_info_t>(&info), &count);
-  return info;
-}
-
-size_t resident_memory() { return task_memory().resident_size; }
-size_t private_memory() { return resident_memory(); }
-size_t peak_resident_memory() { return task_memory().resident_size_max; }
-
-int usable_cores() {
-  int cores = 1;
-  size_t size = sizeof(cores);
-  sysctlbyname("hw.perflevel0.physicalcpu", &cores, &size, nullptr, 0);
-  return cores;
-}
-
-std::string processor_name() {
-  char name[256] = {};
-  size_t size = sizeof(name) - 1;
-  sysctlbyname("machdep.cpu.brand_string", name, &size, nullptr, 0);
-  return name;
-}
-
-fs::path program_path() {
-  char path[PATH_MAX] = {};
-  uint32_t size = sizeof(path);
-  _NSGetExecutablePath(path, &size);
-  return fs::canonical(path);
-}
-
-#else
+#ifndef __APPLE__  // os_macos.cpp has their counterparts
 
 void trim_heap() { malloc_trim(0); }
 

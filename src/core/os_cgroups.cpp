@@ -2,9 +2,11 @@
 
 #include <algorithm>
 #include <cstdint>
-#include <cstdlib>
 #include <fstream>
+#include <string>
 #include <vector>
+
+#include "core/os_proc.h"
 
 namespace ferrule::os {
 namespace {
@@ -31,18 +33,6 @@ std::vector<fs::path> cgroup_folders(const fs::path& root, const std::string& co
 
 }  // namespace
 
-std::string field_of(const fs::path& file, std::string_view label) {
-  std::ifstream stream(file);
-  for (std::string line; std::getline(stream, line);) {
-    if (line.starts_with(label)) return line.substr(label.size());
-  }
-  return "";
-}
-
-size_t number_of(const fs::path& file, std::string_view label) {
-  return static_cast<size_t>(std::max(0LL, std::strtoll(field_of(file, label).c_str(), nullptr, 10)));
-}
-
 size_t cgroup_available_memory(const fs::path& root) {
   size_t available = SIZE_MAX;
   const auto bound = [&](size_t limit, size_t used) {
@@ -56,9 +46,10 @@ size_t cgroup_available_memory(const fs::path& root) {
                             number_of(group / "memory.stat", prefix + "active_file ");
       return all - std::min(all, cached);
     };
-    bound(number_of(group / "memory.max"), used("memory.current", ""));
+    const size_t current = used("memory.current", "");
+    bound(number_of(group / "memory.max"), current);
     // Past this one the group is throttled, so that a job which fits its memory.max may still stand still.
-    bound(number_of(group / "memory.high"), used("memory.current", ""));
+    bound(number_of(group / "memory.high"), current);
     bound(number_of(group / "memory.limit_in_bytes"), used("memory.usage_in_bytes", "total_"));
   }
   return available;

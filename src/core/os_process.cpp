@@ -8,6 +8,8 @@
 #include <unistd.h>
 #ifdef __APPLE__
 #include <crt_externs.h>
+
+#include "core/os_macos.h"
 #else
 #include <sys/prctl.h>
 #endif
@@ -28,6 +30,7 @@
 #include "core/log_relay.h"
 #include "core/os.h"
 #include "core/process.h"
+#include "core/rank_process.h"
 #include "core/stopwatch.h"
 
 namespace ferrule::os {
@@ -111,23 +114,31 @@ void adopt_orphans([[maybe_unused]] bool adopts) {
 #endif
 }
 
-// Each is stopped before its children are looked for, so that it starts no more. Without /proc none are found.
+#ifndef __APPLE__
+std::vector<int> children_of(std::span<const int> parents) {
+  std::vector<int> children;
+  std::error_code gone;
+  for (std::filesystem::directory_iterator entry("/proc", gone); !gone && entry != end(entry); entry.increment(gone)) {
+    // "PID (NAME) STATE PARENT ..."
+    std::ifstream file(entry->path() / "stat");
+    std::string line;
+    int own = 0;
+    int parent = 0;
+    if (!(file >> own) || !std::getline(file, line) || line.rfind(')') + 4 >= line.size()) continue;
+    std::from_chars(line.data() + line.rfind(')') + 4, line.data() + line.size(), parent);
+    if (std::ranges::count(parents, parent) > 0) children.push_back(own);
+  }
+  return children;
+}
+#endif
+
+// Each is stopped before its children are looked for, so that it starts no more.
 std::vector<int> stop_with_descendants(int pid) {
   kill(pid, SIGSTOP);
   std::vector<int> family = {pid};
   for (size_t known = 0; std::exchange(known, family.size()) < family.size();) {
-    std::error_code gone;
-    for (std::filesystem::directory_iterator entry("/proc", gone); !gone && entry != end(entry);
-         entry.increment(gone)) {
-      // "PID (NAME) STATE PARENT ..."
-      std::ifstream file(entry->path() / "stat");
-      std::string line;
-      int own = 0;
-      int parent = 0;
-      if (!(file >> own) || !std::getline(file, line) || line.rfind(')') + 4 >= line.size()) continue;
-      std::from_chars(line.data() + line.rfind(')') + 4, line.data() + line.size(), parent);
-      if (std::ranges::count(family, parent) == 0 || std::ranges::count(family, own) > 0) continue;
-      kill(family.emplace_back(own), SIGSTOP);
+    for (const int child : children_of(family)) {
+      if (std::ranges::count(family, child) == 0) kill(family.emplace_back(child), SIGSTOP);
     }
   }
   return family;
@@ -288,9 +299,9 @@ Socket join_parent() {
   if (fstat(STDIN_FILENO, &input) != 0 || !S_ISSOCK(input.st_mode)) {
     throw InputError("only ferrule itself starts this command");
   }
-#ifndef __APPLE__
   // A child that is suspended or stuck would never see its socket close.
-  prctl(PR_SET_PDEATHSIG, SIGKILL);
+  die_with_parent();
+#ifndef __APPLE__
   prctl(PR_SET_NAME, "ferrule-worker");
 #endif
   std::vector<int> inherited;

@@ -7,7 +7,9 @@
 #include <sys/utsname.h>
 #include <sys/wait.h>
 #include <unistd.h>
-#ifndef __APPLE__
+#ifdef __APPLE__
+#include "core/os_macos.h"
+#else
 #include <sys/prctl.h>
 #endif
 
@@ -126,7 +128,9 @@ std::optional<Exit> go_on_as_child() {
 }
 
 void die_with_parent() {
-#ifndef __APPLE__
+#ifdef __APPLE__
+  start_parent_watchdog();
+#else
   prctl(PR_SET_PDEATHSIG, SIGKILL);
 #endif
 }
@@ -150,12 +154,14 @@ void adopt_passed_streams() {
   }
 }
 
-void unname_shared_memory(std::string_view prefix) {
+void unname_shared_memory([[maybe_unused]] std::string_view prefix) {
+#ifndef __APPLE__  // which has no /dev/shm
   std::ifstream maps("/proc/self/maps");
   for (std::string line; std::getline(maps, line);) {
     const size_t path = line.find(format_text("/dev/shm/{}", prefix));
     if (path != std::string::npos) unlink(line.c_str() + path);
   }
+#endif
 }
 
 }  // namespace ferrule::os
