@@ -1,4 +1,5 @@
 cmake_minimum_required(VERSION 3.28)
+set(CMAKE_OSX_DEPLOYMENT_TARGET 14.0 CACHE STRING "The oldest macOS that the build runs on")
 project(ferrule VERSION 0.1.0 LANGUAGES CXX)
 
 set(CMAKE_CXX_STANDARD 20)
@@ -14,6 +15,8 @@ add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-
 if(APPLE)
   # With modules, the math.h of macOS 26 includes a part of float.h, and libc++ 22's include guard then hides the rest.
   add_compile_options(-fno-cxx-modules)
+  # On Apple silicon a hidden type differs from binary to binary, so the program would not catch a module's errors.
+  add_compile_options(-fvisibility=default)
 endif()
 
 option(FERRULE_TESTS "Build the tests" ON)
@@ -31,8 +34,8 @@ endif()
 
 # A layer may use only those before it.
 set(FERRULE_LAYERS
-    core settings backend ranks ops text checkpoint hub data nn models cache placement convert generate train plan jobs
-    workers server cli api)
+    core settings backend check ranks ops text checkpoint hub data nn models cache placement convert generate train plan
+    jobs workers server cli api)
 foreach(layer IN LISTS FERRULE_LAYERS)
   add_subdirectory(src/${layer})
 endforeach()

@@ -26,6 +26,7 @@ struct Invocation {
   bool json = false;
   bool plan_only = false;
   bool stopped = false;               // a signal ended the command, which is no error of its own
+  bool failed = false;                // it has printed its result, and that is a failure
   std::span<const std::string> line;  // all of the command, for ranks to run it again
   Member* member = nullptr;           // if this process is a rank
 

@@ -48,7 +48,7 @@ constexpr std::array kCommands = {
     Command{"convert", convert, false, "Write a model or adapter in another format, type or quantization"},
     Command{"fuse", fuse, false, "Merge an adapter into its model"},
     Command{"bench", bench, false, "Measure speed beside this machine's limits"},
-    Command{"info", info, false, "Show devices, instruction sets, memory and versions"},
+    Command{"info", info, false, "Show devices, memory and versions; --check tests their kernels"},
     Command{"worker", worker, false, ""},  // which serve starts for each model
 };
 
@@ -90,7 +90,7 @@ int dispatch(std::span<const std::string> arguments, Member* member) {
                   .line = arguments,
                   .member = member};
   command->run(call);
-  return call.stopped ? JobFailure::kStopped : 0;
+  return call.stopped ? JobFailure::kStopped : call.failed ? JobFailure::kOther : 0;
 }
 
 void show_failure(std::span<const std::string> arguments, const JobFailure& failure) {
