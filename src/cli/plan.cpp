@@ -16,12 +16,13 @@ std::string describe_pools(const std::vector<PoolPlan>& pools, Json& result) {
   for (const PoolPlan& pool : pools) {
     result["peak_bytes"][pool.name] = pool.peak();
     result["available_bytes"][pool.name] = pool.budget;
-    text += pool.name + '\n';
+    text += pool.title() + '\n';
     for (const auto& [part, bytes] : pool.parts) {
       result["parts"][pool.name][part] = bytes;
       text += format_text("  {:<18}{:>12}\n", part, format_bytes(bytes));
     }
     text += format_text("  {:<18}{:>12} of {}\n", "in all", format_bytes(pool.peak()), format_bytes(pool.budget));
+    if (!pool.oversized.empty()) text += format_text("  That is so low since {}.\n", pool.oversized);
   }
   return text;
 }
@@ -69,7 +70,8 @@ void print_plan(const MemoryPlan& plan, bool json, std::optional<int64_t> longes
   if (!plan.ranks.empty()) text = describe_ranks(plan, result);
   for (const auto& [name, home, bytes] : plan.placement) {
     result["placement"].push_back({{"part", name}, {"device", home}, {"bytes", bytes}});
-    text += format_text("{:<20}{:>12} on {}\n", name, format_bytes(bytes), home);
+    text += format_text("{:<20}{:>12} on {}\n", name, format_bytes(bytes),
+                        home == plan.pools.front().name ? plan.pools.front().device() : home);
   }
   if (longest_context) {
     result["max_context"] = *longest_context;

@@ -93,7 +93,7 @@ bool RankLaunch::run_elsewhere() const {
   }
   Assignment ranks = assignment();
   if (!options.nodes.empty()) check_rank_use(table, use, model);
-  for (const std::string& size : options.nodes) model.described_nodes.push_back(parse_bytes(size));
+  for (const std::string& node : options.nodes) model.described_nodes.push_back(parse_node(node));
   if (ranks.ranks.empty()) return false;
   launch(std::move(ranks));
   return true;

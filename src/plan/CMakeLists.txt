@@ -1,1 +1,1 @@
-ferrule_layer(plan USES settings hub placement generate train)
+ferrule_layer(plan USES check settings hub placement generate train)

@@ -65,7 +65,27 @@ std::optional<size_t> MemoryLimits::of(const std::string& pool, bool computes) c
   auto limit = limits_.find(pool);
   if (limit == limits_.end() && computes) limit = limits_.find("");
   if (limit == limits_.end()) return std::nullopt;
-  return limit->second;
+  return limit->second - std::min(limit->second, set_aside(pool));
+}
+
+void MemoryLimits::merge(const std::string& device, const std::string& pool) {
+  const auto own = limits_.extract(device);
+  if (!own) return;
+  size_t& limit = limits_.try_emplace(pool, own.mapped()).first->second;
+  limit = std::min(limit, own.mapped());
+}
+
+DescribedNode parse_node(std::string_view text) {
+  constexpr size_t kGiB = size_t{1} << 30;
+  const size_t colon = text.find(':');
+  const size_t bytes = parse_bytes(text.substr(0, colon));
+  if (colon == std::string_view::npos) return {bytes};
+  const std::string kind = normalized(text.substr(colon + 1));
+  // Metal's recommended working set, unless its owner has raised that.
+  if (kind == "mac") return {bytes > 32 * kGiB ? bytes / 4 * 3 : bytes / 3 * 2, true};
+  // The system keeps what a server leaves it by default.
+  if (kind == "shared") return {bytes - std::min(bytes, 64 * kGiB) / 8, true};
+  throw InputError("--nodes {}: write SIZE, SIZE:mac, or SIZE:shared for another GPU that shares the RAM", text);
 }
 
 }  // namespace ferrule

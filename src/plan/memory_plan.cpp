@@ -28,7 +28,7 @@ std::vector<PoolPlan> pools_of(const MemoryPlan& plan, size_t rank) {
       if (pool.fits()) continue;
       shortages += format_text("; {} would need {} on {} for {}, but has {} ({})",
                                rank_name(static_cast<int>(rank), plan.ranks[rank].host), format_bytes(pool.peak()),
-                               pool.name, plan.ranks[rank].layers(), format_bytes(pool.budget), listed_parts(pool));
+                               pool.title(), plan.ranks[rank].layers(), format_bytes(pool.budget), listed_parts(pool));
     }
   }
   throw MemoryError(
@@ -80,14 +80,18 @@ void MemoryPlan::require_fit() const {
   if (pool == pools.end()) {
     for (const auto& [name, home, bytes] : placement) {
       if (home != pools.front().name)
-        notice("Offloaded to {} for lack of memory on {}: {} ({})", home, pools.front().name, name,
+        notice("Offloaded to {} for lack of memory on {}: {} ({})", home, pools.front().device(), name,
                format_bytes(bytes));
     }
     return;
   }
+  if (!pool->oversized.empty()) {
+    throw MemoryError(format_text("even with {}, {}. Try {}", choices, pool->oversized, advice), pool->peak(),
+                      pool->budget);
+  }
   throw MemoryError(
       format_text("the job needs {} on {} even with {}{}, but {} {} ({}). {}, or try {}", format_bytes(pool->peak()),
-                  pool->name, choices, spreads() ? " and weights offloaded" : "",
+                  pool->title(), choices, spreads() ? " and weights offloaded" : "",
                   pool->limited_by_flag ? "--max-memory allows" : "the free memory there is",
                   format_bytes(pool->budget), listed_parts(*pool),
                   pool->limited_by_flag ? "Raise --max-memory" : "Free some", advice),
@@ -96,7 +100,7 @@ void MemoryPlan::require_fit() const {
 
 std::string MemoryPlan::summary() const {
   const PoolPlan& pool = pools.front();
-  return format_text("{} of {} on {}, with {}", format_bytes(pool.peak()), format_bytes(pool.budget), pool.name,
+  return format_text("{} of {} on {}, with {}", format_bytes(pool.peak()), format_bytes(pool.budget), pool.title(),
                      choices);
 }
 

@@ -17,11 +17,16 @@ struct PoolPlan {
   std::vector<std::pair<std::string, size_t>> parts;
   size_t budget = 0;
   bool limited_by_flag = false;
+  std::string sharer;     // the GPU that computes in this pool, if that is the RAM
+  std::string oversized;  // why the budget is lower than the memory: a part is too large for one allocation
 
   void add(const std::string& part, size_t bytes);
   size_t peak() const;
   bool fits() const { return peak() <= budget; }
-  void fields(auto& io) { io(name, parts, budget, limited_by_flag); }
+  // For messages: its name, or such as "mlx:0 with the CPU".
+  std::string title() const { return sharer.empty() ? name : sharer + " with the CPU"; }
+  const std::string& device() const { return sharer.empty() ? name : sharer; }
+  void fields(auto& io) { io(name, parts, budget, limited_by_flag, sharer, oversized); }
 };
 
 // One stage of a model that is split over ranks.

@@ -13,7 +13,8 @@
 
 namespace ferrule {
 
-// The memories that a job may use: the computing device, any further devices, and host memory beside a GPU.
+// The memories that a job may use: the computing device, any further devices, and host memory beside a GPU. A GPU that
+// shares the RAM has one pool with the CPU, so there is no RAM to offload to.
 class Pools {
  public:
   // `sharers` is the number of ranks on this machine, which each plan with their part of its free memory.
@@ -45,6 +46,7 @@ class Pools {
   };
 
   bool has(const std::string& memory_pool) const;
+  size_t free_bytes(const Device& device) const;
   void name_idle_limits();
   std::vector<Placement::Home> homes();
 

@@ -5,8 +5,10 @@
 #include <utility>
 
 #include "backend/open_device.h"
+#include "check/first_use.h"
 #include "checkpoint/model_files.h"
 #include "core/log.h"
+#include "core/os_system.h"
 #include "hub/hub_headers.h"
 #include "placement/base_check.h"
 #include "plan/config_settings.h"
@@ -20,14 +22,16 @@ namespace {
 
 namespace fs = std::filesystem;
 
-Pools open_pools(const ModelOptions& options, int threads) {
+Pools open_pools(ModelOptions& options, int threads) {
+  std::unique_ptr<Device> first = open_device(options.device, threads, check::require_agreement);
+  options.max_memory.merge(first->info().name, first->info().memory_pool);
   Pools pools(options.max_memory, options.compile, threads, options.ranks_on_machine);
-  pools.add(open_device(options.device, threads), true);
+  pools.add(std::move(first), true);
   if (pools.device().info().uses_host_pool()) return pools;
   for (int index = 0; options.all_gpus; ++index) {
     const std::string name = device_name(pools.device().info().backend(), index);
     try {
-      if (name != pools.device().info().name) pools.add(open_device(name, threads), true);
+      if (name != pools.device().info().name) pools.add(open_device(name, threads, check::require_agreement), true);
     } catch (const InputError& error) {
       notice("--device-map auto stops at {}, since {}", name, error.what());
       break;
@@ -191,9 +195,7 @@ ModelSource& Runtime::open_teacher(const std::string& model, const std::string& 
 
 // Not the folder for temporary files, which is often held in memory.
 fs::path Runtime::spill_folder() const {
-  if (!options_.offload_folder.empty()) return options_.offload_folder;
-  return fs::path(os::environment("XDG_CACHE_HOME").value_or(os::environment("HOME").value_or(".") + "/.cache")) /
-         "ferrule";
+  return options_.offload_folder.empty() ? os::cache_folder() : fs::path(options_.offload_folder);
 }
 
 size_t Runtime::held_bytes(size_t home) const {
@@ -287,8 +289,8 @@ void Runtime::load() {
 }
 
 size_t Runtime::peak_bytes() {
-  peak_bytes_ =
-      std::max(peak_bytes_, device().info().uses_host_pool() ? os::peak_resident_memory() : device().used_bytes());
+  peak_bytes_ = std::max(peak_bytes_, device().used_bytes());
+  if (device().info().uses_host_pool()) peak_bytes_ = std::max(peak_bytes_, os::peak_resident_memory());
   return peak_bytes_;
 }
 

@@ -43,7 +43,7 @@ struct ModelOptions {
   // A model that generates is split over the ranks of a group; or, only to plan it, over machines with this much
   // memory.
   Group* pipeline = nullptr;
-  std::vector<size_t> described_nodes;
+  std::vector<DescribedNode> described_nodes;
   int ranks_on_machine = 1;
 
   bool is_split() const { return pipeline != nullptr || !described_nodes.empty(); }

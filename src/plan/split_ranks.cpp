@@ -24,6 +24,19 @@ size_t part_of(const PoolPlan& pool, std::string_view name) {
   return part == pool.parts.end() ? 0 : part->second;
 }
 
+// A described machine is one pool, with the parts that this machine's kind of device would have.
+PoolPlan on_node(const std::vector<PoolPlan>& pools, const DescribedNode& node) {
+  PoolPlan pool{.name = pools.front().name, .budget = node.budget, .sharer = pools.front().sharer};
+  for (const PoolPlan& own : std::span(pools).first(node.shares_ram ? pools.size() : 1)) {
+    for (const auto& [part, bytes] : own.parts) pool.add(part, bytes);
+  }
+  if (node.shares_ram) {
+    pool.name = kHostPool;
+    pool.sharer = "the GPU";
+  }
+  return pool;
+}
+
 Offer make_offer(Runtime& runtime, const Question& question, size_t ranks) {
   runtime.keep_only(question.layers);
   runtime.expect_on_host(
@@ -54,12 +67,9 @@ std::vector<Offer> collect_offers(Runtime& runtime, const std::vector<LayerSpan>
     offers.push_back(rank == 0 || group == nullptr ? make_offer(runtime, {spans[rank], shape}, spans.size())
                                                    : group->receive<Offer>(rank, Group::Wait::Stoppable));
     if (group != nullptr) continue;
-    // A described machine is one pool, of this machine's kind.
-    offers.back().pools.resize(1);
-    PoolPlan& pool = offers.back().pools.front();
-    pool.budget = runtime.options().described_nodes[rank];
-    pool.limited_by_flag = false;
+    PoolPlan pool = on_node(offers.back().pools, runtime.options().described_nodes[rank]);
     if (rank > 0) std::erase_if(pool.parts, [](const auto& part) { return part.first == kPrefixCachePart; });
+    offers.back().pools = {std::move(pool)};
   }
   return offers;
 }
@@ -69,7 +79,7 @@ std::string start_loading(Runtime& runtime, const MemoryPlan& plan) {
   for (int rank = 0; rank < group.size(); ++rank) {
     const PoolPlan& pool = plan.ranks[rank].pools.front();
     notice("{} has {}, in {} of {} on {}", group.name_of(rank), plan.ranks[rank].layers(), format_bytes(pool.peak()),
-           format_bytes(pool.budget), pool.name);
+           format_bytes(pool.budget), pool.title());
   }
   group.send_to_all(Order(LoadOrder{}));
   attach_own_files(runtime);

@@ -57,6 +57,7 @@ struct Failure {
 };
 struct Planned {
   std::string device;
+  std::string pool;  // the one that the device draws from
   PoolBytes peaks;
   PoolBytes budgets;  // for all: the server, its other workers and this one
   int64_t context = 0;

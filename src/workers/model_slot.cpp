@@ -158,7 +158,7 @@ bool ModelSlot::take(Report report) {
     enter(Phase::Loaded);
     const Planned& plan = worker_->plan;
     const std::string place = plan.ranks.empty()
-                                  ? format_text("in {} on {}", format_bytes(plan.peaks.at(plan.device)), plan.device)
+                                  ? format_text("in {} on {}", format_bytes(plan.peaks.at(plan.pool)), plan.device)
                                   : format_text("on {} ranks", plan.ranks.size());
     notice("{} is loaded {}, with a context of {} tokens and a KV cache of {}", spec_.id, place, context(),
            plan.cache_tokens);

@@ -10,7 +10,7 @@ Json text_or_null(const std::optional<std::string>& text) { return text ? Json(*
 
 size_t device_bytes(const ModelSlot* slot) {
   if (slot == nullptr || !slot->worker() || slot->worker()->plan.peaks.empty()) return 0;
-  return slot->worker()->plan.peaks.at(slot->worker()->plan.device);
+  return slot->worker()->plan.peaks.at(slot->worker()->plan.pool);
 }
 
 void add_work(Json& target, const SchedulerStats& stats) {
@@ -60,7 +60,7 @@ Json describe_ranks(const ModelSlot::Worker& worker) {
       const PoolPlan& pool = plan.pools.front();
       rank.update({{"first_layer", plan.first_layer},
                    {"last_layer", plan.end_layer - 1},
-                   {"device", pool.name},
+                   {"device", pool.device()},
                    {"bytes", pool.peak()},
                    {"budget_bytes", pool.budget}});
     }

@@ -41,7 +41,7 @@ void fields(auto& io, Setup& v) {
 void fields(auto& io, Add& v) { io(v.id, v.order.request, v.order.grammar, v.order.adapter, v.order.base_text); }
 void fields(auto& io, Failure& v) { io(v.message, v.lacks_memory, v.needed_bytes, v.available_bytes, v.files_changed); }
 void fields(auto& io, Planned& v) {
-  io(v.device, v.peaks, v.budgets, v.context, v.cache_tokens, v.max_sequences, v.cramped, v.misfit, v.ranks);
+  io(v.device, v.pool, v.peaks, v.budgets, v.context, v.cache_tokens, v.max_sequences, v.cramped, v.misfit, v.ranks);
 }
 void fields(auto& io, Compiled& v) { io(v.id, v.error); }
 void fields(auto& io, Stepped& v) { io(v.updates, v.running, v.stats); }

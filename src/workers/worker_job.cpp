@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "backend/open_device.h"
+#include "check/first_use.h"
 #include "checkpoint/output_files.h"
 #include "ranks/group.h"
 
@@ -41,9 +42,9 @@ bool has_room(const fs::path& folder, size_t bytes) {
   }
 }
 
-std::string choose_device(const std::string& name, const PoolBytes& taken) {
+DeviceInfo choose_device(const std::string& name, const PoolBytes& taken) {
   try {
-    return open_device(name, 1)->info().name;
+    return open_device(name, 1, check::require_agreement)->info();
   } catch (const Error& error) {
     // Another worker runs there, so what is missing is the memory for a context.
     const std::string pool = full_device_name(name).value_or(name);
@@ -80,20 +81,22 @@ void WorkerJob::plan(ServeOptions options, const Setup& setup, const fs::path& a
   model.model = setup.model;
   model.lora = adapter.string();
   if (!variant.quantize.empty()) model.precision = {model.precision.dtype, variant.quantize, variant.layers_only};
-  model.device = choose_device(setup.device.empty() ? model.device : setup.device, setup.taken);
-  const bool on_cpu = model.device == "cpu";
+  const DeviceInfo device = choose_device(setup.device.empty() ? model.device : setup.device, setup.taken);
+  model.device = device.name;
+  model.max_memory.merge(device.name, device.memory_pool);
   for (const auto& [pool, bytes] : setup.taken) {
-    if (const auto limit = model.max_memory.of(pool, on_cpu || pool != "cpu")) {
+    if (const auto limit = model.max_memory.of(pool, device.uses_host_pool() || pool != kHostPool))
       limits_[pool] = *limit;
-      model.max_memory.by_pool()[pool] = *limit - std::min(*limit, bytes);
-    }
+    model.max_memory.set_aside(pool, bytes);
   }
 
   // Each stage of a pipeline has a batch of its own.
   const int64_t stages =
       model.pipeline != nullptr ? model.pipeline->size() : std::max<int64_t>(1, std::ssize(model.described_nodes));
-  if (options.max_sequences == 0) options.max_sequences = on_cpu ? stages * kCpuSequences : kGpuSequences;
-  if (options.cache_tokens == 0 && setup.alone && !on_cpu) options.cache_tokens = options.max_sequences * setup.context;
+  if (options.max_sequences == 0) options.max_sequences = device.accelerator ? kGpuSequences : stages * kCpuSequences;
+  // A GPU's own memory has no other use, so the cache may fill it. RAM has.
+  if (options.cache_tokens == 0 && setup.alone && !device.uses_host_pool())
+    options.cache_tokens = options.max_sequences * setup.context;
   options.longest_context = setup.context;
   options.adapter_rank = setup.adapter_rank;
   options.adapter_slots = setup.adapter_rank == 0 ? 0 : std::min(options.adapter_slots, options.max_sequences);
@@ -159,7 +162,8 @@ MemoryPlan WorkerJob::whole_plan() const {
 
 Planned WorkerJob::describe() const {
   const MemoryPlan plan = whole_plan();
-  Planned planned{.device = plan.pools.front().name,
+  Planned planned{.device = plan.pools.front().device(),
+                  .pool = plan.pools.front().name,
                   .context = job_->context(),
                   .cache_tokens = job_->cache_tokens(),
                   .max_sequences = job_->sequences(),

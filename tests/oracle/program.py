@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import time
@@ -51,11 +52,14 @@ def metrics(output, key="loss"):
 
 
 def peak_seen_from_outside(line, device, stdout=None):
-    """On a GPU, `stdout` gets the command's output."""
-    if device == "cpu":
+    """On an NVIDIA GPU, `stdout` gets the command's output."""
+    if device != "cuda" and sys.platform == "darwin":
+        report = subprocess.run(["/usr/bin/time", "-l", *line], capture_output=True, text=True, check=True).stderr
+        return int(re.search(r"(\d+) +peak memory footprint", report)[1])
+    if device != "cuda":
         # Through a small parent, since a child's peak starts at that of the process that forked it.
         report = "import resource as r, subprocess as s, sys; s.run(sys.argv[1:], check=True, stdout=s.DEVNULL); "
-        report += "print(r.getrusage(r.RUSAGE_CHILDREN).ru_maxrss * (1 if sys.platform == 'darwin' else 1024))"
+        report += "print(r.getrusage(r.RUSAGE_CHILDREN).ru_maxrss * 1024)"
         return int(subprocess.check_output([sys.executable, "-c", report, *line]))
     nvml = pytest.importorskip("pynvml")
     nvml.nvmlInit()

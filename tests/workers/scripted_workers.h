@@ -114,6 +114,7 @@ class ScriptedWorkers {
     const size_t room = budget - std::min(budget, setup.taken.at("cpu"));
     const size_t gibs = setup.model == "huge" ? 100 : std::clamp<size_t>(room / kGiB, 5, 6);
     Planned planned{.device = "cpu",
+                    .pool = "cpu",
                     .peaks = {{"cpu", gibs * kGiB}},
                     .budgets = {{"cpu", budget}},
                     .context = static_cast<int64_t>(gibs - 4) * kTokensPerGiB,
