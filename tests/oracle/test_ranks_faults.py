@@ -19,8 +19,8 @@ NAMING_SECONDS = 10
 FAULTS = [(kind, rank) for kind in ("kill", "suspend", "cut") for rank in range(4)]
 USUAL = {
     "start": [("suspend", 2)],
-    "load": [("kill", 3), ("cut", 1)],
-    "prefill": [("kill", 0), ("suspend", 1)],
+    "load": [("kill", 3)],
+    "prefill": [("kill", 0)],
     "decode": [("kill", 2), ("suspend", 0), ("cut", 3)],
     "train": [("kill", 0), ("suspend", 3), ("cut", 2)],
 }

@@ -124,7 +124,7 @@ def crawl(pid, stop):
             time.sleep(seconds)
 
 
-@pytest.mark.parametrize("ranks", [2, 3, 5])
+@pytest.mark.parametrize("ranks", [2, 3, 5] if os.environ.get("FERRULE_LONG") else [3])
 def test_across_hosts_with_their_own_folders_a_delayed_link_and_a_very_slow_rank(
     model, network, processes, tmp_path, ranks
 ):
