@@ -13,7 +13,8 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from binaries import ROOT, Binary, copy_portable, is_elf, output_of, with_libraries
+from binaries import MLX_MODULE, Binary, Elf, copy_portable, is_elf, output_of, with_libraries
+from sources import ROOT
 
 FOLDER = "ferrule-bundle"
 KEPT_SOURCES = ("tests", "examples", "pyproject.toml")
@@ -22,8 +23,9 @@ CXX_SUFFIXES = {".cpp", ".h", ".cu", ".cuh"}
 
 def find_binaries(build: Path, environment: Path) -> list[Binary]:
     built = sorted([*build.glob("bin/*"), *build.glob("lib/libferrule_*.so")])
-    wanted = [path for path in built if is_elf(path) and not path.name.startswith("example_")]
-    return with_libraries([Binary(str(path.relative_to(build)), path, ours=True) for path in wanted], environment)
+    wanted = [path for path in built if is_elf(path) and not path.name.startswith(("example_", MLX_MODULE))]
+    own = [Binary(str(path.relative_to(build)), path, ours=True) for path in wanted]
+    return with_libraries(own, [environment / "lib"], Elf(build, environment))
 
 
 def tar_member(name: str, content: bytes, executable: bool) -> bytes:
@@ -37,7 +39,7 @@ def tar_member(name: str, content: bytes, executable: bool) -> bytes:
 def portable_content(binary: Binary, build: Path, environment: Path) -> bytes:
     with tempfile.TemporaryDirectory() as scratch:
         copy = Path(scratch) / "binary"
-        copy_portable(binary, copy, build, environment)
+        copy_portable(binary, copy, Elf(build, environment))
         return copy.read_bytes()
 
 

@@ -1,129 +1,111 @@
-"""Compiles the sources for macOS 14 on Arm, on Linux. `./run cross [PATH...]` calls this.
+"""Builds Ferrule for macOS 14 on Arm, on Linux. `./run cross [PATH...]` calls this.
 
-Nothing is linked, so it needs only headers: Darwin's, libc++'s, and those of the libraries that the Linux build has.
-A pass is remembered under a hash of all that decides it, as in lint.py.
+CMake configures the project as on a Mac. This runs its compile commands without optimization and with precompiled
+headers, keeps the objects for all clones, and links them. The tests are only checked, which takes half the time.
 """
 
 import argparse
-import functools
-import hashlib
-import itertools
 import json
 import os
-import re
-import shlex
+import shutil
 import subprocess
 import sys
-import tempfile
-from concurrent.futures import ThreadPoolExecutor
+import time
 from pathlib import Path
 
-from lint import ROOT, project_files, with_includes
+from macos_link import link_all
+from precompiled import Unit, count_failures, succeeds
+from sources import ROOT, Records, project_files
 
-LINUX_ONLY = ["src/backend/cuda", "tests/cuda", "src/backend/mpi/listen_address.cpp"]
-# Clang checks intrinsics against the processor only when it generates code. The rest needs no more than its front end.
-KERNELS = ROOT / "src/backend/cpu"
-LIBRARY_INCLUDE = re.compile(r"^#include <(\w+|(?:fmt|nlohmann|gtest|gmock)/[\w.]+|rapidcheck\.h)>", re.MULTILINE)
-# Sources that agree in these share a precompiled header.
-COSTLY_HEADERS = {"nlohmann/json.hpp", "gtest/gtest.h", "gmock/gmock.h", "rapidcheck.h", "filesystem", "fmt/format.h"}
-BATCH_SIZE = 32
-LEAST_TO_PRECOMPILE = 3
+TOOLCHAIN = ROOT / "cmake/macos"
+UNUSED_SECONDS = 14 * 24 * 3600
 
 
-@functools.cache
-def library_headers(source: Path) -> frozenset[str]:
-    return frozenset(name for file in with_includes(source) for name in LIBRARY_INCLUDE.findall(file.read_text()))
+def configure(build: Path, cache: Path) -> list[Unit]:
+    options = {"CMAKE_BUILD_TYPE": "Release", "FERRULE_MLX_ROOT": cache / "macos-mlx/mlx"}
+    options |= {"FERRULE_CUDA_ARCHITECTURES": "", "FERRULE_ONEDNN": "OFF", "Python_EXECUTABLE": sys.executable}
+    defines = [f"-D{name}={value}" for name, value in options.items()]
+    command = ["cmake", "--log-level=NOTICE", "-Wno-unused-cli", "-GNinja", f"-S{ROOT}", f"-B{build}", *defines]
+    subprocess.run([*command, f"--toolchain={TOOLCHAIN}/toolchain.cmake"], check=True)
+    entries: list[dict[str, str]] = json.loads((build / "compile_commands.json").read_text())
+    generated = [entry["file"] for entry in entries if Path(entry["file"]).is_relative_to(build)]
+    subprocess.run(["ninja", "--quiet", "-C", build, *generated], check=True, stdout=subprocess.DEVNULL)
+    return [Unit.read(entry) for entry in entries]
 
 
-def own_flags(command: str) -> list[str]:
-    """The macros and include folders of a Linux compile command, less oneDNN, which is for x86-64."""
-    words = shlex.split(command.replace("-isystem ", "-isystem"))
-    kept = ("-D", "-I", "-isystem", "-fopenmp")
-    return [word for word in words if word.startswith(kept) and word != "-DFERRULE_HAS_ONEDNN"]
+def is_test(unit: Unit) -> bool:
+    return unit.source.is_relative_to(ROOT / "tests")
 
 
-class CrossCompiler:
+class Objects:
+    """The cache of compiled sources. A test's object is empty."""
+
     def __init__(self, build: Path, cache: Path) -> None:
-        self.build = build
-        self.passes = cache / "macos/passes"
-        self.passes.mkdir(exist_ok=True)
-        entries = json.loads((build / "compile_commands.json").read_text())
-        self.flags = {Path(entry["file"]).resolve(): own_flags(entry["command"]) for entry in entries}
-        headers = cache / "macos/include"
-        self.compiler = [
-            str(cache / "env/bin/clang-22"),
-            *["--no-default-config", "--driver-mode=g++", "--target=arm64-apple-macos14", "-std=c++20", "-nostdlibinc"],
-            *[f"-isystem{headers}/c++/v1", f"-isystem{headers}", f"-isystem{cache}/env/include"],
-            f"-idirafter{cache}/macos/darwin",
-            "-fno-cxx-modules",  # as in CMakeLists.txt
-            "-Werror=unguarded-availability",
-        ]
-        packages = [*(cache / "env/conda-meta").glob("*.json"), *(cache / "macos/conda-meta").glob("*.json")]
-        stamps = [cache / "macos/ferrule-darwin", *sorted((cache / "env").glob("ferrule-*")), Path(__file__)]
-        self.setup = " ".join(sorted(package.name for package in packages)).encode()
-        self.setup += b"".join(stamp.read_bytes() for stamp in stamps)
+        stamps = [*cache.glob("macos/sdk/ferrule-*"), *cache.glob("macos-mlx/ferrule-*"), *cache.glob("env/ferrule-*")]
+        settings = [*sorted(stamps), *sorted(TOOLCHAIN.rglob("*.h"))]
+        environments = [cache / name for name in ("env", "macos", "macos-libraries")]
+        self.records = Records(cache / "macos/objects", build, environments, settings)
 
-    def record_of(self, source: Path) -> Path:
-        flags = " ".join(self.flags[source]).replace(str(self.build), "BUILD").replace(str(ROOT), "ROOT")
-        digest = hashlib.sha256(self.setup + flags.encode())
-        for file in with_includes(source):
-            digest.update(hashlib.sha256(file.read_bytes()).digest())
-        return self.passes / digest.hexdigest()
+    def of(self, unit: Unit) -> Path:
+        return self.records.of(unit.source, self.options(unit))
 
-    def succeeds(self, *arguments: str | Path) -> bool:
-        result = subprocess.run([*self.compiler, *arguments], capture_output=True, text=True)
-        print(result.stderr, end="", flush=True)
-        return result.returncode == 0
+    def options(self, unit: Unit) -> list[str]:
+        return [*unit.flags(), "-Werror=unguarded-availability", "-fsyntax-only" if is_test(unit) else "-c"]
 
-    def kind_of(self, source: Path) -> tuple[list[str], list[str]]:
-        """What a precompiled header must have in common with the source: language options, and costly headers."""
-        options = [flag for flag in self.flags[source] if flag.startswith("-fopenmp")]
-        return options, sorted(library_headers(source) & COSTLY_HEADERS)
+    def compile(self, unit: Unit, header: list[str]) -> bool:
+        kept = self.of(unit)
+        partial = kept.with_suffix(f".{os.getpid()}")
+        partial.touch()
+        compiled = succeeds(unit.compiler, *header, *self.options(unit), "-o", partial, unit.source)
+        if compiled:
+            partial.replace(kept)
+        partial.unlink(missing_ok=True)
+        return compiled
 
-    def precompile(self, sources: list[Path], folder: Path) -> list[str | Path]:
-        """Only headers that each of the sources includes anyway, so that a missing include still shows."""
-        shared = sorted(frozenset.intersection(*map(library_headers, sources)))
-        header, compiled = folder / "shared.h", folder / "shared.pch"
-        header.write_text("".join(f"#include <{name}>\n" for name in shared))
-        options = [*self.kind_of(sources[0])[0], "-DNDEBUG", "-fpch-instantiate-templates"]
-        return ["-include-pch", compiled] if self.succeeds(*options, "-xc++-header", header, "-o", compiled) else []
+    def compile_all(self, units: list[Unit]) -> int:
+        changed = [unit for unit in units if not self.of(unit).exists()]
+        print(f"macOS: {len(changed)} of {len(units)} files changed since they last compiled", flush=True)
+        return count_failures(changed, [changed[0].compiler], self.compile) if changed else 0
 
-    def count_failures(self, sources: list[Path]) -> int:
-        failures = 0
-        with tempfile.TemporaryDirectory() as folder:
-            header = self.precompile(sources, Path(folder)) if len(sources) >= LEAST_TO_PRECOMPILE else []
-            for source in sources:
-                record = self.record_of(source)
-                output = ["-c", "-o", f"{folder}/object.o"] if source.is_relative_to(KERNELS) else ["-fsyntax-only"]
-                if self.succeeds(*header, *self.flags[source], *output, source):
-                    record.touch()
-                else:
-                    failures += 1
-        return failures
-
-    def compile_all(self, files: list[Path]) -> int:
-        sources = [file for file in files if file in self.flags]
-        sources = [file for file in sources if not any(file.is_relative_to(ROOT / part) for part in LINUX_ONLY)]
-        changed = sorted((source for source in sources if not self.record_of(source).exists()), key=self.kind_of)
-        print(f"macOS: {len(changed)} of {len(sources)} files changed since they last compiled", flush=True)
-        kinds = [list(alike) for _, alike in itertools.groupby(changed, self.kind_of)]
-        batches = [list(batch) for alike in kinds for batch in itertools.batched(alike, BATCH_SIZE, strict=False)]
-        with ThreadPoolExecutor(os.cpu_count()) as pool:
-            return sum(pool.map(self.count_failures, sorted(batches, key=len, reverse=True)))
+    def place(self, units: list[Unit]) -> None:
+        """Puts them where CMake's link commands look, and drops from the cache what no clone has used for long."""
+        for unit in units:
+            kept = self.of(unit)
+            kept.touch()
+            unit.output.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(kept, unit.output)
+        for kept in self.records.folder.iterdir():
+            if time.time() - kept.stat().st_mtime > UNUSED_SECONDS:
+                kept.unlink()
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="./run cross", description=__doc__)
     parser.add_argument("--build", type=Path, required=True)
     parser.add_argument("--cache", type=Path, required=True)
-    parser.add_argument("paths", type=Path, nargs="*", help="files or folders")
+    parser.add_argument("paths", type=Path, nargs="*", help="compile these files or folders, and link nothing")
     options = parser.parse_args()
+    build: Path = options.build
+    cache: Path = options.cache
     for path in options.paths:
         if not project_files([path]):
             parser.error(f"{path} holds no file of the project")
-    failures = CrossCompiler(options.build, options.cache).compile_all(project_files(options.paths))
-    print(f"macOS: {failures} files do not compile" if failures else "macOS: all files compile")
-    return 1 if failures else 0
+
+    units = configure(build, cache)
+    objects = Objects(build, cache)
+    if options.paths:
+        named = set(project_files(options.paths))
+        units = [unit for unit in units if unit.source in named]
+    if failures := objects.compile_all(units):
+        print(f"macOS: {failures} files do not compile")
+        return 1
+    if options.paths:
+        print("macOS: those files compile")
+        return 0
+    objects.place(units)
+    linked = link_all(build, cache, [unit.output for unit in units if not is_test(unit)])
+    print("macOS: all files compile and link" if linked else "macOS: the link failed")
+    return 0 if linked else 1
 
 
 if __name__ == "__main__":

@@ -6,40 +6,16 @@ headers that it reaches, its flags, the checks and the installed packages.
 
 import argparse
 import functools
-import hashlib
 import json
 import os
-import re
-import shlex
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parent.parent
+from precompiled import CODE_OPTIONS, Unit, count_failures, succeeds
+from sources import ROOT, Records, project_files
+
 CXX_SUFFIXES = {".cpp", ".h", ".cu", ".cuh"}
-OWN_INCLUDE = re.compile(rb'^\s*#\s*include\s+(?:"|<(?=ferrule/))([^">]+)', re.MULTILINE)
-
-
-def project_files(paths: list[Path]) -> list[Path]:
-    command = ["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard"]
-    names = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, cwd=ROOT).stdout.split("\0")
-    files = sorted({ROOT / name for name in names if (ROOT / name).is_file()})
-    return [file for file in files if not paths or any(file.is_relative_to(path.resolve()) for path in paths)]
-
-
-@functools.cache
-def direct_includes(file: Path) -> frozenset[Path]:
-    names = [name.decode() for name in OWN_INCLUDE.findall(file.read_bytes())]
-    folders = (file.parent, ROOT / "src", ROOT / "include", ROOT / "tests")
-    return frozenset((folder / name).resolve() for name in names for folder in folders if (folder / name).is_file())
-
-
-def with_includes(source: Path) -> list[Path]:
-    files = [source]
-    for file in files:  # the list grows until it is closed
-        files += sorted(direct_includes(file) - set(files))
-    return files
 
 
 @functools.cache
@@ -58,13 +34,10 @@ class Tidy:
     def __init__(self, build: Path, cache: Path) -> None:
         self.build = build
         self.program = cache / "env/bin/clang-tidy"
-        self.passes = cache / "tidy"
-        self.passes.mkdir(exist_ok=True)
+        self.passes = Records(cache / "tidy", build, [cache / "env"], [ROOT / ".clang-tidy", Path(__file__)])
         self.openmp = cache / "tidy-openmp"
         entries = json.loads((build / "compile_commands.json").read_text())
-        self.commands = {Path(entry["file"]).resolve(): shlex.split(entry["command"]) for entry in entries}
-        packages = " ".join(sorted(package.name for package in (cache / "env/conda-meta").glob("*.json")))
-        self.setup = packages.encode() + (ROOT / ".clang-tidy").read_bytes() + Path(__file__).read_bytes()
+        self.units = {unit.source: unit for unit in map(Unit.read, entries)}
 
     def offer_openmp(self, compiler: str) -> None:
         """clang's headers come without omp.h, so it gets that one file of the compiler's."""
@@ -74,35 +47,29 @@ class Tidy:
         if header.is_file():
             (self.openmp / "omp.h").write_bytes(header.read_bytes())
 
-    def record_of(self, source: Path) -> Path:
-        flags = " ".join(self.commands[source]).replace(str(self.build), "BUILD").replace(str(ROOT), "ROOT")
-        digest = hashlib.sha256(self.setup + flags.encode())
-        for file in with_includes(source):
-            digest.update(hashlib.sha256(file.read_bytes()).digest())
-        return self.passes / digest.hexdigest()
+    def header_flags(self, unit: Unit) -> list[str]:
+        return [*library_flags(unit.compiler), f"-idirafter{self.openmp}"]
 
-    def check(self, source: Path) -> bool:
-        record = self.record_of(source)
-        flags = [*library_flags(self.commands[source][0]), f"-idirafter{self.openmp}"]
-        extra = [f"--extra-arg={flag}" for flag in flags]
-        command = [str(self.program), "--quiet", "-p", str(self.build), *extra, str(source)]
-        result = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
-        if result.returncode == 0:
+    def check(self, unit: Unit, precompiled: list[str]) -> bool:
+        record = self.passes.of(unit.source, unit.flags())
+        extra = [f"--extra-arg={flag}" for flag in [*self.header_flags(unit), *CODE_OPTIONS, *precompiled]]
+        passed = succeeds(self.program, "--quiet", "-p", self.build, *extra, unit.source)
+        if passed:
             record.touch()
-        else:
-            print(result.stdout, end="", flush=True)
-        return result.returncode == 0
+        return passed
 
     def check_all(self, sources: list[Path]) -> bool:
         for source in sources:
-            if source not in self.commands:
+            if source not in self.units:
                 print(f"clang-tidy: skipped {source.relative_to(ROOT)}, which this build does not compile")
-        changed = [source for source in sources if source in self.commands and not self.record_of(source).exists()]
+        built = [self.units[source] for source in sources if source in self.units]
+        changed = [unit for unit in built if not self.passes.of(unit.source, unit.flags()).exists()]
         print(f"clang-tidy: {len(changed)} of {len(sources)} files changed since they last passed", flush=True)
-        if changed:
-            self.offer_openmp(self.commands[changed[0]][0])
-        with ThreadPoolExecutor(os.cpu_count()) as pool:
-            return all(list(pool.map(self.check, changed)))
+        if not changed:
+            return True
+        self.offer_openmp(changed[0].compiler)
+        clang = [str(self.program.with_name("clang++-22")), "--no-default-config", *self.header_flags(changed[0])]
+        return count_failures(changed, clang, self.check) == 0
 
 
 def passes(command: list[str | Path], files: list[Path]) -> bool:

@@ -14,11 +14,13 @@ import tomllib
 import zipfile
 from pathlib import Path
 
-from binaries import ROOT, Binary, copy_portable, needed_by, output_of, with_libraries
+from binaries import MLX_MODULE, Binary, Elf, MachO, copy_portable, is_elf, with_libraries
+from sources import ROOT
 
 VERSION = re.findall(r"project\(ferrule VERSION ([\d.]+)", (ROOT / "CMakeLists.txt").read_text())[0]
-BUILT = ("bin/ferrule", "bin/mpiexec.hydra", "bin/hydra_pmi_proxy", "lib/libferrule*.so")
-LOADED_BY_NAME = "libduckdb.so"
+BUILT = ("bin/ferrule", "bin/mpiexec.hydra", "bin/hydra_pmi_proxy", "lib/libferrule*.so", "lib/libferrule.dylib")
+# DuckDB is loaded by its name, and LLVM's OpenMP ends a process that has two copies of it.
+KEEP_THEIR_NAMES = ("libduckdb.", "libomp.")
 COMPILED_IN = {"cli11", "cpp-httplib", "nanobind", "nlohmann_json", "ca-certificates"}
 
 
@@ -26,15 +28,24 @@ class Packager:
     def __init__(self, build: Path, environment: Path) -> None:
         self.build = build
         self.environment = environment
+        self.system = Elf(build, environment) if is_elf(build / "bin/ferrule") else MachO()
         built = [path for pattern in BUILT for path in sorted(build.glob(pattern))]
-        own = [Binary(str(path.relative_to(build)), path, ours=True) for path in built]
-        parquet = Binary(f"lib/{LOADED_BY_NAME}", environment / "lib" / LOADED_BY_NAME, ours=False)
-        self.binaries = with_libraries([*own, parquet], environment)
+        self.mlx: Path | None = None
+        if isinstance(self.system, MachO) and build / "lib" / MLX_MODULE in built:
+            self.mlx = Path(re.findall(r"\nFERRULE_MLX_ROOT:\w+=(.+)", (build / "CMakeCache.txt").read_text())[0])
+        wanted = [path for path in built if self.mlx or path.name != MLX_MODULE]
+        own = [Binary(str(path.relative_to(build)), path, ours=True) for path in wanted]
+        duckdb = f"lib/libduckdb{self.system.suffix}"
+        folders = [folder / "lib" for folder in (self.mlx, environment) if folder]
+        self.binaries = with_libraries([*own, Binary(duckdb, environment / duckdb, ours=False)], folders, self.system)
 
     def write_engine(self, folder: Path) -> None:
         """bin/ and lib/, which find each other wherever the folder is."""
         for binary in self.binaries:
-            copy_portable(binary, folder / binary.name, self.build, self.environment)
+            copy_portable(binary, folder / binary.name, self.system)
+        if self.mlx:
+            # MLX looks for its compiled kernels beside its library.
+            shutil.copyfile(self.mlx / "lib/mlx.metallib", folder / "lib/mlx.metallib")
         shutil.copyfile(self.environment / "ssl/cacert.pem", folder / "lib/cacert.pem")
 
     def write_licences(self, folder: Path) -> None:
@@ -55,6 +66,9 @@ class Packager:
             "XGrammar, from PyPI, is compiled in: Apache-2.0, with picojson (BSD-2-Clause) and DLPack (Apache-2.0)",
             "nanoarrow, from PyPI, is compiled in: Apache-2.0, with flatcc (Apache-2.0)",
         ]
+        if self.mlx:
+            lines.append("MLX, from PyPI, is carried too: MIT")
+            shutil.copytree(next(self.mlx.parent.glob("mlx_metal-*/licenses")), folder / "third-party/mlx")
         (folder / "THIRD-PARTY").write_text("\n".join(lines) + "\n")
 
     def write_prefix(self, prefix: Path) -> None:
@@ -82,7 +96,7 @@ class Packager:
         print(f"Installed {prefix / 'bin/ferrule'}")
 
     def write_archive(self, scratch: Path) -> Path:
-        name = f"ferrule-{VERSION}-linux-{platform.machine()}"
+        name = f"ferrule-{VERSION}-{'linux' if isinstance(self.system, Elf) else 'macos'}-{platform.machine()}"
         self.write_prefix(scratch / name)
         with tarfile.open(scratch / f"{name}.tar.gz", "w:gz", compresslevel=6) as archive:
             archive.add(
@@ -93,19 +107,17 @@ class Packager:
     def rename_libraries(self, package: Path) -> None:
         """A Python process may have loaded others of the same names, which would then be taken for ours."""
         carried = [Path(binary.name).name for binary in self.binaries if not binary.ours]
-        renamed = {name: f"ferrule-{name}" for name in carried if name != LOADED_BY_NAME}
+        renamed = {name: self.system.private_name(name) for name in carried if not name.startswith(KEEP_THEIR_NAMES)}
         for path in [*package.glob("*.so"), *(package / binary.name for binary in self.binaries)]:
-            changes = [
-                word
-                for name in needed_by(path)
-                if name in renamed
-                for word in ("--replace-needed", name, renamed[name])
-            ]
-            if changes:
-                output_of("patchelf", *changes, path)
+            self.system.rename(path, renamed)
             if path.name in renamed:
-                output_of("patchelf", "--set-soname", renamed[path.name], path)
                 path.rename(path.with_name(renamed[path.name]))
+
+    def oldest_system(self) -> str:
+        if isinstance(self.system, Elf):
+            return "manylinux_2_28"
+        # pip installs MLX's build for the newest macOS that this machine runs.
+        return f"macosx_{max(self.system.oldest_system(binary.source) for binary in self.binaries)}_0"
 
     def write_wheel(self, scratch: Path) -> Path:
         contents = scratch / "wheel"
@@ -113,10 +125,10 @@ class Packager:
         shutil.copytree(ROOT / "python/ferrule", package, ignore=shutil.ignore_patterns("__pycache__"))
         self.write_engine(package)
         module = Binary("_native.abi3.so", self.build / "python/ferrule/_native.abi3.so", ours=True)
-        copy_portable(module, package / module.name, self.build, self.environment, "lib")
+        copy_portable(module, package / module.name, self.system, "lib")
         self.rename_libraries(package)
 
-        tag = f"cp312-abi3-manylinux_2_28_{platform.machine()}"
+        tag = f"cp312-abi3-{self.oldest_system()}_{platform.machine()}"
         info = contents / f"ferrule-{VERSION}.dist-info"
         self.write_licences(info / "licenses")
         write_metadata(info, tag)
