@@ -29,6 +29,8 @@ Roundings roundings_of(const kernel::AddNormed& call) { return {call.x.dtype, 2}
 Roundings roundings_of(const kernel::GatedRmsNorm& call) { return {call.x.dtype, 2}; }
 Roundings roundings_of(const kernel::NormRope& call) { return {call.qk.dtype, call.q_weight ? 2 : 0}; }
 
+// MLX takes sinks in the queries' type.
+Roundings roundings_of(const kernel::Attention& call) { return {call.in.q.dtype, call.in.sinks ? 1 : 0}; }
 // Without a fused kernel, decoding rounds the scaled query and the scores, and exp() enlarges that error.
 Roundings roundings_of(const kernel::PagedAttention& call) { return {call.in.q.dtype, 4}; }
 // The twin starts from the stored output, which is rounded. MLX computes it again.
