@@ -9,6 +9,7 @@ import reference
 from family_checks import check_adapter_gradients, check_full_fine_tuning
 from served import BLOCK, complete, complete_all, prompt
 from stages import STAGES, job_for
+from test_gpt_oss import EVERYTHING, write_both_forms
 from test_models import assert_agrees, assert_as_close_as_transformers, generate
 from test_stages import killed_after
 from test_state_serving import assert_greedy, serve
@@ -19,7 +20,7 @@ pytestmark = pytest.mark.skipif(not (program.BUILD / "lib" / "libferrule_mlx.so"
 long = pytest.mark.skipif(not os.environ.get("FERRULE_LONG"), reason="./run test --long")
 
 # The families that keep all their layers on MLX.
-NATIVE = ("qwen3", "gemma4", "gpt_oss", "minimax_m2")
+NATIVE = ("qwen3", "gemma4", "minimax_m2")
 
 
 def cases(quick, others):
@@ -58,7 +59,7 @@ def test_greedy_generation(tiny, notices, name):
     assert_fallbacks_are_as_documented(name, notices)
 
 
-@pytest.mark.parametrize("name", cases(["qwen3_moe", "qwen3_5_moe", "gemma4", "gpt_oss", "minimax_m2"], ALL_SHAPES))
+@pytest.mark.parametrize("name", cases(["qwen3_moe", "qwen3_5_moe", "gemma4", "minimax_m2"], ALL_SHAPES))
 def test_gradients_of_all_weights(tiny, dataset, tmp_path, notices, name):
     """The CPU's are compared with transformers' in each family's own tests."""
     ours, exact = (
@@ -69,6 +70,17 @@ def test_gradients_of_all_weights(tiny, dataset, tmp_path, notices, name):
     for key in (key for key in exact if exact[key].any()):
         assert reference.relative_error({key: ours[key]}, {key: exact[key]}) < 1e-4, key
     assert_fallbacks_are_as_documented(name, notices)
+
+
+def test_gpt_oss_on_its_mxfp4_experts(dataset, tmp_path, notices):
+    forms = write_both_forms(tmp_path)
+    assert_agrees(generate(forms / "mxfp4", "mlx", max_tokens=6), reference.load(forms / "dense"), 1e-4)
+    adapter = reference.make_adapter(forms / "dense", tmp_path / "start", **EVERYTHING)
+    ours, exact = (
+        first_gradients(forms / "mxfp4", dataset, tmp_path / device, device, lora=adapter) for device in ("mlx", "cpu")
+    )
+    assert reference.relative_error(ours, exact) < 1e-4
+    assert "Slow path" not in "".join(notices)
 
 
 @long
