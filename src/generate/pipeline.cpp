@@ -19,6 +19,8 @@ Pipeline::Pipeline(Context& context, const Model& model, DType dtype, const Gene
     for (size_t group = 0; group < parts.size(); ++group)
       block_offsets_[group].push_back(block_offsets_[group].back() + parts[group].block_bytes);
   }
+  // Keys and values that layers of several stages share are cached by each, so a block can be larger than the model's.
+  for (size_t group = 0; group < groups_.size(); ++group) groups_[group].block_bytes = block_offsets_[group].back();
   runner_.adapters().on_fill = [this](int64_t slot, const auto& shapes, const auto& values) {
     drain();
     for (int rank = 1; rank <= last(); ++rank) fill_adapter(rank, slot, shapes, values);

@@ -77,6 +77,11 @@ Scheduler::Scheduler(Context& context, const Model& model, DType dtype, const Ge
       pipeline_(context, model, dtype, plan, options.stages),
       cache_(context.workspace().device(), pipeline_, options.prefix_cache) {
   pipeline_.own_stage().adapters().on_open = options.check_adapter;
+  // Where several stages cache the same state, the layout of a saved block depends on how the layers are split.
+  if (!std::ranges::equal(pipeline_.groups(), plan.groups(model.states(), dtype), {}, &StateGroup::block_bytes,
+                          &StateGroup::block_bytes)) {
+    for (const LayerSpan& layers : options.stages.layers) root_ = root_.then_text(format_text("stage {}", layers.end));
+  }
 }
 
 void Scheduler::forget_cache() {
