@@ -10,6 +10,10 @@ import tempfile
 import time
 from pathlib import Path
 
+# PyTorch, which mlx-lm imports, needs a newer C++ library than the one that MLX would load first.
+import torch  # noqa: F401
+
+# isort: split
 import mlx.core as mx
 import program
 from mlx_lm.models.cache import make_prompt_cache
