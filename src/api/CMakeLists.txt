@@ -10,8 +10,11 @@ set_target_properties(ferrule_library PROPERTIES OUTPUT_NAME ferrule)
 target_include_directories(ferrule_library INTERFACE ${PROJECT_SOURCE_DIR}/include)
 target_link_libraries(ferrule_library PRIVATE "$<LINK_LIBRARY:WHOLE_ARCHIVE,ferrule_api>")
 if(APPLE)
-  # Functions, const members, and the types' information and virtual tables.
-  foreach(kind N NK TIN TSN TVN)
+  set(kinds N NK TVN) # functions, const members and virtual tables
+  if(NOT CMAKE_SYSTEM_PROCESSOR STREQUAL arm64) # where types are compared by name, and their type_info stays hidden
+    list(APPEND kinds TIN TSN)
+  endif()
+  foreach(kind IN LISTS kinds)
     target_link_options(ferrule_library PRIVATE "LINKER:-exported_symbol,__Z${kind}7ferrule2v1*")
   endforeach()
 else()
