@@ -82,6 +82,9 @@ class MachO:
         if ours:
             output_of("llvm-install-name-tool", "-delete_all_rpaths", copy)
             output_of("llvm-install-name-tool", "-add_rpath", f"@loader_path/{libraries}", copy)
+        else:
+            # This also signs again a library in which conda has replaced a path.
+            output_of("llvm-install-name-tool", "-id", f"@rpath/{copy.name}", copy)
 
     def private_name(self, name: str) -> str:
         """No longer than the old one, since a header need not have room to grow."""
