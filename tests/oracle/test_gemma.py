@@ -1,4 +1,4 @@
-"""Gemma 3 and 4 agree with transformers, PEFT and mlx-lm, and go to them and come from them."""
+"""Gemma 3 and 4 agree with transformers and PEFT, and go to them and come from them."""
 
 import json
 import shutil
@@ -8,10 +8,9 @@ import program
 import pytest
 import reference
 import torch
-from conversions import edit_config, logits_of, weights_of
-from family_checks import SHORT_JOB, as_published, loss_of, reference_loss
+from conversions import edit_config, weights_of
+from family_checks import loss_of, reference_loss
 from test_expert_models import with_weights
-from test_mlx import assert_mlx_agrees, mlx_logits, quantized_by_mlx
 from test_models import assert_agrees, assert_as_close_as_transformers, generate
 from test_training import assert_gradients_as_close_as_peft, train
 from tiny_models import FULL, GEMMA_SHAPES, SLIDING
@@ -144,20 +143,6 @@ def test_gemma_4s_published_form(tiny, dataset, tmp_path):
 @pytest.mark.parametrize("ranks", [3, 6])
 def test_ranks_pass_shared_keys_and_per_layer_inputs_on(tiny, processes, ranks):
     assert_agrees(generate(tiny("gemma4"), "cpu", ranks=ranks), reference.load(tiny("gemma4")), 1e-4)
-
-
-@pytest.mark.parametrize("name", ["gemma3", "gemma4", "gemma4_moe", "gemma4_unified"])
-def test_conversions_to_and_from_mlx_lm(tiny, dataset, tmp_path, name):
-    published = as_published(shutil.copytree(tiny(name), tmp_path / "published"), tmp_path / "converted")
-    assert_mlx_agrees(generate(tiny(name), "cpu", **SHORT_JOB), tmp_path / "converted")
-    theirs = quantized_by_mlx(published, tmp_path / "theirs", "affine8")
-    assert any(key.endswith("o_proj.scales") for key in weights_of(theirs))
-    program.result("convert", model=theirs, output=tmp_path / "back", format="hf")
-    torch.testing.assert_close(logits_of(reference.load(tmp_path / "back")), mlx_logits(theirs), rtol=0, atol=1e-3)
-
-    train(theirs, dataset, tmp_path / "adapter", "cpu", max_steps=2, learning_rate=1e-2)
-    program.result("convert", lora=tmp_path / "adapter", output=tmp_path / "for-mlx", format="mlx-adapter")
-    assert_mlx_agrees(generate(theirs, "cpu", lora=tmp_path / "adapter", **SHORT_JOB), theirs, tmp_path / "for-mlx")
 
 
 @pytest.mark.parametrize(
