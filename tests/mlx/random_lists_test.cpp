@@ -2,6 +2,7 @@
 // MLX device must leave the very values that the CPU device does.
 
 #include <gtest/gtest.h>
+#include <algorithm>
 
 #include <numeric>
 

@@ -48,8 +48,8 @@ set(CMAKE_CUDA_FLAGS_RELEASE "-O2 -DNDEBUG")
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp *.cu)
 list(FILTER sources EXCLUDE REGEX "/(hopper|nccl)/[^/]*$")
 file(GLOB hopper_sources CONFIGURE_DEPENDS hopper/*.cpp hopper/*.cu)
-# The module does not link the backend layer, which loads it.
-add_library(ferrule_cuda MODULE ${sources} ../outputs.cpp)
+# The module does not link the backend layer, which loads it, but shares one of its objects.
+add_library(ferrule_cuda MODULE ${sources} "$<FILTER:$<TARGET_OBJECTS:ferrule_backend>,INCLUDE,/outputs.cpp>")
 add_library(ferrule_cuda_hopper OBJECT ${hopper_sources})
 set_target_properties(ferrule_cuda_hopper PROPERTIES CUDA_ARCHITECTURES 90a-real)
 foreach(target ferrule_cuda ferrule_cuda_hopper)

@@ -54,10 +54,10 @@ array Buffers::transposed_view(const Tensor& tensor) const {
 
 array Buffers::strided_view(const Tensor& tensor, const mx::Shape& shape, const mx::Strides& strides) const {
   const Span span = span_of(tensor);
-  auto found = by_address_.upper_bound(span.begin);
-  if (found == by_address_.begin() || (--found)->second.end < span.end)
+  const auto after = by_address_.upper_bound(span.begin);
+  if (after == by_address_.begin() || std::prev(after)->second.end < span.end)
     throw Error("a {} x {} tensor lies outside the memory of the MLX device", tensor.rows, tensor.cols);
-  const Buffer& buffer = found->second;
+  const Buffer& buffer = std::prev(after)->second;
 
   array values(shape, type_of(tensor.dtype), nullptr, {});
   const array::Flags flags{tensor.contiguous(), is_dense(shape, strides, true), is_dense(shape, strides, false)};

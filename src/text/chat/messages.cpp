@@ -89,7 +89,7 @@ class MessageReader {
       // In Gemma's own layout one message holds the calls, their results, and the answer that follows them.
       messages_.push_back(std::exchange(message, {.role = "assistant", .trained = message.trained}));
       read_responses(turn.take("tool_responses"));
-      if (!turn.has(key) || turn.take(key) == "") return;
+      if (!turn.has(key) || turn.take(key) == Json("")) return;
     }
     const size_t before = messages_.size();
     if (turn.has(key) || (message.calls.empty() && !turn.has("refusal"))) read_content(turn, key, message);
