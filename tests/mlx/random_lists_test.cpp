@@ -2,8 +2,8 @@
 // MLX device must leave the very values that the CPU device does.
 
 #include <gtest/gtest.h>
-#include <algorithm>
 
+#include <algorithm>
 #include <numeric>
 
 #include "backend/mlx/overlap.h"
