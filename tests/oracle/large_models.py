@@ -102,6 +102,33 @@ GPT_OSS_20B = {
         ],
     },
 }
+GEMMA_4_E2B = {
+    "model_type": "gemma4_text",
+    "dtype": "bfloat16",
+    "hidden_size": 1536,
+    "intermediate_size": 6144,
+    "num_hidden_layers": 35,
+    "layer_types": 7 * (4 * ["sliding_attention"] + ["full_attention"]),
+    "num_key_value_heads": 1,
+    "num_kv_shared_layers": 20,
+    "use_double_wide_mlp": True,
+}
+GEMMA_4_26B_A4B = {
+    "model_type": "gemma4_text",
+    "dtype": "bfloat16",
+    "hidden_size": 2816,
+    "intermediate_size": 2112,
+    "hidden_size_per_layer_input": 0,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 8,
+    "num_global_key_value_heads": 2,
+    "attention_k_eq_v": True,
+    "sliding_window": 1024,
+    "enable_moe_block": True,
+    "num_experts": 128,
+    "top_k_experts": 8,
+    "moe_intermediate_size": 704,
+}
 
 
 def write_config(folder, config, **changes):

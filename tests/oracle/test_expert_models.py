@@ -138,6 +138,8 @@ def test_random_weights_spread_decoding_over_the_experts(tiny, tmp_path):
         (large_models.MINIMAX_M2_5, "affine4", 4.5, 229e9),
         (large_models.MINIMAX_M2_5 | {"quantization_config": FP8}, None, 8.25, 229e9),
         (large_models.QWEN3_30B_A3B, None, 16, 30.5e9),
+        (large_models.GEMMA_4_26B_A4B, None, 16, 25.2e9),
+        (large_models.GEMMA_4_E2B, None, 16, 4.63e9),
     ],
 )
 def test_plans_of_whole_models(tmp_path, config, quantize, bits, published):

@@ -2,6 +2,7 @@
 // ones go in chunks, which start at fixed positions: a prompt cut at a cache block's edge gives the same bits as uncut.
 #include "backend/cpu/kernels.h"
 #include "backend/cpu/recurrent/delta_chunk.h"
+#include "backend/cpu/recurrent/tasks.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "backend/cpu/recurrent/gated_delta.cpp"
@@ -170,30 +171,17 @@ size_t scratch_bytes(const kernel::GatedDelta& call, int threads) {
 }
 
 void run(const kernel::GatedDelta& call, const Team& team) {
-  auto sequences = team.buffers<SequenceList>(0, call.sequences);
-  sequences.fill(call.sequences);
-  const Team workers = team.after(bytes_of<SequenceList>(call.sequences));
-  const auto for_each_part = [&](int64_t parts, bool steps, const auto& work) {
-    workers.for_each(sequences.size() * parts, [&](int64_t task, int thread) {
-      const Sequence& sequence = sequences[task / parts];
-      if (steps != (sequence.rows.size() == 1 && sequence.target != nullptr)) return;
-      work(sequence, share(call.value_heads(), parts, task % parts), thread);
-    });
-  };
-  if (call.sequences.states) {
-    for_each_part(std::min<int64_t>(team.threads, call.value_heads()), true,
-                  [&](const Sequence& sequence, Range heads, int) {
-                    for (int64_t head = heads.first; head < heads.end; ++head) {
-                      HWY_DYNAMIC_DISPATCH(step_head)(call, sequence, head, head + 1 == heads.end);
-                    }
-                  });
-    if (sequences.size() == call.q.rows) return;
-  }
   // The value heads of a key head share some work, so they go together unless threads would be idle.
-  for_each_part(call.key_heads() >= 2 * team.threads ? call.key_heads() : call.value_heads(), false,
-                [&](const Sequence& sequence, Range heads, int thread) {
-                  run_chunks(call, sequence, heads, workers.buffers<ForwardBuffers>(thread, call));
-                });
+  const int64_t parts = call.key_heads() >= 2 * team.threads ? call.key_heads() : call.value_heads();
+  run_forward_tasks(
+      call.sequences, call.value_heads(), parts, team,
+      [&](const Sequence& sequence, Range heads) {
+        for (int64_t head = heads.first; head < heads.end; ++head)
+          HWY_DYNAMIC_DISPATCH(step_head)(call, sequence, head, head + 1 == heads.end);
+      },
+      [&](const Sequence& sequence, Range heads, const Team& workers, int thread) {
+        run_chunks(call, sequence, heads, workers.buffers<ForwardBuffers>(thread, call));
+      });
 }
 
 }  // namespace ferrule::cpu

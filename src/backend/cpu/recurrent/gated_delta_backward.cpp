@@ -10,6 +10,7 @@
 //   next D = (the whole decay) D + X' (read_scales * G)
 #include "backend/cpu/kernels.h"
 #include "backend/cpu/recurrent/delta_chunk.h"
+#include "backend/cpu/recurrent/tasks.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "backend/cpu/recurrent/gated_delta_backward.cpp"
@@ -66,15 +67,6 @@ HWY_EXPORT(mix_backward);
 HWY_EXPORT(store_through_norm);
 
 constexpr int64_t kSegmentTokens = 16 * kDeltaChunk;
-
-// What all tasks share. Each sequence has a row of [da_log | ddt_bias], so that they are added up in a fixed order.
-struct SharedBuffers {
-  SharedBuffers(Carver& carver, const kernel::GatedDelta& call)
-      : sequences(carver, call.sequences), dgates(carver.take(DType::F32, call.q.rows, 2 * call.value_heads())) {}
-
-  SequenceList sequences;
-  Tensor dgates;
-};
 
 class BackwardTask {
  public:
@@ -280,26 +272,13 @@ class BackwardTask {
 }  // namespace
 
 size_t scratch_bytes(const kernel::GatedDeltaBackward& call, int threads) {
-  return bytes_of<SharedBuffers>(call.forward) + threads * bytes_of<BackwardTask>(call);
+  return bytes_of<BackwardBuffers>(call.forward.sequences, 2 * call.forward.value_heads()) +
+         threads * bytes_of<BackwardTask>(call);
 }
 
 void run(const kernel::GatedDeltaBackward& call, const Team& team) {
-  const kernel::GatedDelta& forward = call.forward;
-  auto shared = team.buffers<SharedBuffers>(0, forward);
-  shared.sequences.fill(forward.sequences);
-  const Tensor dgates = shared.dgates.row_range(0, shared.sequences.size());
-  clear(dgates);
-  const Team workers = team.after(bytes_of<SharedBuffers>(forward));
-  const int64_t key_heads = forward.key_heads();
-  workers.for_each(dgates.rows * key_heads, [&](int64_t task, int thread) {
-    const int64_t sequence = task / key_heads;
-    workers.buffers<BackwardTask>(thread, call)
-        .run(shared.sequences[sequence].rows, task % key_heads, dgates.as<float>(sequence));
-  });
-  if (!call.da_log) return;
-  const int64_t heads = forward.value_heads();
-  run(kernel::SumRows{dgates.col_range(0, heads), call.da_log}, team);
-  run(kernel::SumRows{dgates.col_range(heads, heads), call.ddt_bias}, team);
+  run_backward_tasks<BackwardTask>(call, call.forward.value_heads(), call.forward.key_heads(),
+                                   {call.da_log, call.ddt_bias}, team);
 }
 
 }  // namespace ferrule::cpu

@@ -2,6 +2,7 @@
 // ones go in chunks, which start at fixed positions: a prompt cut at a cache block's edge gives the same bits as uncut.
 #include "backend/cpu/kernels.h"
 #include "backend/cpu/recurrent/ssd_chunk.h"
+#include "backend/cpu/recurrent/tasks.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "backend/cpu/recurrent/selective_scan.cpp"
@@ -222,31 +223,18 @@ size_t scratch_bytes(const kernel::SelectiveScan& call, int threads) {
 }
 
 void run(const kernel::SelectiveScan& call, const Team& team) {
-  auto sequences = team.buffers<SequenceList>(0, call.sequences);
-  sequences.fill(call.sequences);
-  const Team workers = team.after(bytes_of<SequenceList>(call.sequences));
-  const auto takes_step = [](const Sequence& sequence) {
-    return sequence.rows.size() == 1 && sequence.target != nullptr;
-  };
-  if (call.sequences.states) {
-    const int64_t parts = std::min<int64_t>(team.threads, call.heads());
-    workers.for_each(sequences.size() * parts, [&](int64_t task, int) {
-      const Sequence& sequence = sequences[task / parts];
-      const Range heads = share(call.heads(), parts, task % parts);
-      for (int64_t head = heads.first; takes_step(sequence) && head < heads.end; ++head)
-        HWY_DYNAMIC_DISPATCH(step_head)(call, sequence, head);
-    });
-    if (sequences.size() == call.x.rows) return;
-  }
   const int64_t group_size = call.heads() / call.groups();
   const int64_t cuts =
       std::clamp(ceil_div(int64_t{2} * team.threads, call.groups()), ceil_div(group_size, kMostHeads), group_size);
-  const int64_t parts = call.groups() * cuts;
-  workers.for_each(sequences.size() * parts, [&](int64_t task, int thread) {
-    const Sequence& sequence = sequences[task / parts];
-    if (takes_step(sequence)) return;
-    run_chunks(call, sequence, share(call.heads(), parts, task % parts), workers.buffers<ForwardBuffers>(thread, call));
-  });
+  run_forward_tasks(
+      call.sequences, call.heads(), call.groups() * cuts, team,
+      [&](const Sequence& sequence, Range heads) {
+        for (int64_t head = heads.first; head < heads.end; ++head)
+          HWY_DYNAMIC_DISPATCH(step_head)(call, sequence, head);
+      },
+      [&](const Sequence& sequence, Range heads, const Team& workers, int thread) {
+        run_chunks(call, sequence, heads, workers.buffers<ForwardBuffers>(thread, call));
+      });
 }
 
 }  // namespace ferrule::cpu

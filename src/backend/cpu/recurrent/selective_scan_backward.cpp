@@ -11,6 +11,7 @@
 //   next D = (the whole decay) D + C' (from_start * dout)
 #include "backend/cpu/kernels.h"
 #include "backend/cpu/recurrent/ssd_chunk.h"
+#include "backend/cpu/recurrent/tasks.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "backend/cpu/recurrent/selective_scan_backward.cpp"
@@ -54,16 +55,6 @@ namespace {
 HWY_EXPORT(mix_backward);
 
 constexpr int64_t kSegmentTokens = 16 * kSsdChunk;
-
-// What all tasks share. Each sequence has a row of [da_log | ddt_bias | dskip], so that they are added up in a fixed
-// order.
-struct SharedBuffers {
-  SharedBuffers(Carver& carver, const kernel::SelectiveScan& call)
-      : sequences(carver, call.sequences), dvectors(carver.take(DType::F32, call.x.rows, 3 * call.heads())) {}
-
-  SequenceList sequences;
-  Tensor dvectors;
-};
 
 class BackwardTask {
  public:
@@ -229,27 +220,13 @@ class BackwardTask {
 }  // namespace
 
 size_t scratch_bytes(const kernel::SelectiveScanBackward& call, int threads) {
-  return bytes_of<SharedBuffers>(call.forward) + threads * bytes_of<BackwardTask>(call);
+  return bytes_of<BackwardBuffers>(call.forward.sequences, 3 * call.forward.heads()) +
+         threads * bytes_of<BackwardTask>(call);
 }
 
 void run(const kernel::SelectiveScanBackward& call, const Team& team) {
-  const kernel::SelectiveScan& forward = call.forward;
-  auto shared = team.buffers<SharedBuffers>(0, forward);
-  shared.sequences.fill(forward.sequences);
-  const Tensor dvectors = shared.dvectors.row_range(0, shared.sequences.size());
-  clear(dvectors);
-  const Team workers = team.after(bytes_of<SharedBuffers>(forward));
-  const int64_t groups = forward.groups();
-  workers.for_each(dvectors.rows * groups, [&](int64_t task, int thread) {
-    const int64_t sequence = task / groups;
-    workers.buffers<BackwardTask>(thread, call)
-        .run(shared.sequences[sequence].rows, task % groups, dvectors.as<float>(sequence));
-  });
-  if (!call.da_log) return;
-  const int64_t heads = forward.heads();
-  run(kernel::SumRows{dvectors.col_range(0, heads), call.da_log}, team);
-  run(kernel::SumRows{dvectors.col_range(heads, heads), call.ddt_bias}, team);
-  run(kernel::SumRows{dvectors.col_range(2 * heads, heads), call.dskip}, team);
+  run_backward_tasks<BackwardTask>(call, call.forward.heads(), call.forward.groups(),
+                                   {call.da_log, call.ddt_bias, call.dskip}, team);
 }
 
 }  // namespace ferrule::cpu
