@@ -55,7 +55,7 @@ def test_a_cut_model_names_a_tensor(model, dataset):
 @pytest.mark.parametrize(
     ("changes", "named"),
     [
-        ({"model_type": "gemma3"}, "gemma3"),
+        ({"model_type": "falcon"}, "falcon"),
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"rope_traditional": True}, "rope_traditional"),
         ({"rope_parameters": {"rope_type": "longrope"}}, "longrope"),
