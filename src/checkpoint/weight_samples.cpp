@@ -4,7 +4,7 @@
 #include <cmath>
 #include <cstdint>
 
-#include "core/dtype.h"
+#include "core/rounding.h"
 
 namespace ferrule {
 namespace {
@@ -17,15 +17,8 @@ constexpr double kEightBitError = 0.006;
 constexpr double kErrorMargin = 4;
 constexpr double kLargestTolerance = 0.8;
 
-float rounded(float value, DType dtype) {
-  uint16_t narrow = 0;
-  convert_floats(&value, DType::F32, &narrow, dtype, 1);
-  convert_floats(&narrow, dtype, &value, DType::F32, 1);
-  return value;
-}
-
 bool is_cast(float from, float to) {
-  return from == to || rounded(from, DType::BF16) == to || rounded(from, DType::F16) == to;
+  return from == to || rounded_to(DType::BF16, from) == to || rounded_to(DType::F16, from) == to;
 }
 
 // Rounding twice, as from float32 through float16 to bfloat16, moves one value in 16.

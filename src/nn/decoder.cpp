@@ -5,15 +5,9 @@
 #include <utility>
 
 #include "core/error.h"
+#include "core/rounding.h"
 
 namespace ferrule {
-
-float rounded_to(DType dtype, float value) {
-  float narrow = 0;
-  convert_floats(&value, DType::F32, &narrow, dtype, 1);
-  convert_floats(&narrow, dtype, &value, DType::F32, 1);
-  return value;
-}
 
 Decoder::Decoder(const Config& config, const StoredForm& stored, const DecoderPlan& plan)
     : Model(config, stored),

@@ -12,9 +12,6 @@
 
 namespace ferrule {
 
-// A constant as transformers has it where it keeps it in a tensor of the model's type.
-float rounded_to(DType dtype, float value);
-
 // A family's description of its network.
 struct DecoderPlan {
   float embedding_scale = 1;

@@ -4,6 +4,7 @@
 #include <numbers>
 #include <utility>
 
+#include "core/rounding.h"
 #include "nn/decoder.h"
 #include "ops/activation.h"
 #include "ops/basic.h"
