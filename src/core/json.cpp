@@ -69,6 +69,9 @@ std::string without_lone_surrogates(std::string_view text) {
 // transformers 5, such as {"__float__": "Infinity"}.
 std::string with_python_floats_spelled_out(std::string_view text) {
   constexpr std::array<std::string_view, 3> kWords = {"-Infinity", "Infinity", "NaN"};
+  // Hardly any file has one, and the scan below is slow.
+  if (std::ranges::all_of(kWords, [&](std::string_view word) { return text.find(word) == std::string_view::npos; }))
+    return std::string(text);
   std::string spelled;
   bool in_string = false;
   while (!text.empty()) {
