@@ -57,10 +57,10 @@ class GroupedAttention final : public TokenMixer {
     if (has_keys && !settings.values_are_keys) projections.push_back({prefix + "v_proj", keys});
     qkv_ = model.declare_linear(std::move(projections), hidden, {.bias = settings.qkv_bias});
     output_ = model.declare_linear({{prefix + names.output, hidden}}, queries, {.bias = settings.output_bias});
-    // Some checkpoints have them all the same.
-    for (const std::string& unused : {std::string("k_proj"), std::string("v_proj"), names.k_norm}) {
-      if (!has_keys) model.declare_set_aside(prefix + unused + ".");
-    }
+    if (has_keys) return;
+    // Some checkpoints have these for such a layer all the same.
+    for (const std::string& unused : {std::string("k_proj"), std::string("v_proj"), names.k_norm})
+      model.declare_set_aside(prefix + unused + ".");
   }
 
   Var operator()(Context& context, const Var& x, const PassInputs& inputs, Bundle& carried) const override {
